@@ -1,0 +1,58 @@
+"""What a caller can ask for. Field names are the library's keywords and the command's flags."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+StrPath = str | os.PathLike[str]
+Progress = Callable[[str], None]
+
+TARGETS = ("fused", "ort", "onnx")
+PRECISIONS = ("fp16", "int8", "int8-dynamic", "mixed-fp16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How models are fed, run and compared."""
+
+    # Each is a feed, FILE.npz, NAME=FILE.npy or a test_data_set folder.
+    inputs: Sequence[StrPath | Mapping[str, Any]] = ()
+    dims: Mapping[str, int] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    seed: int = 0
+    # One number, or one for each named output; the key "*" stands for all the others.
+    rtol: float | Mapping[str, float] | None = None
+    atol: float | Mapping[str, float] | None = None
+    provider: str = "cpu"
+    custom_op_libraries: Sequence[StrPath] = ()
+    timeout: float = 300.0
+    save_failing: StrPath | None = None
+    progress: Progress = lambda _step: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(RunOptions):
+    """Everything that `optimize` takes."""
+
+    target: str = "fused"
+    opset: int | None = None
+    disable: Sequence[str] = ()
+    # Each is a FusionPattern, a CustomOp or the path of a patterns file.
+    patterns: Sequence[Any] = ()
+    outputs: Sequence[str] = ()
+    fix_dims: Mapping[str, int] = field(default_factory=dict)
+    freeze_initializers: bool = False
+    skip_padding: bool = False
+    tune: bool = False
+    strip: bool = False
+    precision: str | None = None
+    max_error: float | None = None
+    external_data: bool = False
+    verify: bool = True
+    require: Mapping[str, int] = field(default_factory=dict)
+    max_size: int | None = None
+    min_speedup: float | None = None
+    dry_run: bool = False

@@ -1,0 +1,136 @@
+"""What `optimize` did, what it declined, and how it ended."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from onnxfuse.report.parity import Parity
+from onnxfuse.version import __version__
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    """The size of one model. Node counts include subgraphs and leave out Constant."""
+
+    nodes: int
+    inlined_nodes: int
+    bytes: int
+    opset: int
+    ir_version: int
+    ops: dict[str, int]
+    weight_bytes: dict[str, int]  # by element type
+
+
+@dataclass(frozen=True)
+class Decline:
+    """A region that has a rule's structure, and why it was left alone."""
+
+    rule: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """A small graph: a label for each box in topological order, and edges between indices."""
+
+    labels: list[str]
+    edges: list[tuple[int, int]]
+    inputs: int  # the first boxes are values that come from outside
+
+
+@dataclass(frozen=True)
+class Example:
+    """One region that a rule rewrote."""
+
+    rule: str
+    node: str
+    before: Drawing
+    after: Drawing
+
+
+@dataclass(frozen=True)
+class RewriteFault:
+    """A rewrite that changes results."""
+
+    rule: str
+    node: str
+    detail: str
+
+
+@dataclass
+class RewriteChecks:
+    """The outcome of running each distinct rewritten region against its replacement."""
+
+    total: int = 0
+    checked: int = 0  # run itself, or equal in form to one that was
+    distinct: int = 0
+    unchecked: list[Decline] = field(default_factory=list)
+    faults: list[RewriteFault] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Shrink:
+    """The outcome of `--precision`."""
+
+    precision: str
+    max_error: float
+    error: float  # largest relative L2 error of any output of the final file
+    narrowed: int
+    kept_wide: dict[str, str]  # weight or node, and the form that it has instead
+
+
+@dataclass(frozen=True)
+class TuneChoice:
+    """One decision that `--tune` took."""
+
+    choice: str
+    kept: str
+    milliseconds: dict[str, float]  # median for each alternative
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One requirement of the caller."""
+
+    name: str
+    wanted: str
+    found: str
+    passed: bool
+
+
+@dataclass
+class Report:
+    """All that one run of `optimize` found."""
+
+    input: str
+    output: str | None
+    target: str
+    provider: str
+    exit_code: int = 0
+    verdict: str = ""
+    written: bool = False
+    before: ModelStats | None = None
+    after: ModelStats | None = None
+    fusions: dict[str, int] = field(default_factory=dict)
+    simplifications: dict[str, int] = field(default_factory=dict)
+    # Fusions whose function body holds the same nodes again: tidier, but no faster.
+    wrappers: dict[str, int] = field(default_factory=dict)
+    declines: list[Decline] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+    saved_bytes: dict[str, int] = field(default_factory=dict)  # by cause
+    notes: list[str] = field(default_factory=list)
+    suggestions: list[str] = field(default_factory=list)
+    parity: Parity | None = None
+    rewrite_checks: RewriteChecks | None = None
+    shrink: Shrink | None = None
+    tuning: list[TuneChoice] = field(default_factory=list)
+    gates: list[Gate] = field(default_factory=list)
+    schema_version: int = SCHEMA_VERSION
+    onnxfuse_version: str = __version__
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
