@@ -1,0 +1,138 @@
+"""Flags that several commands share. Each parameter is named as its field in `options.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from onnxfuse.cli import values
+from onnxfuse.options import TARGETS, Options
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+
+# The library says what is wrong with a file, so click checks nothing.
+FILE = click.Path(readable=False)
+RULES, RUNNING, PARITY, REPORTING = "Rewriting", "Running the models", "Parity", "Reporting"
+
+
+class Flag(click.Option):
+    """An option that the help lists under a topic."""
+
+    def __init__(self, *args: Any, topic: str, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self.topic = topic
+
+
+def flag(
+    topic: str, usage: str, text: str, parse: Function | None = None, **settings: Any
+) -> Decorator:
+    """Declare a flag as it is typed: "--strip", "--seed N", or "--dim NAME=N ..." to repeat it.
+
+    `field` names the parameter, where that differs from the flag.
+    """
+    name, *operands = usage.split()
+    declarations = [name, settings.pop("field")] if "field" in settings else [name]
+    if operands:
+        settings |= {"metavar": operands[0], "multiple": operands[-1] == "..."}
+    else:
+        settings["is_flag"] = True
+    if settings.get("multiple"):
+        text += " Repeatable."
+    if parse:
+        settings |= {"type": str, "callback": _callback(parse)}
+    return click.option(*declarations, cls=Flag, topic=topic, help=text, **settings)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _callback(parse: Function) -> Function:
+    def callback(_context: click.Context, _parameter: click.Parameter, text: Any) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
+target = flag(
+    RULES,
+    f"--target {'|'.join(TARGETS)}",
+    "fused (default): fused nodes, with functions that onnxruntime runs. "
+    "ort: only onnxruntime's kernels. onnx: only standard ops.",
+    type=click.Choice(TARGETS),
+    default=Options.target,
+)
+patterns = flag(RULES, "--patterns FILE.toml ...", "Your own chains and custom ops.", type=FILE)
+provider = flag(
+    RUNNING,
+    "--provider NAME",
+    f"onnxruntime's execution provider; {Options.provider} by default.",
+    default=Options.provider,
+)
+dims = flag(
+    RUNNING, "--dim NAME=N ...", "The length of a dynamic dimension.", values.lengths, field="dims"
+)
+running = together(
+    flag(
+        RUNNING,
+        "--inputs SOURCE ...",
+        "Real inputs: FILE.npz, NAME=FILE.npy or a test_data_set folder.",
+        type=FILE,
+    ),
+    dims,
+    flag(
+        RUNNING,
+        "--range NAME=LO:HI ...",
+        "The range of an invented input's values.",
+        values.ranges,
+        field="ranges",
+    ),
+    flag(
+        RUNNING,
+        "--seed N",
+        "The seed of invented inputs and random ops.",
+        type=click.IntRange(min=0),
+        default=Options.seed,
+    ),
+    provider,
+    flag(
+        RUNNING,
+        "--custom-op-library FILE ...",
+        "A shared library with kernels for custom ops.",
+        type=FILE,
+        field="custom_op_libraries",
+    ),
+    flag(
+        RUNNING,
+        "--timeout SECONDS",
+        f"How long to wait for onnxruntime; {Options.timeout:g} by default.",
+        values.positive,
+        default=str(Options.timeout),
+    ),
+)
+comparing = together(
+    flag(PARITY, "--rtol [NAME=]X ...", "Relative tolerance of outputs.", values.tolerances),
+    flag(PARITY, "--atol [NAME=]X ...", "Absolute tolerance of outputs.", values.tolerances),
+    flag(PARITY, "--save-failing FILE.npz", "Keep the input that shows a mismatch.", type=FILE),
+)
+reporting = together(
+    flag(
+        REPORTING,
+        "--report FILE ...",
+        "Write a .json, .md or .html report, whatever the exit code.",
+        type=FILE,
+        field="reports",
+    ),
+    flag(REPORTING, "--quiet", "Print nothing but errors."),
+)

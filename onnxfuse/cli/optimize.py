@@ -1,0 +1,72 @@
+"""`onnxfuse optimize`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from onnxfuse.cli import flags, values
+from onnxfuse.cli.command import ModelCommand
+from onnxfuse.cli.flags import FILE, PARITY, REPORTING, RULES, flag
+from onnxfuse.cli.outcome import Outcome
+from onnxfuse.errors import OnnxFuseError
+from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.render.optimization import optimization_report, optimization_summary
+
+SIZE, GATES = "Size", "Gates (exit 4, no model written)"
+
+
+@click.command("optimize", cls=ModelCommand)
+@click.argument("source", metavar="IN", type=FILE)
+@click.argument("output", metavar="[OUT]", type=FILE, required=False)
+@flags.target
+@flag(RULES, "--opset N", "Raise the opset no higher than this.", type=click.IntRange(min=1))
+@flag(RULES, "--disable RULE ...", "Switch off a rule of `onnxfuse rules`.", values.names)
+@flags.patterns
+@flag(RULES, "--outputs NAME,... ...", "Keep only these outputs.", values.names)
+@flag(RULES, "--fix-dim NAME=N ...", "Freeze a dimension.", values.lengths, field="fix_dims")
+@flag(RULES, "--freeze-initializers", "Treat weights that are listed as inputs as constants.")
+@flag(RULES, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
+@flag(RULES, "--tune", "Time the alternative lowerings here, and keep the fastest.")
+@flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
+@flag(SIZE, "--max-error E", "The relative L2 error that --precision may cost.", values.positive)
+@flag(SIZE, "--strip", "Drop doc strings, stack traces and other debugging metadata.")
+@flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
+@flags.running
+@flags.comparing
+@flag(PARITY, "--no-verify", "Save without checking the result.")
+@flag(GATES, "--require RULE[=N] ...", "RULE must apply, at least N times.", values.requirements)
+@flag(GATES, "--max-size SIZE", "The largest size on disk, such as 50MB.", values.byte_count)
+@flag(GATES, "--min-speedup X", "The least speed, as a multiple of IN's.", values.positive)
+@flag(REPORTING, "--dry-run", "Do everything but save; OUT may be left out.")
+@flag(REPORTING, "--explain", "List what was not fused, and why.")
+@flags.reporting
+def optimize_command(
+    source: str, output: str | None, explain: bool, no_verify: bool, **fields: Any
+) -> Outcome:
+    """Optimize a model, check the result, and only then save it.
+
+    IN may equal OUT. On exit codes 1 to 4 no model is written, and an earlier OUT stays.
+    """
+    options = Options(verify=not no_verify, **fields)
+    if output is None and not options.dry_run:
+        raise click.UsageError("Missing argument 'OUT'; only --dry-run does without it.")
+
+    from onnxfuse.pipeline import optimize_file
+
+    message = None
+    try:
+        report = optimize_file(source, output, options)
+    except OnnxFuseError as error:
+        if error.report is None:
+            raise
+        report, message = error.report, str(error)
+    summary = optimization_summary(report, explain=explain)
+    return Outcome(
+        optimization_report(report),
+        summary if summary.filled_sections() or not message else None,
+        report.to_dict(),
+        report.exit_code,
+        message,
+    )

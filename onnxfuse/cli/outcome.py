@@ -1,0 +1,24 @@
+"""How a command ended, in each form that it can be told in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxfuse.cli.failures import diagnose
+from onnxfuse.render.document import Document
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Document
+    summary: Document | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of the JSON report
+    exit_code: int = 0
+    error: str | None = None  # the line for standard error
+
+    @classmethod
+    def of_failure(cls, command: str, error: BaseException) -> Outcome:
+        exit_code, message = diagnose(error)
+        return cls(Document(command, (), message, "bad"), exit_code=exit_code, error=message)

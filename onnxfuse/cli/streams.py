@@ -1,0 +1,67 @@
+"""Standard output and standard error: colour, progress, encodings and closed pipes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from onnxfuse.options import Progress
+from onnxfuse.render.document import Document
+from onnxfuse.render.wording import one_line
+
+PLAIN_SIGNS = {"→": "->", "×": "x", "…": "...", "·": "*", "−": "-", "√": "sqrt"}
+
+
+def print_document(document: Document) -> None:
+    from onnxfuse.render.terminal import to_terminal
+
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    _write(sys.stdout, to_terminal(document, width=width, colour=_takes_styles(sys.stdout)))
+
+
+def print_error(message: str) -> None:
+    _write(sys.stderr, f"onnxfuse: {one_line(message)}\n")
+
+
+def share_one_destination() -> bool:
+    """Whether a line written to both streams would be seen twice."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except (OSError, ValueError):
+        return False
+
+
+@contextmanager
+def progress_line(*, quiet: bool) -> Iterator[Progress]:
+    if quiet or not _takes_styles(sys.stderr):
+        yield lambda _step: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress as Display
+    from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Display(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("Starting", total=None)
+        yield lambda step: display.update(task, description=one_line(step))
+
+
+def _takes_styles(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    for sign, plain in PLAIN_SIGNS.items():
+        if not sign.encode(encoding, "ignore"):
+            text = text.replace(sign, plain)
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:
+        # A reader that left, such as `head`, must not change the exit code when Python flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,90 @@
+"""The text of a flag as the value that the library takes. Each raises ValueError with the cause."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+
+SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def amount(text: str) -> float:
+    number = _number(text)
+    if number < 0:
+        raise ValueError(f"{text!r} is negative")
+    return number
+
+
+def positive(text: str) -> float:
+    number = _number(text)
+    if number <= 0:
+        raise ValueError(f"{text!r} is not above zero")
+    return number
+
+
+def byte_count(text: str) -> int:
+    match = SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 50MB, 1.5GB or 512KiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def names(texts: Sequence[str]) -> list[str]:
+    found = [name.strip() for text in texts for name in text.split(",")]
+    if "" in found:
+        raise ValueError("a name is empty")
+    return list(dict.fromkeys(found))
+
+
+def lengths(texts: Sequence[str]) -> dict[str, int]:
+    return {name: _count(value) for name, value in (_pair(text, "NAME=N") for text in texts)}
+
+
+def requirements(texts: Sequence[str]) -> dict[str, int]:
+    return lengths([text if "=" in text else f"{text}=1" for text in texts])
+
+
+def ranges(texts: Sequence[str]) -> dict[str, tuple[float, float]]:
+    found = {}
+    for text in texts:
+        name, value = _pair(text, "NAME=LO:HI")
+        if value.count(":") != 1:
+            raise ValueError(f"{text!r} is not of the form NAME=LO:HI")
+        low, high = map(_number, value.split(":"))
+        if low > high:
+            raise ValueError(f"{text!r} ends below its start")
+        found[name] = (low, high)
+    return found
+
+
+def tolerances(texts: Sequence[str]) -> float | dict[str, float] | None:
+    pairs = [_pair(text, "NAME=X") if "=" in text else ("*", text) for text in texts]
+    found = {name: amount(value) for name, value in pairs}
+    return found if found.keys() - {"*"} else found.get("*")
+
+
+def _pair(text: str, form: str) -> tuple[str, str]:
+    name, _, value = text.rpartition("=")  # a name may hold "=", and a number cannot
+    if not name:
+        raise ValueError(f"{text!r} is not of the form {form}")
+    return name, value
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{text!r} is not a finite number")
+    return number
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)

@@ -1,0 +1,74 @@
+"""What `inspect` found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from onnxfuse.render.declines import decline_table
+from onnxfuse.render.document import Chart, Document, Fact, Facts, Section, Table
+from onnxfuse.render.wording import largest_first, plural, scaled, size, tally, whole
+from onnxfuse.report.inspection import Cost, Inspection, TensorInfo
+
+
+def inspection_summary(found: Inspection) -> Document:
+    return _document(found, Section("Ops", Facts([("", tally(found.stats.ops) or "none")])))
+
+
+def inspection_report(found: Inspection) -> Document:
+    rows = [(op, [count]) for op, count in largest_first(found.stats.ops)]
+    return _document(found, Section("Ops", Chart("Op", ["Nodes"], rows, whole)))
+
+
+def _document(found: Inspection, ops: Section) -> Document:
+    sections = [
+        Section("", Facts(list(_facts(found)))),
+        Section("Inputs", _tensor_table(found.inputs)),
+        Section("Outputs", _tensor_table(found.outputs)),
+        ops,
+        Section("Largest weights", _tensor_table(found.largest_weights)),
+        Section("Cost of one run", Facts(list(_cost_facts(found.cost)))),
+        Section("Would be declined", decline_table(found.declines)),
+    ]
+    declined = f"; would decline {plural(len(found.declines), 'region')}" if found.declines else ""
+    verdict = f"Would fuse {tally(found.fusions) or 'nothing'}{declined}."
+    return Document(found.model, sections, verdict)
+
+
+def _facts(found: Inspection) -> Iterator[Fact]:
+    stats = found.stats
+    opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in found.opsets.items())
+    yield "Opsets", f"{opsets} (IR {stats.ir_version})"
+    yield (
+        "Nodes",
+        f"{stats.nodes:,} in the file, {stats.inlined_nodes:,} once functions are inlined",
+    )
+    yield "Size", size(stats.bytes)
+
+
+def _cost_facts(cost: Cost) -> Iterator[Fact]:
+    if cost.dims:
+        yield "At", ", ".join(f"{name}={length}" for name, length in cost.dims.items())
+    if cost.assumed_dims:
+        yield "At", f"{', '.join(cost.assumed_dims)} taken as 1; --dim NAME=N sets one"
+    yield "Work", scaled(cost.flops, "FLOP")
+    parts = {
+        "weights": cost.weight_bytes,
+        "inputs": cost.input_bytes,
+        "activations at their peak": cost.peak_activation_bytes,
+    }
+    split = ", ".join(f"{size(count)} {part}" for part, count in parts.items())
+    yield "Memory", f"{size(sum(parts.values()))}: {split}"
+    if cost.unsized_values:
+        yield "Not counted", f"{plural(cost.unsized_values, 'value')} whose size depends on data"
+
+
+def _tensor_table(tensors: Sequence[TensorInfo]) -> Table:
+    rows = [
+        [t.name, t.type, "unknown" if t.shape is None else f"[{', '.join(map(str, t.shape))}]"]
+        for t in tensors
+    ]
+    if all(tensor.bytes is None for tensor in tensors):
+        return Table(["Name", "Type", "Shape"], rows)
+    for row, tensor in zip(rows, tensors, strict=True):
+        row.append("" if tensor.bytes is None else size(tensor.bytes))
+    return Table(["Name", "Type", "Shape", ">Size"], rows)

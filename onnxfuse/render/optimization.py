@@ -1,0 +1,165 @@
+"""A run of `optimize`: a summary for the terminal, and the whole report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+from onnxfuse.render.declines import decline_table
+from onnxfuse.render.document import Chart, Document, Fact, Facts, Gallery, Section, Table, Tone
+from onnxfuse.render.parity import parity_facts, parity_sections
+from onnxfuse.render.wording import (
+    duration,
+    figure,
+    first_few,
+    largest_first,
+    plural,
+    size,
+    tally,
+    whole,
+)
+from onnxfuse.report.optimization import ModelStats, Report
+
+
+def optimization_summary(report: Report, *, explain: bool = False) -> Document:
+    faults = list(_fault_facts(report))
+    if faults or (report.parity and report.parity.status == "failed"):
+        # What a wrong model gained is of no interest.
+        facts = [*(parity_facts(report.parity) if report.parity else ()), *faults]
+    else:
+        facts = list(_facts(report, "" if explain else "; --explain says why"))
+    sections = [Section("", Facts(facts))]
+    if explain:
+        sections.append(Section("Declined", decline_table(report.declines)))
+        sections.append(Section("Not checked alone", _unchecked_table(report)))
+    return _document(report, sections)
+
+
+def optimization_report(report: Report) -> Document:
+    sections = [Section("", Facts([*_fault_facts(report), *_facts(report, "")]))]
+    if report.before and report.after:
+        sections += _charts(report.before, report.after)
+    kept_wide = report.shrink.kept_wide if report.shrink else {}
+    sections += [
+        Section("Declined", decline_table(report.declines)),
+        *(parity_sections(report.parity) if report.parity else ()),
+        Section("Not checked alone", _unchecked_table(report)),
+        Section("Kept wider", Table(["Weight or node", "Form"], list(kept_wide.items()))),
+        Section("Rules", _rule_table(report)),
+        Section("One region for each rule", Gallery(report.examples)),
+    ]
+    return _document(report, sections)
+
+
+def _document(report: Report, sections: list[Section]) -> Document:
+    files = f"{report.input} → {report.output}" if report.output else report.input
+    subject = f"{files} (target {report.target}, {report.provider})"
+    return Document(subject, sections, report.verdict, _tone(report))
+
+
+def _tone(report: Report) -> Tone:
+    if report.parity and report.parity.status == "unchecked":
+        return "unproven"
+    if report.exit_code:
+        return "bad"
+    return "good" if report.parity else "unproven"
+
+
+def _facts(report: Report, decline_hint: str) -> Iterator[Fact]:
+    if report.before and report.after:
+        yield from _rule_facts(report, decline_hint)
+        yield from _size_facts(report.before, report.after, report.saved_bytes)
+    yield from _search_facts(report)
+    for gate in report.gates:
+        result = "passed" if gate.passed else "FAILED"
+        yield "Gate", f"{gate.name} {result}: wanted {gate.wanted}, found {gate.found}"
+    if checks := report.rewrite_checks:
+        ran = f"{checks.checked:,} of {checks.total:,} checked alone"
+        yield "Rewrites", f"{ran} ({checks.distinct:,} distinct)"
+    if report.parity:
+        yield from parity_facts(report.parity)
+    elif report.after and not report.exit_code:
+        yield "Parity", "not checked (--no-verify)"
+    yield from (("Note", note) for note in report.notes)
+    yield from (("Try", suggestion) for suggestion in report.suggestions)
+
+
+def _rule_facts(report: Report, decline_hint: str) -> Iterator[Fact]:
+    yield "Fused", tally(report.fusions) or "nothing"
+    if report.wrappers:
+        yield "Wrappers", f"{tally(report.wrappers)}: the same nodes in a function, so no faster"
+    if report.simplifications:
+        yield "Simplified", plural(sum(report.simplifications.values()), "place")
+    if report.declines:
+        yield "Declined", plural(len(report.declines), "region") + decline_hint
+
+
+def _size_facts(before: ModelStats, after: ModelStats, saved: Mapping[str, int]) -> Iterator[Fact]:
+    inlined = f"{before.inlined_nodes:,} → {after.inlined_nodes:,} once functions are inlined"
+    yield "Nodes", f"{before.nodes:,} → {after.nodes:,} in the file, {inlined}"
+    change = f" ({after.bytes / before.bytes - 1:+.1%})" if before.bytes else ""
+    yield "Size", f"{size(before.bytes)} → {size(after.bytes)}{change}"
+    if causes := [f"{size(count)} {cause}" for cause, count in largest_first(saved) if count]:
+        yield "Saved", ", ".join(causes)
+    versions = [
+        f"{name} {old} → {new}"
+        for name, old, new in (
+            ("opset", before.opset, after.opset),
+            ("IR", before.ir_version, after.ir_version),
+        )
+        if old != new
+    ]
+    if versions:
+        yield "Versions", ", ".join(versions)
+
+
+def _search_facts(report: Report) -> Iterator[Fact]:
+    if shrink := report.shrink:
+        error = f"error {figure(shrink.error)} against a budget of {shrink.max_error:g}"
+        yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed, {error}"
+        if shrink.kept_wide:
+            kept = [f"{name} ({form})" for name, form in shrink.kept_wide.items()]
+            yield "Kept wider", ", ".join(first_few(kept))
+    for choice in report.tuning:
+        times = ", ".join(f"{name} {duration(ms)}" for name, ms in choice.milliseconds.items())
+        yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"
+
+
+def _fault_facts(report: Report) -> Iterator[Fact]:
+    faults = report.rewrite_checks.faults if report.rewrite_checks else []
+    lines = [f"{fault.rule} at {fault.node}: {fault.detail}" for fault in faults]
+    yield from (("Wrong rule", line) for line in first_few(lines, 2))
+    if rules := dict.fromkeys(fault.rule for fault in faults):
+        yield "Avoid it", " ".join(f"--disable {rule}" for rule in rules)
+
+
+def _unchecked_table(report: Report) -> Table:
+    return decline_table(report.rewrite_checks.unchecked if report.rewrite_checks else [])
+
+
+def _rule_table(report: Report) -> Table:
+    rows = []
+    for rule, count in largest_first(report.fusions):
+        wrapped = report.wrappers.get(rule)
+        kind = f"fusion; {plural(wrapped, 'wrapper')}, no faster" if wrapped else "fusion"
+        rows.append([rule, whole(count), kind])
+    rows += [[r, whole(n), "simplification"] for r, n in largest_first(report.simplifications)]
+    return Table(["Rule", ">Applied", "Kind"], rows)
+
+
+def _charts(before: ModelStats, after: ModelStats) -> list[Section]:
+    def chart(
+        subject: str, old: Mapping[str, int], new: Mapping[str, int], form: Callable[[float], str]
+    ) -> Chart:
+        rows = [(name, (old.get(name, 0), new.get(name, 0))) for name in {*old, *new}]
+        rows.sort(key=lambda row: (-max(row[1]), row[0]))
+        return Chart(subject, ("Before", "After"), rows, form)
+
+    return [
+        Section("Ops", chart("Op", before.ops, after.ops, whole)),
+        Section("Bytes", chart("Part", _byte_parts(before), _byte_parts(after), size)),
+    ]
+
+
+def _byte_parts(stats: ModelStats) -> dict[str, int]:
+    weights = {f"{dtype} weights": count for dtype, count in stats.weight_bytes.items()}
+    return {"all, on disk": stats.bytes, **weights}

@@ -1,0 +1,107 @@
+"""The comparison of two models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from decimal import ROUND_CEILING, Context
+
+from onnxfuse.render.document import Document, Fact, Facts, Section, Table, Tone
+from onnxfuse.render.wording import figure, first_few, plural, share
+from onnxfuse.report.parity import OutputParity, Parity
+
+TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "unchecked": "unproven"}
+OUTPUTS_IN_SUMMARY = 6
+
+
+def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
+    shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
+    facts = list(parity_facts(parity))
+    if hidden := len(parity.outputs) - len(shown):
+        facts.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
+    sections = [Section("", Facts(facts)), Section("", _output_table(shown))]
+    return _document(parity, original, candidate, sections)
+
+
+def parity_report(parity: Parity, original: str, candidate: str) -> Document:
+    sections = [Section("", Facts(list(parity_facts(parity)))), *parity_sections(parity)]
+    return _document(parity, original, candidate, sections)
+
+
+def parity_facts(parity: Parity) -> Iterator[Fact]:
+    yield from (("Interface", line) for line in first_few(parity.interface))
+    if parity.status == "failed":
+        yield from _mismatch_facts(parity)
+    elif parity.status == "passed" and parity.outputs:
+        worst = _worst_first(parity)[0]
+        ran = f"{plural(len(parity.outputs), 'output')} on {plural(len(parity.cases), 'input')}"
+        yield "Parity", f"{ran}; {_error(worst)}"
+    yield from (("Note", note) for note in parity.notes)
+
+
+def parity_sections(parity: Parity) -> list[Section]:
+    cases = [[case, "yes" if case == parity.failing_case else ""] for case in parity.cases]
+    inputs = Table(["Input", "Shows the mismatch"], cases)
+    if parity.failing_case is None:
+        inputs = Table(["Input"], [row[:1] for row in cases])
+    return [
+        Section("Interface", Table(["Difference"], [[line] for line in parity.interface])),
+        Section("Outputs", _output_table(_worst_first(parity))),
+        Section("Inputs that ran", inputs),
+    ]
+
+
+def _document(parity: Parity, original: str, candidate: str, sections: list[Section]) -> Document:
+    subject = f"{candidate} against {original}"
+    return Document(subject, sections, parity.message, TONES[parity.status])
+
+
+def _worst_first(parity: Parity) -> list[OutputParity]:
+    return sorted(parity.outputs, key=lambda output: (output.passed, -output.tolerance_used))
+
+
+def _error(output: OutputParity) -> str:
+    error = f"largest error {figure(output.max_abs_error)} in {output.name}"
+    return f"{error}, {_against_tolerance(output)}"
+
+
+def _against_tolerance(output: OutputParity) -> str:
+    if output.tolerance_used > 1:
+        return f"{output.tolerance_used:.3g} times its tolerance"
+    return f"{share(output.tolerance_used)} of its tolerance"
+
+
+def _mismatch_facts(parity: Parity) -> Iterator[Fact]:
+    wrong = [
+        f"{output.name}: {output.problem}" if output.problem else _error(output)
+        for output in _worst_first(parity)
+        if not output.passed
+    ]
+    yield from (("Mismatch", line) for line in first_few(wrong, 2))
+    if parity.failing_case:
+        yield "On input", parity.failing_case
+    if place := parity.divergence:
+        yield "Starts at", f"{place.op_type} node {place.node}, value {place.value}"
+        if place.candidate_node and place.candidate_node != place.node:
+            yield "Starts at", f"in the candidate: node {place.candidate_node}"
+        yield "Starts at", place.detail
+
+
+def _output_table(outputs: list[OutputParity]) -> Table:
+    errors = [">Max abs", ">Max rel", ">Rel L2", ">Cosine"]
+    rows = [
+        [
+            output.name,
+            *map(figure, (output.max_abs_error, output.max_rel_error, output.rel_l2_error)),
+            f"{output.cosine:.6f}",
+            *map(figure, (output.rtol, output.atol)),
+            _rounded_up(output.smallest_atol),
+            "passed" if output.passed else "failed",
+        ]
+        for output in outputs
+    ]
+    return Table(["Output", *errors, ">rtol", ">atol", ">Needs atol", "Result"], rows)
+
+
+def _rounded_up(tolerance: float) -> str:
+    """People copy this figure into --atol, so it must not be rounded down."""
+    return figure(float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(str(tolerance))))

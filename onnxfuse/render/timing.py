@@ -1,0 +1,74 @@
+"""What `bench` measured."""
+
+from __future__ import annotations
+
+from onnxfuse.render.document import Chart, Document, Facts, Section, Table
+from onnxfuse.render.wording import duration, plural, whole
+from onnxfuse.report.timing import Benchmark, CaseTiming, Timing
+
+OPS_IN_SUMMARY = 10
+
+
+def timing_summary(benchmark: Benchmark) -> Document:
+    return _document(benchmark, OPS_IN_SUMMARY)
+
+
+def timing_report(benchmark: Benchmark) -> Document:
+    return _document(benchmark, None)
+
+
+def _document(benchmark: Benchmark, op_limit: int | None) -> Document:
+    sections = []
+    for case in benchmark.cases:
+        sections.append(Section(f"Input: {case.label}", _timing_table(case)))
+        sections.append(Section("Time by op", _op_chart(case, op_limit)))
+    sections.append(Section("", Facts([("Note", note) for note in benchmark.notes])))
+    threads = plural(benchmark.threads, "thread") if benchmark.threads else "default threads"
+    subject = f"onnxruntime {benchmark.onnxruntime_version}, {benchmark.provider}, {threads}"
+    return Document(subject, sections, _verdict(benchmark))
+
+
+def _timing_table(case: CaseTiming) -> Table:
+    headers = ["Model", ">Median", ">p95", ">Load", ">Runs"]
+    rows = [
+        [t.model, *map(duration, (t.median_ms, t.p95_ms, t.load_ms)), whole(t.runs)]
+        for t in case.timings
+    ]
+    if len(rows) > 1:
+        headers += [">Speedup", ">95% interval"]
+        rows[0] += ["", ""]
+        for row, t in zip(rows[1:], case.timings[1:], strict=True):
+            row += [f"{t.speedup:.2f}×", f"{t.speedup_low:.2f} to {t.speedup_high:.2f}"]
+    return Table(headers, rows)
+
+
+def _op_chart(case: CaseTiming, limit: int | None) -> Chart:
+    by_model = [{op.op_type: op.ms for op in timing.ops} for timing in case.timings]
+    names = {name for ops in by_model for name in ops}
+    rows = [(name, [ops.get(name, 0.0) for ops in by_model]) for name in names]
+    rows.sort(key=lambda row: (-max(row[1]), row[0]))
+    if limit is not None and len(rows) > limit + 1:
+        rest = [sum(times) for times in zip(*(row[1] for row in rows[limit:]), strict=True)]
+        rows[limit:] = [(f"{len(rows) - limit} others", rest)]
+    return Chart("Op", [timing.model for timing in case.timings], rows, duration)
+
+
+def _verdict(benchmark: Benchmark) -> str:
+    if not benchmark.cases:
+        return "Nothing was timed."
+    first, *others = zip(*(case.timings for case in benchmark.cases), strict=True)
+    if not others:
+        medians = [duration(ms) for ms in sorted(t.median_ms for t in first)]
+        return f"{first[0].model} takes {_span(medians)}."
+    return f"Against {first[0].model}: {'; '.join(map(_comparison, others))}."
+
+
+def _comparison(timings: tuple[Timing, ...]) -> str:
+    if all(t.speedup_low <= 1 <= t.speedup_high for t in timings):
+        return f"{timings[0].model} is as fast, within noise"
+    speeds = [f"{speedup:.2f}" for speedup in sorted(t.speedup for t in timings)]
+    return f"{timings[0].model} runs at {_span(speeds)} times the speed"
+
+
+def _span(figures: list[str]) -> str:
+    return figures[0] if figures[0] == figures[-1] else f"{figures[0]} to {figures[-1]}"

@@ -1,0 +1,71 @@
+"""Numbers and names, as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+
+def printable(text: str) -> str:
+    """Spell out what could break a line, move the cursor or reorder the text around it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def clip(text: str, length: int) -> str:
+    """Cut from the middle, since generated names differ at their ends."""
+    if len(text) <= length:
+        return text
+    head = (length - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - length :]}"
+
+
+def scaled(amount: float, unit: str) -> str:
+    prefix = ""
+    for larger in "kMGTPE":
+        if abs(amount) < 999.5:
+            break
+        amount, prefix = amount / 1000, larger
+    return f"{amount:.3g} {prefix}{unit}"
+
+
+def size(byte_count: float) -> str:
+    return scaled(byte_count, "B")
+
+
+def whole(number: float) -> str:
+    return f"{number:,.0f}"
+
+
+def figure(number: float) -> str:
+    return f"{number:.2g}"
+
+
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 99 else f"{milliseconds:,.0f} ms"
+
+
+def share(fraction: float) -> str:
+    return "under 1%" if 0 < fraction < 0.01 else f"{fraction:.0%}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def largest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in largest_first(counts))
+
+
+def first_few(items: Sequence[str], limit: int = 3) -> list[str]:
+    if len(items) <= limit + 1:
+        return list(items)
+    return [*items[:limit], f"and {len(items) - limit:,} more"]
