@@ -1,0 +1,23 @@
+"""Runs models in onnxruntime and compares their results. See docs/parity.md."""
+
+from onnxfuse.verify.benchmark import bench
+from onnxfuse.verify.comparison import Difference, compare
+from onnxfuse.verify.expectation import Padding
+from onnxfuse.verify.failure import Failure
+from onnxfuse.verify.inputs.case import Case
+from onnxfuse.verify.providers import resolve_provider
+from onnxfuse.verify.reference import Reference, verify
+from onnxfuse.verify.runner import Runner
+
+__all__ = [
+    "Case",
+    "Difference",
+    "Failure",
+    "Padding",
+    "Reference",
+    "Runner",
+    "bench",
+    "compare",
+    "resolve_provider",
+    "verify",
+]

@@ -1,0 +1,146 @@
+"""Measures how far one value is from another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+# Large outputs are widened to float64 piece by piece.
+CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class Difference:
+    max_abs_error: float = 0.0
+    max_rel_error: float = 0.0  # over the elements that are larger than `atol`
+    rel_l2_error: float = 0.0
+    cosine: float = 1.0
+    smallest_atol: float = 0.0  # that would pass, with `rtol` as it is
+    tolerance_used: float = 0.0  # the largest error as a share of its tolerance
+    rms_error: float = 0.0
+    problem: str | None = None  # a difference that no tolerance covers
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None and self.tolerance_used <= 1
+
+
+def incomparable(problem: str) -> Difference:
+    return Difference(math.inf, math.inf, math.inf, 0.0, math.inf, math.inf, math.inf, problem)
+
+
+def compare(expected: Any, actual: Any, *, rtol: float, atol: float) -> Difference:
+    """Compare two tensors, sequences, maps or optionals, element by element.
+
+    They agree if |actual − expected| ≤ atol + rtol·|expected|, and if shapes, types and the places
+    of NaN and infinity are the same.
+    """
+    if problem := _layout_problem(expected, actual):
+        return incomparable(problem)
+    want, got = flatten(expected), flatten(actual)
+    if want.dtype.kind in "OUS":
+        wrong = int(np.count_nonzero(want != got))
+        return incomparable(f"differs in {wrong} of {want.size} strings") if wrong else Difference()
+    with np.errstate(all="ignore"):
+        return _compare_numbers(want, got, rtol, atol)
+
+
+def flatten(value: Any) -> Array:
+    """All the elements of a value, in one row."""
+    leaves = [leaf.reshape(-1) for leaf in _leaves(value)]
+    if len(leaves) == 1:
+        return leaves[0]
+    return np.concatenate(leaves) if leaves else np.empty(0, np.float32)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name  # bfloat16 and float8 are not of numpy's kind "f"
+
+
+def _leaves(value: Any) -> Iterator[Array]:
+    if isinstance(value, Mapping):
+        yield _map_values(value)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield np.asarray(value)
+
+
+def _map_values(value: Mapping[Any, Any]) -> Array:
+    array = np.array([value[key] for key in sorted(value)])
+    # Python has one float type, but ONNX-ML computes these in float32.
+    return array.astype(np.float32) if is_float(array.dtype) else array
+
+
+def _layout_problem(expected: Any, actual: Any) -> str | None:
+    if _layout(expected) != _layout(actual):
+        return f"is {_layout(actual)}, expected {_layout(expected)}"
+    if isinstance(expected, list):
+        for index, pair in enumerate(zip(expected, actual, strict=True)):
+            if problem := _layout_problem(*pair):
+                return f"item {index} {problem}"
+    return None
+
+
+def _layout(value: Any) -> str:
+    if value is None:
+        return "absent"
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, Mapping):
+        return f"a map with keys {sorted(value)}"
+    array = np.asarray(value)
+    return f"{'string' if array.dtype.kind in 'OUS' else array.dtype.name}{list(array.shape)}"
+
+
+def _compare_numbers(want: Array, got: Array, rtol: float, atol: float) -> Difference:
+    peaks = np.zeros(4)
+    sums = np.zeros(4)
+    for start in range(0, want.size, CHUNK):
+        want_part, got_part = want[start : start + CHUNK], got[start : start + CHUNK]
+        wide_want, wide_got = want_part.astype(np.float64), got_part.astype(np.float64)
+        finite = np.isfinite(wide_want) & np.isfinite(wide_got)
+        if not finite.all():
+            if not np.array_equal(wide_want[~finite], wide_got[~finite], equal_nan=True):
+                return incomparable(_special_value_problem(want, got))
+            wide_want[~finite] = wide_got[~finite] = 0
+        error, size = np.abs(wide_got - wide_want), np.abs(wide_want)
+        if not is_float(want.dtype):
+            error = np.maximum(error, want_part != got_part)  # float64 merges large integers
+        peaks = np.maximum(
+            peaks,
+            [
+                error.max(),
+                np.max(error / size, where=size > atol, initial=0),
+                (error - rtol * size).max(),
+                np.max(error / (atol + rtol * size), where=error > 0, initial=0),
+            ],
+        )
+        pairs = (error, error), (size, size), (wide_got, wide_got), (wide_want, wide_got)
+        sums += [np.einsum("i,i", left, right) for left, right in pairs]
+    max_abs, max_rel, smallest_atol, used = map(float, peaks)
+    if max_abs == 0:
+        return Difference()
+    error_norm, want_norm, got_norm = np.sqrt(sums[:3])
+    rel_l2 = float(np.nan_to_num(error_norm / want_norm, nan=math.inf, posinf=math.inf))
+    cosine = float(np.clip(np.nan_to_num(sums[3] / (want_norm * got_norm)), -1, 1))
+    rms = float(error_norm / math.sqrt(want.size))
+    return Difference(max_abs, max_rel, rel_l2, cosine, smallest_atol, used, rms)
+
+
+def _special_value_problem(want: Array, got: Array) -> str:
+    kind, test = ("NaN", np.isnan)
+    if np.array_equal(np.isnan(want), np.isnan(got)):
+        kind, test = ("infinity", np.isinf)  # type: ignore[assignment]
+    found, wanted = np.count_nonzero(test(got)), np.count_nonzero(test(want))
+    if found == wanted:
+        return f"has {kind} in other places, or with another sign"
+    return f"has {kind} in {found} places, expected {wanted}"

@@ -1,0 +1,42 @@
+"""One set of inputs, and the recipes that invented ones follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    label: str
+    feed: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What one invented case is meant to exercise."""
+
+    turn: int  # picks among alternatives, such as the values that an input is compared with
+    batch: int
+    length: int
+    past: int = 0
+    padding: Literal["no", "right", "left", "scattered"] = "no"
+    scale: float = 1.0  # of floating-point values
+    shift: float = 0.0
+
+    @property
+    def feeds_optional_inputs(self) -> bool:
+        return self.turn % 2 == 1
+
+
+# Sizes within a recipe differ, so that a mix-up of two axes shows. The first is the one that
+# most models accept, because the sizes that a model needs are searched for with it.
+PARITY_RECIPES = (
+    Recipe(0, batch=1, length=7, past=5),
+    Recipe(1, batch=2, length=11, past=0, padding="right"),
+    Recipe(2, batch=3, length=5, past=4, padding="left"),
+    Recipe(3, batch=1, length=1, past=6),
+    Recipe(4, batch=2, length=34, past=3, padding="scattered"),
+)
+BENCH_RECIPES = (Recipe(0, batch=1, length=128),)

@@ -1,0 +1,158 @@
+"""Inputs as files: .npz, NAME=FILE.npy, and ONNX's test_data_set folders."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import numpy_helper
+
+from onnxfuse.errors import InputError
+from onnxfuse.files import write_atomically
+from onnxfuse.options import StrPath
+from onnxfuse.verify.inputs.case import Case
+from onnxfuse.verify.interface import Interface, Port
+
+# An .npz file holds arrays only, so item 0 of a sequence "x" is stored as "x[0]", and a map as
+# "x[keys]" and "x[values]". "x[]" stands for an empty sequence.
+_PART = re.compile(r"(.+)\[(\d*|keys|values)\]")
+
+
+def read_cases(sources: Sequence[StrPath | Mapping[str, Any]], interface: Interface) -> list[Case]:
+    """A case for each source. All the NAME=FILE.npy sources together make one."""
+    if isinstance(sources, str | os.PathLike | Mapping):
+        sources = [sources]
+    cases: list[Case] = []
+    single_arrays: dict[str, Any] = {}
+    single_labels = []
+    for number, source in enumerate(sources, 1):
+        if isinstance(source, Mapping):
+            cases.append(Case(f"input {number}", source))
+            continue
+        text = os.fspath(source)
+        if Path(text).is_dir():
+            cases += _read_folder(Path(text), interface)
+        elif "=" in text and not Path(text).exists():
+            name, _, file = text.partition("=")
+            if name in single_arrays:
+                raise InputError(f"{text}: {name} is given twice; use one .npz file for each case")
+            single_arrays[name] = _read_npy(Path(file))
+            single_labels.append(text)
+        else:
+            cases.append(Case(text, _read_npz(Path(text), interface)))
+    if single_arrays:
+        cases.append(Case(" ".join(single_labels), single_arrays))
+    return cases
+
+
+def save_case(case: Case, path: StrPath) -> None:
+    """Write a file that `--inputs` reads back."""
+    arrays: dict[str, Any] = {}
+    for name, value in case.feed.items():
+        if isinstance(value, Mapping):
+            arrays |= {f"{name}[keys]": list(value), f"{name}[values]": list(value.values())}
+        elif isinstance(value, list):
+            arrays |= {f"{name}[{i}]": item for i, item in enumerate(value)} or {f"{name}[]": []}
+        elif value is not None:
+            arrays[name] = value
+    buffer = io.BytesIO()
+    # Not np.savez, which takes inputs named "file" or "allow_pickle" for its own arguments.
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, value in arrays.items():
+            array = np.asarray(value)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
+    write_atomically(path, buffer.getvalue())
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+        if "Object arrays" in str(error):
+            message = "holds pickled objects, which are not read; store text with dtype=str"
+            raise InputError(f"{path} {message}") from error
+        raise InputError(f"{path} is not {kind}") from error
+
+
+def _read_npy(path: Path) -> Any:
+    with _reading(path, "a .npy file"), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_npz(path: Path, interface: Interface) -> dict[str, Any]:
+    with _reading(path, "an .npz file"), path.open("rb") as file:
+        archive = np.load(file, allow_pickle=False)
+        if isinstance(archive, np.ndarray):
+            raise InputError(f"{path} holds one array without a name; give it as NAME={path}")
+        arrays = dict(archive)
+    if not arrays and interface.inputs and any(p.required for p in interface.inputs.values()):
+        raise InputError(f"{path} holds no arrays")
+    feed: dict[str, Any] = {}
+    parts: dict[str, dict[str, Any]] = {}
+    for key, array in arrays.items():
+        if key not in interface.inputs and (part := _PART.fullmatch(key)):
+            parts.setdefault(part[1], {})[part[2]] = array
+        else:
+            feed[key] = array
+    for name, found in parts.items():
+        if found.keys() == {"keys", "values"}:
+            feed[name] = dict(zip(found["keys"].tolist(), found["values"].tolist(), strict=False))
+        else:
+            feed[name] = [found[key] for key in sorted(filter(str.isdigit, found), key=int)]
+    return feed
+
+
+def _read_folder(folder: Path, interface: Interface) -> list[Case]:
+    sets = sorted(folder.glob("test_data_set_*")) or [folder]
+    return [Case(str(each), _read_data_set(each, interface)) for each in sets]
+
+
+def _read_data_set(folder: Path, interface: Interface) -> dict[str, Any]:
+    ports = sorted(interface.inputs.values(), key=lambda port: port.has_default)
+    feed = {}
+    index = 0
+    while (path := folder / f"input_{index}.pb").exists():
+        if index == len(ports):
+            raise InputError(f"{folder} holds more inputs than the model's {len(ports)}")
+        with _reading(path, f"an ONNX value of type {ports[index].type_name}"):
+            name, value = _parse_value(path.read_bytes(), ports[index])
+        feed[name if name in interface.inputs else ports[index].name] = value
+        index += 1
+    if not feed and ports:
+        raise InputError(f"{folder} holds no input_0.pb and no test_data_set_* folder")
+    return feed
+
+
+def _parse_value(data: bytes, port: Port) -> tuple[str, Any]:
+    match port.containers[:1]:
+        case ("sequence",):
+            sequence = onnx.SequenceProto.FromString(data)
+            return sequence.name, numpy_helper.to_list(sequence)
+        case ("optional",):
+            optional = onnx.OptionalProto.FromString(data)
+            return optional.name, numpy_helper.to_optional(optional)
+        case ("map",):
+            mapping = onnx.MapProto.FromString(data)
+            entries = numpy_helper.to_dict(mapping).items()
+            return mapping.name, {
+                key.decode() if isinstance(key, bytes) else key: value.item()
+                for key, value in entries
+            }
+    tensor = onnx.TensorProto.FromString(data)
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise ValueError("its data is in another file")
+    return tensor.name, numpy_helper.to_array(tensor)

@@ -1,0 +1,157 @@
+"""Runs models in onnxruntime, in a child process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.errors import InputError
+from onnxfuse.options import RunOptions
+from onnxfuse.verify.failure import Failure, Stage
+from onnxfuse.verify.process import ChildProcess
+from onnxfuse.verify.providers import resolve_provider
+
+Feed = Mapping[str, Any]
+Outputs = dict[str, Any]
+
+START_SECONDS = 120.0
+# For a model this small, starting a thread pool costs more than it saves.
+TINY_MODEL_BYTES = 1 << 20
+
+
+class Runner:
+    """Holds one model at a time. The child starts on first use, and again after it has died."""
+
+    def __init__(self, options: RunOptions | None = None) -> None:
+        options = options or RunOptions()
+        if not options.timeout > 0:
+            raise InputError(f"--timeout must be above 0, not {options.timeout:g}")
+        self.provider = resolve_provider(options.provider)
+        self._timeout = options.timeout
+        self._libraries = [Path(library).absolute() for library in options.custom_op_libraries]
+        for library in self._libraries:
+            if not library.is_file():
+                raise InputError(f"custom op library {library} does not exist")
+        self._child: ChildProcess | None = None
+        self._version = "of unknown version"
+        self._loaded: tuple[Path | bytes, bool] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    @property
+    def version(self) -> str:
+        """onnxruntime's version, known once the child has started."""
+        return self._version
+
+    def run(
+        self, model: Path | bytes, feeds: Iterable[Feed], *, optimize: bool = False
+    ) -> list[Outputs | Failure]:
+        """Load a model and give a result for each feed; `optimize` picks the default level.
+
+        If the model does not load, every result is that failure. So are those after a timeout.
+        """
+        failure = self.load(model, optimize=optimize)
+        results: list[Outputs | Failure] = []
+        for feed in feeds:
+            result = failure or self.execute(feed)
+            if isinstance(result, Failure) and result.cause == "timeout":
+                failure = result
+            results.append(result)
+        return results
+
+    def load(self, model: Path | bytes, *, optimize: bool = False) -> Failure | None:
+        """Make this the model that `execute` runs."""
+        tiny = isinstance(model, bytes) and len(model) < TINY_MODEL_BYTES
+        # TF32 rounds products to 10 bits, which would hide faults and raise false alarms.
+        exact = {"use_tf32": "0"} if self.provider == "CUDAExecutionProvider" else {}
+        result = self.open(0, model, optimize=optimize, threads=int(tiny), provider_options=exact)
+        self._loaded = model, optimize
+        return result if isinstance(result, Failure) else None
+
+    def execute(self, feed: Feed, *, sketched: bool = False) -> Outputs | Failure:
+        """Run the loaded model. `sketched` gives a small digest in place of each output."""
+        assert self._loaded, "no model is loaded"
+        if not (self._child and self._child.alive):
+            model, optimize = self._loaded
+            if failure := self.load(model, optimize=optimize):
+                return failure
+        result = self.call("run", "run", 0, encode(feed), sketched)
+        if isinstance(result, Failure):
+            return result
+        return {name: _decode(value) for name, value in result.items()}
+
+    def open(
+        self,
+        slot: int,
+        model: Path | bytes,
+        *,
+        optimize: bool,
+        threads: int,
+        profile: Path | None = None,
+        provider_options: Mapping[str, str] | None = None,
+    ) -> float | Failure:
+        """Load a model into one of the child's slots, and return the seconds that it took."""
+        settings = {
+            "optimize": optimize,
+            "threads": threads,
+            "profile": profile and str(profile),
+            "libraries": list(map(str, self._libraries)),
+            "provider": self.provider,
+            "provider_options": dict(provider_options or {}),
+        }
+        source = model if isinstance(model, bytes) else str(Path(model).absolute())
+        result: float | Failure = self.call("load", "load", slot, source, settings)
+        return result
+
+    def call(self, stage: Stage, method: str, *arguments: Any) -> Any:
+        """The result of a method of the child's `Sessions`, or a `Failure`."""
+        child = self._child if self._child and self._child.alive else self._start()
+        if isinstance(child, Failure):
+            return child
+        return child.call(stage, self._timeout, method, *arguments)
+
+    def _start(self) -> ChildProcess | Failure:
+        self.close()
+        self._child = child = ChildProcess()
+        version = child.call("load", START_SECONDS, "version")
+        if isinstance(version, Failure):
+            return version
+        self._version = version
+        for library in self._libraries:
+            if failure := child.call("load", START_SECONDS, "try_library", str(library)):
+                self.close()
+                raise InputError(f"{library} is not a custom op library: {failure.message}")
+        return child
+
+
+def encode(feed: Feed) -> dict[str, Any]:
+    """A feed in types that the child can read with numpy alone."""
+    return {name: _encode(value) for name, value in feed.items()}
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value, order="C")
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return int(ir.DataType.from_numpy(array.dtype)), array.view(f"u{array.itemsize}")
+    return array
+
+
+def _decode(value: Any) -> Any:
+    return value[1].view(ir.DataType(value[0]).numpy()) if isinstance(value, tuple) else value
