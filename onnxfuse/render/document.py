@@ -40,6 +40,10 @@ class Table:
     def numeric(self) -> list[bool]:
         return [header.startswith(">") for header in self.headers]
 
+    def without(self, *titles: str) -> Table:
+        kept = [index for index, title in enumerate(self.titles) if title not in titles]
+        return Table([self.headers[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+
 
 @dataclass(frozen=True)
 class Chart:

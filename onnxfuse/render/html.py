@@ -91,7 +91,7 @@ def _chart(chart: Chart) -> str:
     def bar(series: int, value: float) -> str:
         return (
             f'<dd class="series{series % SERIES_COLOURS}" title="{_escape(chart.series[series])}">'
-            f'<i style="width:{80 * value / longest:.1f}%"></i>{_escape(chart.format(value))}</dd>'
+            f'<i style="width:{value / longest:.1%}"></i>{_escape(chart.format(value))}</dd>'
         )
 
     legend = "".join(

@@ -18,7 +18,8 @@ def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     facts = list(parity_facts(parity))
     if hidden := len(parity.outputs) - len(shown):
         facts.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
-    sections = [Section("", Facts(facts)), Section("", _output_table(shown))]
+    table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns
+    sections = [Section("", Facts(facts)), Section("", table)]
     return _document(parity, original, candidate, sections)
 
 
@@ -42,7 +43,7 @@ def parity_sections(parity: Parity) -> list[Section]:
     cases = [[case, "yes" if case == parity.failing_case else ""] for case in parity.cases]
     inputs = Table(["Input", "Shows the mismatch"], cases)
     if parity.failing_case is None:
-        inputs = Table(["Input"], [row[:1] for row in cases])
+        inputs = inputs.without("Shows the mismatch")
     return [
         Section("Interface", Table(["Difference"], [[line] for line in parity.interface])),
         Section("Outputs", _output_table(_worst_first(parity))),
