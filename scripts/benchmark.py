@@ -1,0 +1,179 @@
+"""Run the corpus through onnxfuse and its peers, and write the docs' tables and chart.
+
+    python scripts/benchmark.py CORPUS_DIR WORK_DIR [--peer-python PYTHON]
+
+The peers' interpreter needs onnxslim, onnxsim, onnxscript and onnxruntime. WORK_DIR keeps each
+tool's output and the raw figures, results.json; a run of some models replaces only their figures.
+Needs Linux or macOS.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarking.chart import write_chart
+from benchmarking.figures import OURS, TOOLS, Figures
+from benchmarking.tables import write_tables
+
+from onnxfuse.version import __version__
+
+SCRIPTS = Path(__file__).resolve().parent
+TOOL_TIMEOUT = 900
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One model, the inputs that it is timed on, and the flags that onnxfuse gets."""
+
+    model: Path
+    inputs: dict[str, Path]
+    flags: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return " ".join([self.model.stem, *self.flags])
+
+
+def find_subjects(corpus: Path) -> list[Subject]:
+    subjects = []
+    for model in sorted(corpus.glob("*.onnx")):
+        files = {size: model.with_suffix(f".{size}.npz") for size in ("small", "large")}
+        if inputs := {size: file for size, file in files.items() if file.exists()}:
+            subjects.append(Subject(model, inputs))
+    # The reranker's large input is the corpus's only batch with realistic padding.
+    encoder, ragged = corpus / "minilm-hub.onnx", corpus / "reranker-ts17.large.npz"
+    if encoder.exists() and ragged.exists():
+        subjects.append(Subject(encoder, {"reranker's large": ragged}, ("--skip-padding",)))
+    return subjects
+
+
+def run_measured(command: list[str], log: Path) -> Figures:
+    """A child's peak memory starts from its parent's, so this process never loads a model."""
+    with log.open("w") as stream:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stream, text=True)
+        watchdog = threading.Timer(TOOL_TIMEOUT, process.kill)
+        watchdog.daemon = True
+        watchdog.start()
+        printed = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        watchdog.cancel()
+    if process.returncode:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return {"failure": f"exit {process.returncode}: {last_line}"}
+    return {
+        "version": printed.strip().rpartition("\n")[2] or __version__,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    }
+
+
+def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Path, Figures]:
+    stem = "".join([tool, *subject.flags]) if tool == OURS else tool
+    output = args.work / subject.model.stem / f"{stem}.onnx"
+    record = output.with_suffix(".json")
+    if tool != OURS and (args.keep_peers or subject.flags) and record.exists():
+        return output, json.loads(record.read_text())
+    output.parent.mkdir(parents=True, exist_ok=True)
+    record.unlink(missing_ok=True)
+    files = [str(subject.model), str(output)]
+    if tool == OURS:
+        flags = ["--no-verify", "--quiet", *subject.flags]
+        command = [sys.executable, "-m", "onnxfuse", "optimize", *files, *flags]
+    else:
+        command = [args.peer_python, str(SCRIPTS / "benchmarking" / "peers.py"), tool, *files]
+    run = run_measured(command, output.with_suffix(".log"))
+    record.write_text(json.dumps(run))
+    return output, run
+
+
+def measure(subject: Subject, args: argparse.Namespace) -> Figures:
+    runs = {tool: optimize(subject, tool, args) for tool in args.tools}
+    failures = {tool: run["failure"] for tool, (_, run) in runs.items() if "failure" in run}
+    job = {
+        "original": str(subject.model),
+        "variants": {tool: str(path) for tool, (path, _) in runs.items() if tool not in failures},
+        "inputs": {label: str(path) for label, path in subject.inputs.items()},
+        "real_tokens_only": "--skip-padding" in subject.flags,
+        "threads": args.threads,
+        "seconds": args.seconds,
+        "rounds": args.rounds,
+    }
+    command = [sys.executable, "-m", "benchmarking.timing"]
+    figures: Figures = json.loads(
+        subprocess.check_output(command, input=json.dumps(job), text=True, cwd=SCRIPTS)
+    )
+    figures["failures"] |= failures
+    return figures | {"tools": {tool: run for tool, (_, run) in runs.items()}, "machine": machine()}
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return f"{named[1] if named else platform.machine()} ({cores} cores)"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    docs = SCRIPTS.parent / "docs"
+    add = parser.add_argument
+    add("corpus", type=lambda text: Path(text).resolve())
+    add("work", type=lambda text: Path(text).resolve())
+    add("--models", nargs="*", metavar="NAME", help="with no name, only redo tables and chart")
+    add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    add("--threads", nargs="+", type=int, default=[1, 2])
+    add("--seconds", type=float, default=3, help="least time for each input and thread count")
+    add("--rounds", type=int, default=5, help="least number of timed runs of each result")
+    add("--keep-peers", action="store_true", help="reuse the peers' outputs and own costs")
+    add("--prepare", action="store_true", help="only run the peers, for --keep-peers later")
+    add("--peer-python", default=sys.executable)
+    add("--docs", type=Path, default=docs / "benchmarks.md")
+    add("--chart", type=Path, default=docs / "benchmark.svg")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = parse_arguments()
+    subjects = find_subjects(args.corpus)
+    if not subjects or set(args.models or ()) - {subject.model.stem for subject in subjects}:
+        sys.exit(f"models or their inputs are missing from {args.corpus}")
+    saved = args.work / "results.json"
+    results: Figures = json.loads(saved.read_text()) if saved.exists() else {}
+    exit_code = 0
+    for subject in subjects:
+        if args.models is not None and subject.model.stem not in args.models:
+            continue
+        print(subject.name, flush=True)
+        if args.prepare:
+            for tool in set(args.tools) - {OURS}:
+                optimize(subject, tool, args)
+            continue
+        try:
+            results[subject.name] = measure(subject, args)
+        except subprocess.CalledProcessError as error:
+            print(f"  timing ended with exit {error.returncode}", flush=True)
+            results.pop(subject.name, None)
+            exit_code = 1
+        else:
+            for tool, failure in results[subject.name]["failures"].items():
+                print(f"  {tool}: {failure[:300]}", flush=True)
+        saved.write_text(json.dumps(results))
+    if results and not args.prepare:
+        results = dict(sorted(results.items()))
+        write_tables(results, args.docs)
+        write_chart(results, args.chart)
+    return exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
