@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -38,5 +39,6 @@ def bench_command(
     """
     from onnxfuse.verify import bench
 
-    found = bench(models, RunOptions(**fields), threads=threads, profile=profile, seconds=seconds)
+    paths = [Path(model) for model in models]
+    found = bench(paths, RunOptions(**fields), threads=threads, profile=profile, seconds=seconds)
     return Outcome(timing_report(found), timing_summary(found), found.to_dict())

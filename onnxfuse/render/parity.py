@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
 
 from onnxfuse.render.document import Document, Fact, Facts, Section, Table, Tone
-from onnxfuse.render.wording import figure, first_few, plural, share
+from onnxfuse.render.wording import amount, figure, first_few, plural, share
 from onnxfuse.report.parity import OutputParity, Parity
 
 TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "unchecked": "unproven"}
@@ -53,7 +53,8 @@ def parity_sections(parity: Parity) -> list[Section]:
 
 def _document(parity: Parity, original: str, candidate: str, sections: list[Section]) -> Document:
     subject = f"{candidate} against {original}"
-    return Document(subject, sections, parity.message, TONES[parity.status])
+    verdict = f"{parity.status.title()}: {parity.message}"
+    return Document(subject, sections, verdict, TONES[parity.status])
 
 
 def _worst_first(parity: Parity) -> list[OutputParity]:
@@ -67,7 +68,7 @@ def _error(output: OutputParity) -> str:
 
 def _against_tolerance(output: OutputParity) -> str:
     if output.tolerance_used > 1:
-        return f"{output.tolerance_used:.3g} times its tolerance"
+        return f"{amount(output.tolerance_used)} times its tolerance"
     return f"{share(output.tolerance_used)} of its tolerance"
 
 

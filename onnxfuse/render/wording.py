@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 
@@ -45,12 +46,18 @@ def figure(number: float) -> str:
     return f"{number:.2g}"
 
 
+def amount(number: float) -> str:
+    return whole(number) if 100 <= number < 1e7 else f"{number:.3g}"
+
+
 def duration(milliseconds: float) -> str:
-    return f"{milliseconds:.3g} ms" if milliseconds < 99 else f"{milliseconds:,.0f} ms"
+    return f"{amount(milliseconds)} ms"
 
 
 def share(fraction: float) -> str:
-    return "under 1%" if 0 < fraction < 0.01 else f"{fraction:.0%}"
+    if not math.isfinite(fraction):
+        return "an unknown share"
+    return "under 1%" if 0 < fraction < 0.01 else f"{math.ceil(100 * fraction)}%"
 
 
 def plural(count: int, noun: str) -> str:

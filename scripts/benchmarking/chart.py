@@ -28,11 +28,11 @@ def write_chart(results: Figures, path: Path) -> None:
     for column, label in enumerate(("large", "small")):
         left = LABEL_WIDTH + column * PANEL_WIDTH
         parts.append(text(left, TOP - 14, f"{label.title()} input"))
-        for row, name in enumerate(names):
-            parts += bar_pair(left, TOP + row * ROW_HEIGHT, speeds.get((name, label), {}), scale)
         line = f"M{left + scale:.0f} {TOP - 6}V{height - 24}"
         parts.append(f'<path d="{line}" stroke="#1f2328" stroke-dasharray="2 3" opacity=".5"/>')
         parts.append(text(left + scale, height - 10, "original", 'text-anchor="middle"'))
+        for row, name in enumerate(names):
+            parts += bar_pair(left, TOP + row * ROW_HEIGHT, speeds.get((name, label), {}), scale)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
@@ -57,7 +57,8 @@ def bar_pair(left: float, top: float, speeds: dict[str, float], scale: float) ->
 
 def bar(x: float, y: float, length: float, colour: str, label: str) -> str:
     shape = f'<rect x="{x}" y="{y}" width="{length:.1f}" height="11" fill="{colour}"/>'
-    return shape + text(x + length + 5, y + 9.5, label, 'font-size="11"')
+    halo = 'font-size="11" stroke="#fff" stroke-width="3" paint-order="stroke"'
+    return shape + text(x + length + 5, y + 9.5, label, halo)
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:

@@ -50,7 +50,7 @@ def test_a_missing_model_exits_2_with_one_line(cli, line):
 def test_verify_passes_an_equal_model(cli):
     result = cli("verify in.onnx in.onnx --report r.json")
     assert (result.exit_code, result.stderr) == (0, "")
-    assert result.stdout.splitlines()[-1] == report()["parity"]["message"]
+    assert result.stdout.splitlines()[-1] == f"Passed: {report()['parity']['message']}"
 
 
 def test_verify_fails_a_changed_model_and_says_where(cli):
