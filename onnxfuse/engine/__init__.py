@@ -1,0 +1,1 @@
+"""Matching regions and committing rewrites. It knows no particular rule."""

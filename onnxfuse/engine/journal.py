@@ -1,0 +1,87 @@
+"""The record of one optimization: what was rewritten, what was declined, what to tell the user."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnxfuse.engine.rule import Rule
+from onnxfuse.graph.nodes import LAYOUT, kind, label
+from onnxfuse.report.optimization import Decline
+
+_MAX_NAMES = 32
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The fusion that made a node, and the original nodes that it stands for."""
+
+    rule: str
+    nodes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        more = ", ..." if len(self.nodes) > _MAX_NAMES else ""
+        return f"onnxfuse {self.rule}: {', '.join(self.nodes[:_MAX_NAMES])}{more}"
+
+
+@dataclass
+class Journal:
+    fusions: Counter[str] = field(default_factory=Counter)
+    simplifications: Counter[str] = field(default_factory=Counter)
+    wrappers: Counter[str] = field(default_factory=Counter)
+    saved_bytes: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    suggestions: list[str] = field(default_factory=list)
+    origins: dict[ir.Node, Origin] = field(default_factory=dict)
+    # The rule and the node of each rewrite that could have been left out, in order.
+    optional: list[tuple[str, str]] = field(default_factory=list)
+    _declines: dict[ir.Node, dict[str, Decline]] = field(default_factory=dict)
+
+    @property
+    def declines(self) -> list[Decline]:
+        return [decline for by_rule in self._declines.values() for decline in by_rule.values()]
+
+    def decline(self, rule: str, node: ir.Node, reason: str) -> None:
+        self._declines.setdefault(node, {})[rule] = Decline(rule, self.original(node), reason)
+
+    def original(self, node: ir.Node) -> str:
+        """The name in the user's model of the node that this one stands for."""
+        return self.origins[node].nodes[-1] if node in self.origins else label(node)
+
+    def forget(self, rule: str, node: ir.Node) -> None:
+        self._declines.get(node, {}).pop(rule, None)
+
+    def rewrote(self, rule: Rule, root: str, old: list[ir.Node], new: list[ir.Node]) -> None:
+        """Count a rewrite, and note on its main new node where that came from."""
+        inherited = [self.origins[node] for node in old if node in self.origins]
+        if rule.role != "lowering":
+            self.optional.append((rule.name, root))
+        if rule.role == "simplification":
+            self.simplifications[rule.name] += 1
+        if rule.role == "pruning":
+            self.fusions[rule.name] += 1
+            return
+        if rule.role == "fusion":
+            # A longer fusion takes the place of those that it swallows.
+            self.fusions.subtract(origin.rule for origin in inherited)
+            self.fusions[rule.name] += 1
+            for node in old:
+                self._declines.pop(node, None)
+        if not new or (rule.role != "fusion" and not inherited):
+            return
+        names = [
+            name
+            for node in old
+            for name in (self.origins[node].nodes if node in self.origins else [label(node)])
+        ]
+        origin = Origin(rule.name if rule.role == "fusion" else inherited[0].rule, tuple(names))
+        main = max(reversed(new), key=_prominence)
+        self.origins[main] = origin
+        main.doc_string = str(origin)
+
+
+def _prominence(node: ir.Node) -> tuple[bool, bool]:
+    fused = bool(node.domain) or node.op_type.endswith(("Attention", "Normalization", "Embedding"))
+    return fused, kind(node) not in LAYOUT

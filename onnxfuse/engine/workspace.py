@@ -1,0 +1,228 @@
+"""A model under optimization, with the indexes that keep each rewrite cheap."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.journal import Journal
+from onnxfuse.engine.target import Target
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import Facts, tensor_of
+from onnxfuse.graph.nodes import (
+    MICROSOFT,
+    PRIVATE,
+    RANDOM,
+    REDUCTIONS,
+    graphs_in,
+    kind,
+    operands,
+    subgraphs,
+    walk,
+)
+from onnxfuse.graph.schemas import first_opset
+from onnxfuse.graph.shapes import infer
+from onnxfuse.graph.shapes.control import declare_body_inputs, declare_inputs
+from onnxfuse.graph.shapes.registry import SHAPE_FUNCTIONS
+
+if TYPE_CHECKING:
+    from onnxfuse.engine.regions import Recorder
+
+# Equal constants up to this size are one value, so that equal nodes are seen to be equal.
+SHARED_BYTES = 512
+_COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
+_CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64}
+
+
+class Workspace:
+    def __init__(self, model: ir.Model, target: Target, disabled: Collection[str] = ()) -> None:
+        self.model = model
+        self.graph = model.graph
+        self.target = target
+        self.disabled = frozenset(disabled)
+        self.facts = Facts(model.opset_imports.get("", target.ceiling))
+        self.journal = Journal()
+        self.recorder: Recorder | None = None
+        # For bisecting: how many optional rewrites to apply.
+        self.budget: int | None = None
+        # Function bodies by the call's domain, op type and what else they depend on.
+        self.bodies: dict[Hashable, ir.Function] = {}
+        self.owners: dict[ir.Graph, ir.Node] = {}
+        self._dead: dict[ir.Node, None] = {}
+        self._twins: dict[Hashable, ir.Node] = {}
+        self._constants: dict[Hashable, ir.Value] = {}
+        self._counts: Counter[str] = Counter()
+        self._names: set[str | None] = set()
+        self._adopt()
+
+    def _adopt(self) -> None:
+        """Give each value a name of its own, and gather the constants in the main graph."""
+        graphs = list(graphs_in(self.graph))
+        values = [
+            value
+            for graph in graphs
+            for value in dict.fromkeys(
+                [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
+            )
+        ]
+        self._names = {value.name for value in values} | {n.name for g in graphs for n in g}
+        holders = {value.name: value for value in (*self.graph.outputs, *self.graph.inputs)}
+        for value in values:
+            if value.name and holders.setdefault(value.name, value) is not value:
+                value.name = self.fresh_name(value.name)
+        for graph in graphs:
+            for value in list(graph.initializers.values()):
+                if tensor_of(value) is not None:
+                    self._share(value, movable=graph is not self.graph)
+            for node in graph:
+                self.owners.update(dict.fromkeys(subgraphs(node), node))
+                if kind(node) == "Constant" and (tensor := _constant_tensor(node)) is not None:
+                    node.outputs[0].const_value = tensor
+                    self._share(node.outputs[0], movable=True)
+        declare_inputs(self.graph, self.facts)
+
+    def _share(self, value: ir.Value, *, movable: bool) -> None:
+        tensor = value.const_value
+        assert tensor is not None
+        if value.is_graph_output():
+            return
+        key = _content(tensor)
+        if movable:
+            name = value.name or ""
+            value.name = self.fresh_name("moved")
+            links.redirect(value, self.constant(tensor, name, exact_name=True))
+        elif key is not None and self._constants.setdefault(key, value) is not value:
+            links.redirect(value, self._constants[key])
+
+    def fresh_name(self, hint: str) -> str:
+        while True:
+            self._counts[hint] += 1
+            name = f"{hint}_{self._counts[hint]}"
+            if name not in self._names:
+                self._names.add(name)
+                return name
+
+    def constant(self, tensor: ir.TensorProtocol, name: str, *, exact_name: bool = False) -> ir.Value:
+        key = _content(tensor)
+        value = self._constants.get(key)
+        if value is None:
+            value = ir.Value(name=name if exact_name else self.fresh_name(name), const_value=tensor)
+            tensor.name = value.name
+            if key is not None:
+                self._constants[key] = value
+        if not value.is_initializer():
+            self.graph.register_initializer(value)
+        return value
+
+    def ensure_facts(self, node: ir.Node) -> None:
+        if node.graph in self.owners:
+            declare_body_inputs(node.graph, self.owners[node.graph], self.facts)  # type: ignore[arg-type]
+        infer(node, self.facts)
+
+    def is_alive(self, node: ir.Node) -> bool:
+        return node.graph is not None and node not in self._dead
+
+    def is_understood(self, node: ir.Node) -> bool:
+        """Whether the op is known to do nothing but compute its outputs."""
+        if node.domain == "":
+            return first_opset(node.op_type, 1) is not None
+        known = node.domain in (MICROSOFT, PRIVATE) and kind(node) in SHAPE_FUNCTIONS
+        return known or node.domain == "ai.onnx.ml"
+
+    def twin(self, node: ir.Node, graph: ir.Graph) -> ir.Node:
+        """A node of `graph` that is sure to compute the same; `node` itself if it is the first."""
+        key = self._identity(node, graph)
+        if key is None:
+            return node
+        found = self._twins.get(key)
+        # An entry goes stale when its node dies or gets other inputs.
+        if found is None or found in self._dead or self._identity(found, found.graph or graph) != key:
+            found = self._twins[key] = node
+        return found
+
+    def _identity(self, node: ir.Node, graph: object) -> Hashable:
+        op = kind(node)
+        if op in RANDOM or op == "Constant" or not self.is_understood(node):
+            return None
+        present = tuple(value.name != "" for value in node.outputs)
+        if op in REDUCTIONS and (axes := self.facts.reduced_axes(node)) is not None:
+            keep = node.attributes.get_int("keepdims", 1)
+            return graph, op, node.inputs[0], axes, keep
+        settings = []
+        for name, found in sorted(node.attributes.items()):
+            value = _content(found.value) if found.type is ir.AttributeType.TENSOR else found.value
+            if value is None or found.type in _INCOMPARABLE:
+                return None
+            settings.append((name, repr(value)))
+        inputs = frozenset(node.inputs) if op in _COMMUTATIVE else tuple(node.inputs)
+        return graph, op, node.overload, inputs, tuple(settings), present
+
+    def remove_dead(
+        self,
+        nodes: Iterable[ir.Node],
+        on_removal: Callable[[ir.Node], None] = lambda _node: None,
+        even_opaque: Container[ir.Node] = (),
+    ) -> list[ir.Node]:
+        """Remove those of `nodes` that nothing reads, and then all that only they read."""
+        pending, removed = list(nodes), []
+        while pending:
+            node = pending.pop()
+            if node in self._dead or any(map(links.is_used, node.outputs)):
+                continue
+            if not (node in even_opaque or self.is_understood(node)):
+                continue
+            on_removal(node)
+            removed.append(node)
+            for each in (*(n for body in subgraphs(node) for n in walk(body)), node):
+                pending += filter(None, (value.producer() for value in operands(each)))
+                self.discard(each)
+        return removed
+
+    def discard(self, node: ir.Node) -> None:
+        links.detach(node)
+        self._dead[node] = None
+
+    def tidy(self, *, reorder: bool) -> None:
+        """Take dead nodes and unused weights out of their graphs. One batch costs as much as one."""
+        by_graph: dict[Any, list[ir.Node]] = {}
+        for node in self._dead:
+            by_graph.setdefault(node.graph, []).append(node)
+        for graph, nodes in by_graph.items():
+            if graph is not None:
+                graph.remove(nodes)
+        self._twins = {key: node for key, node in self._twins.items() if node not in self._dead}
+        self._dead.clear()
+        for graph in graphs_in(self.graph) if self.owners else [self.graph]:
+            for name, value in list(graph.initializers.items()):
+                if not links.is_used(value) and not value.is_graph_input():
+                    del graph.initializers[name]
+        if reorder:
+            self.graph.sort()
+
+
+_INCOMPARABLE: Sequence[ir.AttributeType] = (
+    ir.AttributeType.GRAPH,
+    ir.AttributeType.GRAPHS,
+    ir.AttributeType.TENSORS,
+    ir.AttributeType.TYPE_PROTO,
+    ir.AttributeType.TYPE_PROTOS,
+)
+
+
+def _content(tensor: ir.TensorProtocol) -> Hashable:
+    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SHARED_BYTES:
+        return None
+    return tensor.dtype, tuple(tensor.shape), bytes(tensor.tobytes())
+
+
+def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    for name, found in node.attributes.items():
+        if name == "value" and found.type is ir.AttributeType.TENSOR:
+            return found.as_tensor()
+        if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
+            return ir.Tensor(np.array(found.value, dtype))
+    return None

@@ -1,0 +1,1 @@
+"""What can be known about a graph, and the low-level ways to edit one."""

@@ -1,0 +1,226 @@
+"""Symbolic dimensions: integer polynomials over sizes that are never negative.
+
+Two dimensions compare equal only when they are equal on every input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Monomial: TypeAlias = tuple[str, ...]
+Dim: TypeAlias = "int | Poly"
+Shape: TypeAlias = tuple[Dim, ...]
+
+# Past these, a dimension is treated as unknown, so that long chains stay cheap.
+MAX_TERMS = 12
+MAX_DEGREE = 8
+# Slices spell "to the end" with any number that no axis reaches.
+ENDLESS = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Poly:
+    """A dimension that is not a plain number."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *terms_of(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect(
+            (tuple(sorted(left + right)), a * b)
+            for left, a in self.terms
+            for right, b in terms_of(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __str__(self) -> str:
+        return " + ".join(
+            "*".join(([str(factor)] if factor != 1 or not names else []) + list(names))
+            for names, factor in self.terms
+        )
+
+
+def symbol(name: str) -> Poly:
+    return Poly((((name,), 1),))
+
+
+def terms_of(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Poly) else (((), int(dim)),)
+
+
+def names_in(dim: Dim) -> set[str]:
+    return {name for names, _ in terms_of(dim) for name in names}
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for names, factor in terms:
+        sums[names] = sums.get(names, 0) + factor
+    kept = sorted(term for term in sums.items() if term[1])
+    return Poly(tuple(kept)) if any(names for names, _ in kept) else sums.get((), 0)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def nonnegative(dim: Dim) -> bool:
+    return all(factor >= 0 for _, factor in terms_of(dim))
+
+
+def unwieldy(dim: Dim) -> bool:
+    return isinstance(dim, Poly) and (
+        len(dim.terms) > MAX_TERMS or any(len(names) > MAX_DEGREE for names, _ in dim.terms)
+    )
+
+
+def divide(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, if long division leaves no remainder."""
+    if divisor == 0:
+        return None
+
+    def leading(dim: Dim) -> tuple[Monomial, int]:
+        return max(terms_of(dim), key=lambda term: (len(term[0]), term[0][::-1]))
+
+    names, factor = leading(divisor)
+    quotient: Dim = 0
+    for _ in range(4 * MAX_TERMS):
+        if dividend == 0:
+            return quotient
+        top_names, top_factor = leading(dividend)
+        rest = list(top_names)
+        for name in names:
+            if name not in rest:
+                return None
+            rest.remove(name)
+        if top_factor % factor:
+            return None
+        step = _collect([(tuple(rest), top_factor // factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return None
+
+
+class Symbols:
+    """Gives a name to each size that no polynomial expresses, and remembers how it came about."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, Poly] = {}
+        self._formulas: dict[str, tuple[Callable[..., int], Shape]] = {}
+        self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
+        self._clamp_of: dict[Dim, Dim] = {}
+
+    def unknown(self, key: Hashable = None) -> Poly:
+        """A size about which nothing is known, except that an equal key gives the same one."""
+        key = object() if key is None else key
+        if key not in self._by_key:
+            self._by_key[key] = symbol(f"#{len(self._by_key)}")
+        return self._by_key[key]
+
+    def derived(self, formula: Callable[..., int], *operands: Dim) -> Dim:
+        """The size `formula(*operands)`."""
+        if all(isinstance(operand, int) for operand in operands):
+            return formula(*operands)
+        dim = self.unknown((formula, operands))
+        self._formulas[str(dim)] = (formula, operands)
+        return dim
+
+    def floor_divide(self, dividend: Dim, divisor: Dim) -> Dim:
+        """For a dividend and a divisor that the caller knows not to be negative."""
+        exact = divide(dividend, divisor)
+        return self.derived(_floor_divide, dividend, divisor) if exact is None else exact
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        """The smaller of two sizes."""
+        if nonnegative(b - a):
+            return a
+        if nonnegative(a - b):
+            return b
+        size, limit = (b, a) if isinstance(a, int) else (a, b)
+        if isinstance(limit, int) and limit >= ENDLESS:
+            return size
+        dim = self.derived(min, size, limit)
+        if isinstance(limit, int) and limit > 1:
+            self._clamp_of[dim] = size
+        return dim
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        if a == b or b == 1:
+            return a
+        if a == 1 or (isinstance(b, int) and not isinstance(a, int)):
+            return b
+        # min(n, limit) broadcasts against n only where the two are equal.
+        if isinstance(a, int) or self._clamp_of.get(b) == a:
+            return a
+        if self._clamp_of.get(a) == b:
+            return b
+        members = self._broadcast_of.get(a, frozenset([a])) | self._broadcast_of.get(b, {b})
+        if len(members) > MAX_TERMS:
+            return self.derived(_broadcast, a, b)
+        dim = self.derived(_broadcast, *sorted(members, key=str))
+        self._broadcast_of[dim] = members
+        return dim
+
+    def same_when_broadcast(self, size: Dim, result: Dim) -> bool:
+        """Whether an axis that was broadcast to `result` is sure not to have been stretched."""
+        return size == result or isinstance(size, int) or self._clamp_of.get(size) == result
+
+    def broadcast_shapes(self, *shapes: Shape) -> Shape:
+        result: Shape = ()
+        for shape in shapes:
+            if shape != result:
+                rank = max(len(result), len(shape))
+                result = tuple(map(self.broadcast, padded(result, rank), padded(shape, rank)))
+        return result
+
+    def evaluate(self, dim: Dim, sizes: Mapping[str, int]) -> int:
+        """The value of `dim`; a free symbol that `sizes` lacks raises KeyError."""
+        known: dict[str, int] = {}
+
+        def value_of(dim: Dim) -> int:
+            return sum(f * math.prod(known[name] for name in names) for names, f in terms_of(dim))
+
+        pending = sorted(names_in(dim))
+        while pending:
+            name = pending[-1]
+            if name not in self._formulas:
+                known[pending.pop()] = sizes[name]
+                continue
+            formula, operands = self._formulas[name]
+            missing = sorted({n for operand in operands for n in names_in(operand)} - known.keys())
+            if missing:
+                pending += missing
+            else:
+                known[pending.pop()] = formula(*map(value_of, operands))
+        return value_of(dim)
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    """The shape as broadcasting sees it at a higher rank."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _floor_divide(dividend: int, divisor: int) -> int:
+    return dividend // divisor if divisor else 0
+
+
+def _broadcast(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)

@@ -1,0 +1,126 @@
+"""Reading nodes and walking graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+MICROSOFT = "com.microsoft"
+# Ops that say what a region computes. They never reach a file.
+PRIVATE = "onnxfuse.private"
+# Our functions that have no counterpart in another runtime.
+ONNXFUSE = "onnxfuse"
+
+_PREFIXES = {"": "", MICROSOFT: "ms.", PRIVATE: "private.", ONNXFUSE: "onnxfuse."}
+_DOMAINS = {prefix.rstrip("."): domain for domain, prefix in _PREFIXES.items()}
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+RANDOM = _ops(
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout"
+)
+# Ops whose result at one position depends only on their first input at that position.
+UNARY = _ops("""
+    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor
+    Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
+    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
+    ms.Gelu ms.QuickGelu private.Gelu private.QuickGelu private.HardSwish
+""")
+COMPARISONS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
+BROADCASTING = COMPARISONS | _ops("""
+    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum
+    Where Xor ms.BiasGelu ms.FastGelu private.ExpSubScale
+""")
+ELEMENTWISE = UNARY | BROADCASTING
+REDUCTIONS = _ops("""
+    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum ReduceSumSquare
+""")
+RESHAPES = _ops("Reshape Squeeze Unsqueeze Flatten")
+LAYOUT = RESHAPES | {"Transpose"}
+QUANTIZE = _ops("QuantizeLinear ms.QuantizeLinear")
+DEQUANTIZE = _ops("DequantizeLinear ms.DequantizeLinear")
+
+
+def kind(node: ir.Node) -> str:
+    """The op with its domain in short: `Add`, `ms.Gelu`, `private.Attention`, `other::Op`."""
+    prefix = _PREFIXES.get(node.domain)
+    return f"{node.domain}::{node.op_type}" if prefix is None else prefix + node.op_type
+
+
+def split_kind(op: str) -> tuple[str, str]:
+    """The domain and the op type that `kind` joined."""
+    if "::" in op:
+        domain, _, op_type = op.rpartition("::")
+        return domain, op_type
+    prefix, _, op_type = op.rpartition(".")
+    return _DOMAINS[prefix], op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    """The producer of a value, if it is one of these ops and this is its first output."""
+    node = None if value is None else value.producer()
+    return node if node is not None and kind(node) in kinds and value is node.outputs[0] else None
+
+
+def label(node: ir.Node) -> str:
+    """What a user can search the model for."""
+    return node.name or node.outputs[0].name or node.op_type
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    graphs: list[ir.Graph] = []
+    for found in node.attributes.values():
+        if found.type is ir.AttributeType.GRAPH and not found.is_ref():
+            graphs.append(found.value)
+        elif found.type is ir.AttributeType.GRAPHS and not found.is_ref():
+            graphs += found.value
+    return graphs
+
+
+def walk(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node, each after the nodes of its own subgraphs."""
+    for node in graph:
+        for subgraph in subgraphs(node):
+            yield from walk(subgraph)
+        yield node
+
+
+def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph and all that are nested in it, outermost first."""
+    yield graph
+    for node in graph:
+        for subgraph in subgraphs(node):
+            yield from graphs_in(subgraph)
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The values that a node's subgraphs read from outside."""
+    inner = {graph for subgraph in subgraphs(node) for graph in graphs_in(subgraph)}
+    return [
+        value
+        for subgraph in subgraphs(node)
+        for reader in walk(subgraph)
+        for value in operands(reader)
+        if value.graph not in inner
+    ]

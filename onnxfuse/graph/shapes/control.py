@@ -1,0 +1,105 @@
+"""Facts that cross the boundary of a graph: its inputs, and the results of control flow."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfuse.graph.dims import Dim, symbol
+from onnxfuse.graph.facts import Fact, Facts
+from onnxfuse.graph.nodes import attribute, kind
+from onnxfuse.graph.shapes.registry import infers
+
+# Exporters write these for axes that need not be equal.
+_PLACEHOLDERS = frozenset({"none", "null", "unk", "unknown", "dyn", "dynamic", "any", "n/a"})
+
+
+def declared(value: ir.Value, facts: Facts) -> Fact:
+    """The element type and the rank that the file declares. Its sizes may be stale."""
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
+        return Fact()
+    shape = None if value.shape is None else tuple(facts.symbols.unknown() for _ in value.shape)
+    return Fact(value.dtype, shape)
+
+
+def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
+    """Take the main graph's inputs at their word: axes of one name have one size."""
+    for value in graph.inputs:
+        fact = declared(value, facts)
+        if fact.shape is None or value.shape is None:
+            facts[value] = fact
+            continue
+        dims: list[Dim] = list(fact.shape)
+        for axis, dim in enumerate(value.shape):
+            if isinstance(dim, int) and dim >= 0:
+                dims[axis] = dim
+                continue
+            name = "" if isinstance(dim, int) else dim.value or ""
+            if any(c.isalpha() for c in name) and name.lower() not in _PLACEHOLDERS:
+                dims[axis] = symbol(name)
+            facts.sources.setdefault(str(dims[axis]), (value, axis))
+        facts[value] = Fact(fact.dtype, tuple(dims))
+
+
+def declare_body_inputs(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
+    if not body.inputs or body.inputs[0] in facts:
+        return
+    for value in body.inputs:
+        facts[value] = declared(value, facts)
+    if kind(owner) == "Loop":
+        for inner, initial in zip(body.inputs[2:], owner.inputs[2:], strict=False):
+            facts[inner] = _loop_state(inner, facts[initial], facts)
+    elif kind(owner) == "Scan" and facts.opset > 8:
+        states = len(owner.inputs) - attribute(owner, "num_scan_inputs")
+        axes = attribute(owner, "scan_input_axes", [0] * len(owner.inputs))
+        for index, (inner, outer) in enumerate(zip(body.inputs, owner.inputs, strict=False)):
+            shape = facts.shape(outer)
+            if shape is not None:
+                dims = list(shape)
+                if index >= states:
+                    del dims[axes[index - states]]
+                facts[inner] = Fact(facts.dtype(outer), tuple(dims))
+
+
+def _loop_state(inner: ir.Value, initial: Fact, facts: Facts) -> Fact:
+    """A carried value may change shape, except on axes that the body declares as they start."""
+    fact = facts[inner]
+    if fact.shape is None or initial.shape is None or len(fact.shape) != len(initial.shape):
+        return Fact(fact.dtype or initial.dtype)
+    columns = zip(inner.shape or (), initial.shape, fact.shape, strict=True)
+    shape = tuple(first if isinstance(d, int) and d == first else free for d, first, free in columns)
+    return Fact(fact.dtype, shape)
+
+
+@infers("If")
+def branches(node: ir.Node, facts: Facts) -> list[Fact]:
+    results = []
+    outputs = (attribute(node, name).outputs for name in ("then_branch", "else_branch"))
+    for pair in zip(*outputs, strict=True):
+        a, b = (facts[value] for value in pair)
+        shape = None
+        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+            sizes = zip(a.shape, b.shape, strict=True)
+            shape = tuple(x if x == y else facts.symbols.unknown() for x, y in sizes)
+        results.append(Fact(a.dtype or b.dtype, shape))
+    return results
+
+
+@infers("Loop")
+def loop(node: ir.Node, facts: Facts) -> list[Fact]:
+    body = attribute(node, "body")
+    results = []
+    for index, output in enumerate(body.outputs[1:]):
+        last = facts[output]
+        if index + 2 >= len(body.inputs):
+            # With no iteration, the runtime picks the sizes of a scan output.
+            rank = None if last.shape is None else len(last.shape) + 1
+            sizes = None if rank is None else tuple(facts.symbols.unknown() for _ in range(rank))
+            results.append(Fact(last.dtype, sizes))
+            continue
+        state = facts.shape(body.inputs[index + 2])
+        shape = None
+        if state is not None and last.shape is not None and len(state) == len(last.shape):
+            pairs = zip(state, last.shape, strict=True)
+            shape = tuple(a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs)
+        results.append(Fact(last.dtype, shape))
+    return results

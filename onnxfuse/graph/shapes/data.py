@@ -1,0 +1,92 @@
+"""Follows the elements of small integer tensors through shape arithmetic."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.graph.dims import ENDLESS, Dim, divide, nonnegative, product, unwieldy
+from onnxfuse.graph.facts import Array, Fact, Facts, as_data, fixed
+from onnxfuse.graph.movement import MOVING, move
+from onnxfuse.graph.nodes import attribute, kind, operands
+from onnxfuse.graph.shapes.registry import need
+
+
+def _less(a: Dim, b: Dim) -> int:
+    return 1 if nonnegative(b - a - 1) else need(0 if nonnegative(a - b) else None)
+
+
+def _equal(a: Dim, b: Dim) -> int:
+    apart = nonnegative(a - b - 1) or nonnegative(b - a - 1)
+    return 1 if a == b else need(0 if apart else None)
+
+
+def _where(condition: Dim, a: Dim, b: Dim) -> Dim:
+    return a if need(fixed([condition]))[0] else b
+
+
+def _larger(a: Dim, b: Dim) -> Dim:
+    return a if nonnegative(a - b) else need(b if nonnegative(b - a) else None)
+
+
+def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
+    def quotient(a: Dim, b: Dim) -> Dim:
+        if nonnegative(a) and nonnegative(b) and b != 0:
+            return facts.symbols.floor_divide(a, b)
+        return need(divide(a, b))
+
+    def smaller(a: Dim, b: Dim) -> Dim:
+        need(nonnegative(a) and nonnegative(b) or None)
+        return facts.symbols.minimum(a, b)
+
+    table: dict[str, Callable[..., Dim]] = {
+        "Add": operator.add,
+        "Sub": operator.sub,
+        "Mul": operator.mul,
+        "Neg": operator.neg,
+        "Div": quotient,
+        "Min": smaller,
+        "Max": _larger,
+        "Equal": _equal,
+        "Less": _less,
+        "Greater": lambda a, b: _less(b, a),
+        "LessOrEqual": lambda a, b: 1 - _less(b, a),
+        "GreaterOrEqual": lambda a, b: 1 - _less(a, b),
+        "Where": _where,
+    }
+    return table.get(op)
+
+
+def follow(node: ir.Node, results: list[Fact], facts: Facts) -> list[Array] | None:
+    """The data of a node's outputs, whose shapes are small and fixed."""
+    op, values = kind(node), operands(node)
+    known = [facts[value].data for value in values]
+    shapes = [need(fixed(result.shape)) for result in results]
+    arrays = [need(data) for data in known]
+    if op in MOVING:
+        outputs = move(node, arrays, shapes, facts)
+    elif op == "Cast":
+        to_bool = results[0].dtype == ir.DataType.BOOL
+        outputs = [_each(lambda dim: 1 - _equal(dim, 0), arrays) if to_bool else arrays[0]]
+    elif op == "ConstantOfShape":
+        outputs = [np.full(shapes[0], int(attribute(node, "value").numpy().item()), object)]
+    elif op == "ReduceProd" and arrays[0].ndim == 1 and facts.reduced_axes(node) == (-1,):
+        outputs = [as_data(product(arrays[0])).reshape(shapes[0])]
+    elif (function := _arithmetic(op, facts)) and len(arrays) == {"Neg": 1, "Where": 3}.get(op, 2):
+        outputs = [_each(function, arrays)]
+    else:
+        return None
+    limit = ENDLESS if results[0].dtype == ir.DataType.INT32 else 2**63 - 1
+    for dim in (dim for output in outputs for dim in output.flat):
+        if unwieldy(dim) or (isinstance(dim, int) and not -limit - 1 <= dim <= limit):
+            return None
+    return outputs
+
+
+def _each(function: Callable[..., Dim], arrays: list[Array]) -> Array:
+    spread = np.broadcast_arrays(*arrays)
+    elements = [function(*dims) for dims in zip(*(array.flat for array in spread), strict=True)]
+    return as_data(elements).reshape(spread[0].shape)

@@ -1,0 +1,203 @@
+"""Shapes of the ops that move, select or create elements."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfuse.graph.dims import ENDLESS, Dim, Poly, nonnegative, product
+from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
+from onnxfuse.graph.movement import permutation, slice_range, slices
+from onnxfuse.graph.nodes import attribute, operand
+from onnxfuse.graph.shapes.registry import infers, like_input, need, shape_of
+
+INT64 = ir.DataType.INT64
+
+
+def _target(value: ir.Value | None, facts: Facts) -> list[Dim]:
+    """The elements of a shape tensor, with a symbol for each that is not known."""
+    dims = facts.dims(value)
+    if dims is not None:
+        return dims
+    (length,) = need(fixed(facts.shape(value)))
+    need(length <= MAX_DATA or None)
+    return [facts.symbols.unknown((value, index)) for index in range(length)]
+
+
+@infers("Shape")
+def shape(node: ir.Node, facts: Facts) -> Fact:
+    if facts.shape(node.inputs[0]) is None:
+        return Fact(INT64, (facts.symbols.unknown(),))
+    dims = shape_of(node, facts)[attribute(node, "start") : attribute(node, "end")]
+    return Fact(INT64, (len(dims),), as_data(dims))
+
+
+@infers("Size")
+def size(node: ir.Node, facts: Facts) -> Fact:
+    return Fact(INT64, (), as_data(product(shape_of(node, facts))))
+
+
+@infers("Reshape")
+def reshape(node: ir.Node, facts: Facts) -> Fact:
+    source, symbols = facts.shape(node.inputs[0]), facts.symbols
+    dims = _target(node.inputs[1], facts)
+    opaque = facts.dims(node.inputs[1]) is None
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not attribute(node, "allowzero"):
+            dims[axis] = symbols.unknown() if source is None else source[axis]
+        elif opaque or (isinstance(dim, Poly) and nonnegative(-dim)):
+            dims[axis] = symbols.unknown()  # It may stand for 0 or -1.
+    if -1 in dims:
+        axis = dims.index(-1)
+        rest = product(dims[:axis] + dims[axis + 1 :])
+        known = source is not None and rest != 0
+        dims[axis] = symbols.floor_divide(product(need(source)), rest) if known else symbols.unknown()
+    return like_input(node, facts, dims)
+
+
+@infers("Flatten")
+def flatten(node: ir.Node, facts: Facts) -> Fact:
+    dims, axis = shape_of(node, facts), attribute(node, "axis", 1)
+    return like_input(node, facts, (product(dims[:axis]), product(dims[axis:])))
+
+
+@infers("Squeeze")
+def squeeze(node: ir.Node, facts: Facts) -> Fact:
+    dims, axes = shape_of(node, facts), need(facts.setting(node, "axes", 1))
+    if not axes:
+        # Whether a dynamic axis goes depends on its size.
+        return like_input(node, facts, fixed(dims) and [dim for dim in dims if dim != 1])
+    gone = {range(len(dims))[axis] for axis in axes}
+    return like_input(node, facts, (dim for axis, dim in enumerate(dims) if axis not in gone))
+
+
+@infers("Unsqueeze")
+def unsqueeze(node: ir.Node, facts: Facts) -> Fact:
+    dims, axes = list(shape_of(node, facts)), need(facts.setting(node, "axes", 1))
+    for axis in sorted(range(len(dims) + len(axes))[axis] for axis in axes):
+        dims.insert(axis, 1)
+    return like_input(node, facts, dims)
+
+
+@infers("Transpose")
+def transpose(node: ir.Node, facts: Facts) -> Fact:
+    dims = shape_of(node, facts)
+    order = permutation(node, len(dims))
+    need(sorted(order) == list(range(len(dims))) or None)
+    return like_input(node, facts, (dims[axis] for axis in order))
+
+
+@infers("Concat")
+def concat(node: ir.Node, facts: Facts) -> Fact:
+    shapes = [need(facts.shape(value)) for value in node.inputs]
+    dims = [
+        next((dim for dim in column if isinstance(dim, int)), column[-1])
+        for column in zip(*shapes, strict=True)
+    ]
+    axis = attribute(node, "axis")
+    dims[axis] = sum(each[axis] for each in shapes)
+    return like_input(node, facts, dims)
+
+
+@infers("Split")
+def split(node: ir.Node, facts: Facts) -> list[Fact]:
+    dims, count = shape_of(node, facts), len(node.outputs)
+    axis = range(len(dims))[attribute(node, "axis", 0)]
+    sizes = attribute(node, "split")
+    if operand(node, 1) is not None:
+        sizes = _target(node.inputs[1], facts)
+    if not sizes:
+        uneven = count - 1 if "num_outputs" in node.attributes else 0
+        each = facts.symbols.floor_divide(dims[axis] + uneven, count)
+        sizes = [each] * (count - 1) + [dims[axis] - each * (count - 1) if uneven else each]
+    return [like_input(node, facts, (*dims[:axis], part, *dims[axis + 1 :])) for part in sizes]
+
+
+@infers("Gather")
+def gather(node: ir.Node, facts: Facts) -> Fact:
+    dims = shape_of(node, facts)
+    axis = range(len(dims))[attribute(node, "axis", 0)]
+    return like_input(node, facts, dims[:axis] + shape_of(node, facts, 1) + dims[axis + 1 :])
+
+
+@infers("GatherElements")
+def gather_elements(node: ir.Node, facts: Facts) -> Fact:
+    return like_input(node, facts, shape_of(node, facts, 1))
+
+
+@infers("GatherND")
+def gather_nd(node: ir.Node, facts: Facts) -> Fact:
+    indices = shape_of(node, facts, 1)
+    (depth,) = need(fixed(indices[-1:]))
+    rest = shape_of(node, facts)[attribute(node, "batch_dims", 0) + depth :]
+    return like_input(node, facts, indices[:-1] + rest)
+
+
+def _slice_length(size: int, start: int, end: int, step: int) -> int:
+    return len(slice_range(size, start, end, step))
+
+
+def _sliced(size: Dim, start: Dim, end: Dim, step: int, facts: Facts) -> Dim:
+    if step == 1 and nonnegative(start) and nonnegative(end):
+        if start == 0:
+            return facts.symbols.minimum(end, size)
+        stop = size if isinstance(end, int) and end >= ENDLESS else end
+        if nonnegative(size - stop) and nonnegative(stop - start):
+            return stop - start
+    return facts.symbols.derived(_slice_length, size, start, end, step)
+
+
+@infers("Slice")
+def slice_(node: ir.Node, facts: Facts) -> Fact:
+    dims = list(shape_of(node, facts))
+    for axis, (start, end, step) in need(slices(node, facts)).items():
+        if start is None or end is None:
+            dims[axis] = facts.symbols.unknown()
+        else:
+            dims[axis] = _sliced(dims[axis], start, end, step, facts)
+    return like_input(node, facts, dims)
+
+
+@infers("Expand")
+def expand(node: ir.Node, facts: Facts) -> Fact:
+    target = tuple(_target(node.inputs[1], facts))
+    return like_input(node, facts, facts.symbols.broadcast_shapes(shape_of(node, facts), target))
+
+
+@infers("Tile")
+def tile(node: ir.Node, facts: Facts) -> Fact:
+    pairs = zip(shape_of(node, facts), _target(node.inputs[1], facts), strict=True)
+    return like_input(node, facts, (dim * repeats for dim, repeats in pairs))
+
+
+@infers("Pad")
+def pad(node: ir.Node, facts: Facts) -> Fact:
+    dims = list(shape_of(node, facts))
+    pads = attribute(node, "pads") or need(facts.dims(operand(node, 1)))
+    axes = need(facts.setting(node, "axes", 3)) or range(len(dims))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        dims[axis] = dims[axis] + before + after
+    return like_input(node, facts, dims)
+
+
+@infers("ConstantOfShape")
+def constant_of_shape(node: ir.Node, facts: Facts) -> Fact:
+    fill = attribute(node, "value")
+    dtype = ir.DataType.FLOAT if fill is None else fill.dtype
+    return Fact(dtype, tuple(_target(node.inputs[0], facts)))
+
+
+def _range_length(start: int, limit: int, delta: int) -> int:
+    return len(range(start, limit, delta))
+
+
+@infers("Range")
+def range_(node: ir.Node, facts: Facts) -> Fact:
+    if all(array_of(value) is not None for value in node.inputs):
+        need(facts.dims(node.inputs[0]))
+    known = [facts.dims(value) for value in node.inputs]
+    if None in known or known[2] == [0]:
+        return like_input(node, facts, (facts.symbols.unknown(("Range", *node.inputs)),))
+    start, limit, delta = (need(dims)[0] for dims in known)
+    if delta == 1 and nonnegative(limit - start):
+        return like_input(node, facts, (limit - start,))
+    return like_input(node, facts, (facts.symbols.derived(_range_length, start, limit, delta),))

@@ -1,0 +1,122 @@
+"""The rewrites in order: simplify, recognise, prune, lower."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnxfuse import rules
+from onnxfuse.engine import driver
+from onnxfuse.engine.regions import Recorder
+from onnxfuse.engine.target import Target
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
+from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.interface import narrow_interface
+from onnxfuse.options import Options
+from onnxfuse.patterns import Extensions
+from onnxfuse.rules.prune.padding import remove_padding
+from onnxfuse.rules.prune.rows import remove_unread_rows
+from onnxfuse.targets import FALLBACKS, LOWERINGS, decompose, inline, opset
+from onnxfuse.verify import Padding
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides how a model is rewritten."""
+
+    options: Options
+    provider: str
+    extensions: Extensions = field(default_factory=Extensions)
+    alternatives: frozenset[str] = frozenset()
+    budget: int | None = None
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    workspace: Workspace
+    padding: Padding | None
+
+
+def rewrite(model: ir.Model, plan: Plan, recorder: Recorder | None = None) -> Rewritten:
+    """Rewrite the model in place, up to the point where only its finishing is left."""
+    options = plan.options
+    narrow_interface(model, options)
+    workspace = _open(model, plan, recorder)
+
+    options.progress("Simplifying")
+    driver.run(workspace, rules.SIMPLIFY)
+    _limit_opset(workspace)
+
+    options.progress("Recognising")
+    for stage in (plan.extensions.rules, *rules.RECOGNISE):
+        driver.run(workspace, stage, rules.SIMPLIFY)
+
+    options.progress("Removing unread work")
+    padding = _prune(workspace, options)
+
+    options.progress("Lowering")
+    for stage in (*rules.RESHAPE_WORK, *rules.EPILOGUES):
+        driver.run(workspace, stage, rules.SIMPLIFY)
+    driver.run(workspace, (*LOWERINGS, *FALLBACKS), rules.SIMPLIFY)
+    driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
+    if options.target == "onnx":
+        _require_standard_ops(workspace)
+    return Rewritten(workspace, padding)
+
+
+def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
+    """A workspace on the model, with its functions inlined and its fused ops taken apart."""
+    options = plan.options
+    current = model.opset_imports.get("", 0)
+    ceiling = max(current, opset.HIGHEST if options.opset is None else options.opset)
+    target = Target(options.target, plan.provider, ceiling, alternatives=plan.alternatives)
+    contracts = inline.take_our_contracts(model)
+    while True:
+        inline.inline_functions(model, keep=plan.extensions.defined_ops if options.target == "fused" else ())
+        workspace = Workspace(model, target, options.disable)
+        workspace.recorder, workspace.budget = recorder, plan.budget
+        workspace.facts.custom_ops = plan.extensions.shape_functions
+        nodes = list(walk(model.graph))
+        workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
+        workspace.tidy(reorder=False)
+        takers = decompose.rules_for(workspace)
+        present = {kind(node) for node in nodes}
+        if any(present & each.roots for each in takers):
+            driver.run(workspace, (*takers, *rules.SIMPLIFY))
+        # A call whose shapes are not known cannot be taken by its name, so its body is used.
+        left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
+        needed = [function for function in contracts if function.identifier() in left]
+        if not needed:
+            return workspace
+        model.functions.update({function.identifier(): function for function in needed})
+        contracts = []
+
+
+def _limit_opset(workspace: Workspace) -> None:
+    reach, obstacle = opset.reachable(workspace)
+    if reach < workspace.target.ceiling:
+        workspace.target = replace(workspace.target, ceiling=reach, ceiling_cause=obstacle)
+
+
+def _prune(workspace: Workspace, options: Options) -> Padding | None:
+    remove_unread_rows(workspace)
+    if not (workspace.target.is_cpu_runtime or options.skip_padding):
+        return None
+    removed = remove_padding(workspace, skip=options.skip_padding)
+    if removed is None or not removed[1]:
+        return None
+    mask, outputs = removed
+    return Padding(mask.input.name or "", mask.real_is_nonzero, outputs)
+
+
+def _require_standard_ops(workspace: Workspace) -> None:
+    for node in walk(workspace.graph):
+        contrib = node.domain == "com.microsoft" or kind(node) == "SimplifiedLayerNormalization"
+        if contrib:
+            reasons = [each.reason for each in workspace.journal.declines if each.node == label(node)]
+            cause = reasons[0] if reasons else "onnxfuse knows no standard form of it"
+            raise InputError(
+                f"--target onnx cannot decompose {node.domain}::{node.op_type} '{label(node)}': {cause}"
+            )

@@ -1,0 +1,39 @@
+"""The rules, in the stages in which they run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxfuse.rules import activation, attention, conv, gemm, norm, rotary, simplify, weights
+from onnxfuse.rules.prune import padding, rows
+from onnxfuse.rules.simplify import redundant
+
+SIMPLIFY = simplify.RULES
+# Each stage runs to a fixed point before the next, which builds on it.
+RECOGNISE = (
+    (*norm.RULES, *activation.RULES, *rotary.RULES),
+    attention.RULES,
+    (*weights.RULES, conv.fold_pad),
+)
+RESHAPE_WORK = ()
+EPILOGUES = ((*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
+FINAL = (redundant.neutral_parameter,)
+
+
+@dataclass(frozen=True)
+class RuleInfo:
+    name: str
+    phase: str
+    summary: str
+
+
+def catalog() -> list[RuleInfo]:
+    """Every rule that `--disable` takes, in the order in which they run."""
+    found: dict[str, RuleInfo] = {}
+    for each in SIMPLIFY:
+        found.setdefault(each.name, RuleInfo(each.name, "simplify", each.summary))
+    for each in (each for stage in (*RECOGNISE, *EPILOGUES) for each in stage):
+        phase = "fuse" if each.role == "fusion" else "simplify"
+        found.setdefault(each.name, RuleInfo(each.name, phase, each.summary))
+    pruning = [RuleInfo(module.NAME, "prune", module.SUMMARY) for module in (rows, padding)]
+    return [*found.values(), *pruning]

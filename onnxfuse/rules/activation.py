@@ -1,0 +1,64 @@
+"""Activations, recognised from their formulas."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.formula import call, number, variable
+from onnxfuse.engine.matching import Match, formula_rule
+from onnxfuse.engine.rule import DeclinedError
+from onnxfuse.targets import activation as lowering
+
+X, Y, S, ALPHA = variable("x"), variable("y"), variable("s"), number("alpha")
+
+ERF = call("erf", X / math.sqrt(2))
+TANH = call("tanh", math.sqrt(2 / math.pi) * (X + 0.044715 * X**3))
+SIGMOID = call("sigmoid", X)
+SCALED_SIGMOID = call("sigmoid", ALPHA * X)
+SATURATED = call("saturate", X / 6 + 0.5)
+EXP = call("exp", X)
+
+
+@formula_rule("gelu", (ERF, [0.5 * X * (1 + ERF)]), (TANH, [0.5 * X * (1 + TANH)]))
+def gelu(match: Match, build: Builder) -> ir.Value:
+    """0.5·x·(1 + erf(x/√2)) → Gelu, and the tanh form → FastGelu."""
+    approximate = "tanh" if match.get(TANH) else "none"
+    lowering.gelu_kernel(build.target, build.facts.dtype(match[X]), approximate)
+    return build.op("private.Gelu", match[X], approximate=approximate)
+
+
+@formula_rule("silu", (SIGMOID, [X * SIGMOID]))
+def silu(match: Match, build: Builder) -> ir.Value:
+    """x·sigmoid(x) → QuickGelu with alpha 1."""
+    build.target.choose(build.facts.dtype(match[X]), "ms.QuickGelu")
+    return build.op("private.QuickGelu", match[X], alpha=1.0)
+
+
+@formula_rule("quick-gelu", (SCALED_SIGMOID, [X * SCALED_SIGMOID]))
+def quick_gelu(match: Match, build: Builder) -> ir.Value | None:
+    """x·sigmoid(αx) → QuickGelu."""
+    if match.number(ALPHA) == 1:
+        return None
+    build.target.choose(build.facts.dtype(match[X]), "ms.QuickGelu")
+    return build.op("private.QuickGelu", match[X], alpha=match.number(ALPHA))
+
+
+@formula_rule("hard-swish", (SATURATED, [X * SATURATED]))
+def hard_swish(match: Match, build: Builder) -> ir.Value | None:
+    """x·clip(x/6 + 1/2, 0, 1) → HardSwish."""
+    build.target.choose(build.facts.dtype(match[X]), "HardSigmoid")
+    return build.op("private.HardSwish", match[X])
+
+
+@formula_rule("exp-sub-scale", (EXP, [(EXP - Y) * S]), scalars=True)
+def exp_sub_scale(match: Match, build: Builder) -> ir.Value:
+    """(exp(x) − y)·s → one node."""
+    if build.target.name != "fused":
+        raise DeclinedError(f"--target {build.target.name} has no kernel for it")
+    return build.op("private.ExpSubScale", match[X], match[Y], match[S])
+
+
+RULES = (gelu, silu, quick_gelu, hard_swish, exp_sub_scale)

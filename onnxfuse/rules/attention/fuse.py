@@ -1,0 +1,89 @@
+"""The attention rule."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import DeclinedError, Replacement, rule
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import tensor_of
+from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, operands
+from onnxfuse.rules.attention.scores import Scores, may_hide_a_row, regrouped
+from onnxfuse.rules.attention.trace import to_product, to_values
+from onnxfuse.targets.attention import kernel_type
+
+
+@rule("attention", "Softmax", role="fusion")
+def attention(softmax: ir.Node, build: Builder) -> Replacement:
+    """softmax(Q·Kᵀ·scale + mask)·V → FusedAttention, MultiHeadAttention or Attention."""
+    facts = build.facts
+    head, tail = to_product(operands(softmax)[0], facts), to_values(softmax.outputs[0], facts)
+    if head is None or tail is None:
+        return None
+    product, steps = head
+    result, value = tail[-1].outputs[0], operands(tail[-1])[1]
+    if tensor_of(product.inputs[1]) is not None and tensor_of(value) is not None:
+        return None  # Two dense layers with a Softmax between them.
+    build.claim(product, *(step.node for step in steps), softmax, *tail)
+    _check_probabilities([softmax, *tail[:-1]], build)
+    shape = build.shape(softmax.outputs[0])
+    if attribute(softmax, "axis", -1 if facts.opset >= 13 else 1) not in (-1, len(shape) - 1):
+        raise DeclinedError("its Softmax is not over the last axis alone")
+    if min(len(build.shape(each)) for each in (*operands(product), value)) < 2:
+        raise DeclinedError("one of its operands is a vector")
+
+    # A mask that is added in a wider type may not fit the narrower one.
+    types = [facts.dtype(step.node.outputs[0]) for step in steps if kind(step.node) != "Cast"]
+    widest = max(filter(None, (facts.dtype(value), facts.dtype(product.outputs[0]), *types)), key=_bits)
+    dtype = kernel_type(build.target, widest, masked=any(kind(s.node) not in ("Mul", "Div", "Cast") for s in steps))
+    scores = Scores(product, dtype, build)
+    for step in steps:
+        scores.apply(step)
+
+    # The probabilities may be regrouped once more. The values then take the Softmax's grouping.
+    weights = build.shape(tail[-1].inputs[0])
+    values, result_shape = build.cast(value, dtype), build.shape(result)
+    if any(kind(node) in RESHAPES for node in tail):
+        if result_shape[:-2] != weights[:-2]:
+            raise DeclinedError("its values broadcast its regrouped probabilities")
+        values = regrouped(values, weights, shape, build, scores.query)
+    attended = _attend(scores, values, guarded=any(kind(node) == "IsNaN" for node in tail))
+    attended = build.cast(attended, facts.dtype(result))
+    regroups = build.shape(attended) != result_shape and weights != shape
+    return {result: build.reshape(attended, result_shape, value) if regroups else attended}
+
+
+def _bits(dtype: ir.DataType) -> int:
+    return dtype.bitwidth
+
+
+def _check_probabilities(nodes: list[ir.Node], build: Builder) -> None:
+    for node in nodes:
+        for reader in links.readers(node.outputs[0]):
+            if reader not in build.claimed and kind(reader) != "Shape":
+                raise DeclinedError(
+                    f"its probabilities are read twice: they have another consumer, "
+                    f"{reader.op_type} '{label(reader)}'"
+                )
+
+
+def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
+    build, query, key, mask = scores.build, scores.query, scores.key, scores.mask
+    visible = None
+    if mask is not None:
+        mask = build.with_rank(mask, 2)
+        # Unless the sizes are known to agree, the mask may stretch a single query or key.
+        rows, columns = build.shape(mask)[-2:]
+        query = build.expand(query, (rows, 1), mask)
+        if build.shape(key)[-2] != build.shape(values)[-2]:
+            key = build.expand(key, (columns, 1), mask)
+        if guarded and may_hide_a_row(mask, build):
+            # The guard turns such a row into zeros. Doing that to the output is far less work.
+            best = build.reduce("ReduceMax", mask, -1)
+            visible = build.op("Greater", best, build.like(-math.inf, mask))
+            mask = build.op("Where", visible, mask, build.like(0, mask))
+    attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
+    return attended if visible is None else build.op("Mul", attended, build.cast(visible, scores.dtype))

@@ -1,0 +1,148 @@
+"""Rewrites the steps between the product and the Softmax as one scale and one added mask."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import DeclinedError
+from onnxfuse.graph import links
+from onnxfuse.graph.bounds import bounds, lowest
+from onnxfuse.graph.dims import Shape
+from onnxfuse.graph.facts import scalar_of
+from onnxfuse.graph.nodes import LAYOUT, RESHAPES, attribute, kind, label, made_by, operands
+from onnxfuse.rules.attention.trace import Step
+
+# A score this far below the best of its row gets no weight. Real scores cannot make up the
+# distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
+# would be rounding noise.
+HIDING = -(2.0**27)
+# Added to any real score, a number below this is left exactly as it is.
+_ABSORBING = -1e30
+_FLOAT16_HIDING = -6e4
+
+
+def without_factor(value: ir.Value, build: Builder, depth: int = 0) -> tuple[ir.Value, float]:
+    """A query or key without the constant factor that it was given, and that factor."""
+    node = value.producer()
+    if node is None or links.only_reader(value) is None or depth > 6 or node.graph is not build.graph:
+        return value, 1.0
+    inputs, op = operands(node), kind(node)
+    if op in LAYOUT:
+        inner, factor = without_factor(inputs[0], build, depth + 1)
+        return (value if factor == 1 else build.copy(node, [inner, *inputs[1:]]).outputs[0]), factor
+    for index in {"Mul": (1, 0), "Div": (1,)}.get(op, ()):
+        number, kept = scalar_of(inputs[index]), inputs[1 - index]
+        if number and 0 < number < math.inf and build.facts.rank(kept) == build.facts.rank(value):
+            inner, factor = without_factor(kept, build, depth + 1)
+            return inner, factor * (number if op == "Mul" else 1 / number)
+    return value, 1.0
+
+
+class Scores:
+    """`scale · query · keyᵀ + mask`, kept equal to the scores while each step is applied."""
+
+    def __init__(self, product: ir.Node, dtype: ir.DataType, build: Builder) -> None:
+        self.build, self.dtype = build, dtype
+        (query, a), (key, b) = (without_factor(value, build) for value in operands(product))
+        self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
+        self.scale = a * b
+        self.mask: ir.Value | None = None
+
+    def apply(self, step: Step) -> None:
+        op = kind(step.node)
+        if op in RESHAPES:
+            before, after = map(self.build.shape, (step.node.inputs[0], step.node.outputs[0]))
+            self.regroup(before, after, *operands(step.node)[1:])
+        elif op in ("Mul", "Div"):
+            self._rescale(op, step.other)
+        elif op == "Where":
+            self._fill(step)
+        elif op == "Max":
+            self._floor(step)
+        elif op == "Sub" and self._is_row_maximum(step):
+            self.build.claim(*filter(None, [step.other.producer()]))
+        elif op != "Cast":
+            term = self.build.cast(step.other, self.dtype)
+            if self.mask is not None:
+                self.mask = self.build.op(op, self.mask, term)
+            else:
+                self.mask = term if op == "Add" else self.build.op("Neg", term)
+
+    def regroup(self, before: Shape, after: Shape, *near: ir.Value) -> None:
+        """Follow a Reshape that changes only the leading axes of the scores."""
+        self.query, self.key = (
+            regrouped(value, before, after, self.build, *near) for value in (self.query, self.key)
+        )
+        if self.mask is not None and any(size != 1 for size in self.build.shape(self.mask)[:-2]):
+            self.mask = regrouped(self.mask, before, after, self.build, *near)
+        elif self.mask is not None:
+            self.mask = self.build.reshape(self.mask, self.build.shape(self.mask)[-2:])
+
+    def _rescale(self, op: str, factor: ir.Value) -> None:
+        number, build = scalar_of(factor), self.build
+        factor = build.cast(factor, self.dtype)
+        if number is not None and 0 < number < math.inf:
+            self.scale *= number if op == "Mul" else 1 / number
+        else:
+            self.query = build.op(op, self.query, factor)
+        if self.mask is not None:
+            self.mask = build.op(op, self.mask, factor)
+
+    def _is_row_maximum(self, step: Step) -> bool:
+        """Subtracting each row's maximum changes nothing, where the Softmax comes next."""
+        maximum = made_by(step.other, "ReduceMax")
+        reader = links.only_reader(step.node.outputs[0])
+        return (
+            maximum is not None
+            and maximum.inputs[0] is step.node.inputs[0]
+            and self.build.facts.reduced_axes(maximum) == (-1,)
+            and bool(attribute(maximum, "keepdims", 1))
+            and reader is not None
+            and kind(reader) == "Softmax"
+        )
+
+    def _floor(self, step: Step) -> None:
+        """Max(scores, lowest number) only lifts −inf, which only the mask can hold."""
+        floor = scalar_of(step.other)
+        if floor is None or floor > _ABSORBING:
+            raise DeclinedError(f"'{label(step.node)}' clamps its scores")
+        if self.mask is not None:
+            self.mask = self.build.op("Max", self.mask, self.build.const(floor, self.dtype))
+
+    def _fill(self, step: Step) -> None:
+        """Where(keep, scores, fill) replaces a score, while a mask can only be added to it."""
+        build, condition = self.build, operands(step.node)[0]
+        highest = bounds(step.other, build.facts)[1]
+        branches = [build.cast(step.other, self.dtype)] * 2
+        branches[step.entry - 1] = self.mask or build.const(0, self.dtype)
+        self.mask = build.op("Where", condition, *branches)
+        if highest <= _ABSORBING:
+            return
+        keep = condition if step.entry == 1 else build.op("Not", condition)
+        keep = build.with_rank(build.cast(keep, self.dtype), 2)
+        narrow = build.facts.dtype(step.other) == ir.DataType.FLOAT16
+        if build.shape(keep)[-2] == 1:
+            # A key of zeros scores 0, so that the fill alone remains.
+            self.key = build.op("Mul", self.key, build.swap(keep))
+        elif highest <= (_FLOAT16_HIDING if narrow else HIDING):
+            # The fill counts only in a row that is all fill, and there the query can be zeros.
+            self.query = build.op("Mul", self.query, build.reduce("ReduceMax", keep, -1))
+        else:
+            raise DeclinedError(
+                f"'{label(step.node)}' replaces scores with a value that real scores can fall "
+                f"below, which an added mask cannot do; a fill of {HIDING:.1e} or less would fuse"
+            )
+
+
+def regrouped(x: ir.Value, before: Shape, after: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+    """An operand whose leading axes broadcast to those of `before`, with those of `after`."""
+    full = build.expand(x, (*before[:-2], 1, 1), *near)
+    return build.reshape(full, after[:-2] + build.shape(full)[-2:], *near)
+
+
+def may_hide_a_row(mask: ir.Value, build: Builder) -> bool:
+    """Whether a row of the mask can be all −inf, which makes its Softmax NaN."""
+    return bounds(mask, build.facts)[0] < lowest(build.facts.dtype(mask) or ir.DataType.FLOAT)

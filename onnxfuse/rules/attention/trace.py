@@ -1,0 +1,102 @@
+"""Follows a Softmax back to the product of queries and keys, and on to the one with values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
+from onnxfuse.graph.nodes import RESHAPES, attribute, kind, made_by, operands
+
+_MAX_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Step:
+    """A node between the product and the Softmax, and the input at which the scores enter."""
+
+    node: ir.Node
+    entry: int
+
+    @property
+    def other(self) -> ir.Value:
+        return operands(self.node)[3 - self.entry if kind(self.node) == "Where" else 1 - self.entry]
+
+
+def _entries(node: ir.Node, facts: Facts) -> list[int]:
+    op, inputs = kind(node), node.inputs
+    if op in ("Add", "Max") and len(inputs) == 2:
+        return [0, 1]
+    if op == "Mul":
+        return [index for index in (0, 1) if _is_single(inputs[1 - index], facts)]
+    if op == "Where":
+        return [1, 2]
+    if op == "Sub" or (op == "Div" and _is_single(inputs[1], facts)):
+        return [0]
+    if op == "Cast":
+        return [0] if facts.dtype(inputs[0]) in FLOATS else []
+    return [0] if op in RESHAPES and regroups_leading_axes(node, facts) else []
+
+
+def _is_single(value: ir.Value | None, facts: Facts) -> bool:
+    shape = facts.shape(value)
+    return shape is not None and all(size == 1 for size in shape)
+
+
+def regroups_leading_axes(node: ir.Node, facts: Facts) -> bool:
+    before, after = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])
+    return before is not None and after is not None and len(after) > 1 and before[-2:] == after[-2:]
+
+
+def to_product(scores: ir.Value, facts: Facts) -> tuple[ir.Node, list[Step]] | None:
+    """The nearest MatMul that the scores come from, and the steps from there, first step first."""
+    paths: list[tuple[ir.Value, list[Step]]] = [(scores, [])]
+    seen = {scores}
+    for value, steps in paths:
+        node = value.producer()
+        if node is None:
+            continue
+        if kind(node) == "MatMul" and (not steps or _is_wide_enough(value, scores, facts)):
+            return node, steps
+        for entry in _entries(node, facts) if len(steps) < _MAX_STEPS else ():
+            if (source := operands(node)[entry]) not in seen:
+                seen.add(source)
+                paths.append((source, [Step(node, entry), *steps]))
+    return None
+
+
+def _is_wide_enough(product: ir.Value, scores: ir.Value, facts: Facts) -> bool:
+    """A product with one row or column where the scores have many is a bias, such as ALiBi's."""
+    own, full = facts.shape(product), facts.shape(scores)
+    if own is None or full is None:
+        return True
+    return all(a != 1 or b == 1 for a, b in zip(own[:-3:-1], full[:-3:-1], strict=False))
+
+
+def is_nan_guard(node: ir.Node, probabilities: ir.Value) -> bool:
+    """Where(IsNaN(p), 0, p)."""
+    test = made_by(node.inputs[0], "IsNaN") if kind(node) == "Where" else None
+    if test is None or test.inputs[0] is not probabilities:
+        return False
+    return node.inputs[2] is probabilities and scalar_of(node.inputs[1]) == 0
+
+
+def to_values(probabilities: ir.Value, facts: Facts, depth: int = 0) -> list[ir.Node] | None:
+    """The nodes from the Softmax's output to the MatMul that weights the values, which is last."""
+    for reader in links.readers(probabilities) if depth < _MAX_STEPS else ():
+        op = kind(reader)
+        if op == "MatMul" and reader.inputs[0] is probabilities:
+            return [reader]
+        passed = [reader]
+        if is_nan_guard(reader, probabilities):
+            passed.insert(0, reader.inputs[0].producer())  # type: ignore[union-attr,arg-type]
+        elif op == "Cast":
+            if attribute(reader, "to") not in FLOATS:
+                continue
+        elif op not in RESHAPES or not regroups_leading_axes(reader, facts):
+            continue
+        if rest := to_values(reader.outputs[0], facts, depth + 1):
+            return passed + rest
+    return None

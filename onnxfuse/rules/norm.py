@@ -1,0 +1,130 @@
+"""LayerNorm and RMSNorm, recognised from their formulas."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.formula import Formula, call, number, variable
+from onnxfuse.engine.matching import Match, formula_rule
+from onnxfuse.engine.rule import DeclinedError, Replacement, Rule, rule
+from onnxfuse.graph import links
+from onnxfuse.graph.dims import Shape, padded
+from onnxfuse.graph.facts import fixed
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+
+X, SCALE, BIAS, EPSILON = variable("x"), variable("scale"), variable("bias"), number("epsilon")
+
+MEAN = call("mean", X)
+MEAN_SQUARE = call("mean", X**2)
+DEVIATIONS = (
+    call("sqrt", call("mean", (X - MEAN) ** 2) + EPSILON),
+    call("sqrt", MEAN_SQUARE - MEAN**2 + EPSILON),
+    call("sqrt", call("positive", MEAN_SQUARE - MEAN**2) + EPSILON),
+)
+RMS = call("sqrt", MEAN_SQUARE + EPSILON)
+
+
+def _affine(normed: Formula) -> list[Formula]:
+    return [normed * SCALE + BIAS, normed * SCALE, normed + BIAS, normed]
+
+
+def _is_parameter(value: ir.Value, x: ir.Value, axes: tuple[int, ...], build: Builder) -> bool:
+    """Whether `value` varies along the normalised axes alone, and spans them."""
+    shape, rank = build.facts.shape(value), build.facts.rank(x) or -axes[0]
+    if shape is None or len(shape) > rank:
+        return False
+    full: Shape = padded(shape, rank)
+    sizes = build.facts.shape(x) or full
+    return all(
+        size == 1 if axis not in axes else size == sizes[axis] or _pins(size, sizes[axis])
+        for axis, size in enumerate(full, -rank)
+    )
+
+
+def _pins(size: object, unknown: object) -> bool:
+    return isinstance(size, int) and size > 1 and not isinstance(unknown, int)
+
+
+def _norm(op: str, kernel: str, match: Match, build: Builder) -> ir.Value:
+    facts, x, means = build.facts, match[X], match.producers("mean")
+    (axes, *others) = {facts.reduced_axes(node) for node in means}
+    if others or not axes:
+        raise DeclinedError("its mean and its variance are taken over different axes")
+    if not all(attribute(node, "keepdims", 1) for node in means):
+        raise DeclinedError("with keepdims=0 its statistics are broadcast along the wrong axis")
+    if match.number(EPSILON) < 0:
+        raise DeclinedError("its epsilon is negative")
+    scale, bias = match.get(SCALE), match.get(BIAS)
+    for value in filter(None, (scale, bias)):
+        if not _is_parameter(value, x, axes, build):
+            raise DeclinedError(f"'{value.name}' does not lie along the normalised axes")
+    # Under a low ceiling, the function of the fused target can hold the parts instead.
+    wraps = build.target.name == "fused" and op == "private.LayerNorm" and build.target.ceiling < 17
+    if not wraps:
+        build.target.choose(facts.dtype(x), kernel)
+    # An axis of unknown size may be 1, which a parameter then widens.
+    if (parameter := scale or bias) and not facts.fits_into(parameter, facts.shape(x)):
+        x = build.op("Expand", x, build.dims(build.shape(parameter), parameter))
+    if facts.shape(x) is None and (scale is None or axes != tuple(range(axes[0], 0))):
+        raise DeclinedError(f"the shape of '{x.name}' is not known")
+    return build.op(op, x, scale, bias, axes=axes, epsilon=match.number(EPSILON))
+
+
+@formula_rule("layernorm", *((each, _affine((X - MEAN) / each)) for each in DEVIATIONS))
+def layernorm(match: Match, build: Builder) -> ir.Value:
+    """(x − mean)/√(variance + ε)·scale + bias → LayerNormalization."""
+    return _norm("private.LayerNorm", "LayerNormalization", match, build)
+
+
+@formula_rule("rmsnorm", (RMS, [X / RMS * SCALE, X / RMS]))
+def rmsnorm(match: Match, build: Builder) -> ir.Value | None:
+    """x/√(mean(x²) + ε)·scale → RMSNormalization."""
+    centring = made_by(match[X], "Sub")
+    mean = centring and made_by(centring.inputs[1], "ReduceMean")
+    if centring and mean and mean.inputs[0] is centring.inputs[0]:
+        return None  # This is the tail of a LayerNorm, and that rule has said why it stays.
+    return _norm("private.RMSNorm", "RMSNormalization", match, build)
+
+
+def _without_casts(name: str, op: str, kernel: str) -> Rule:
+    @rule(name, op, role="fusion")
+    def without_casts(node: ir.Node, build: Builder) -> Replacement:
+        """The kernels take float16 and keep their statistics in float32, as the Casts did."""
+        facts, widening = build.facts, made_by(node.inputs[0], "Cast")
+        narrowing = links.only_reader(node.outputs[0])
+        if widening is None or narrowing is None or kind(narrowing) != "Cast" or len(node.inputs) > 1:
+            return None
+        x, result = operands(widening)[0], narrowing.outputs[0]
+        narrow = facts.dtype(x)
+        if facts.dtype(node.outputs[0]) != ir.DataType.FLOAT or facts.dtype(result) != narrow:
+            return None
+        if narrow not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            return None
+        if not build.target.runs(kernel, narrow) or fixed(build.shape(x)[-1:]) is None:
+            return None
+        build.claim(node, narrowing)
+        parameters: list[ir.Value | None] = []
+        for step in ("Mul", "Add") if op == "private.LayerNorm" else ("Mul",):
+            reader = links.only_reader(result)
+            if reader is None or kind(reader) != step or reader.graph is not node.graph:
+                break
+            other = operand(reader, int(reader.inputs[0] is result))
+            if other is None or not _is_parameter(other, x, tuple(attribute(node, "axes")), build):
+                break
+            if other is result or not facts.fits_into(other, facts.shape(x)):
+                break
+            build.claim(reader)
+            parameters.append(other)
+            result = reader.outputs[0]
+        return {result: build.copy(node, [x, *parameters]).outputs[0]}
+
+    return without_casts
+
+
+RULES = (
+    layernorm,
+    rmsnorm,
+    _without_casts("layernorm", "private.LayerNorm", "LayerNormalization"),
+    _without_casts("rmsnorm", "private.RMSNorm", "RMSNormalization"),
+)

@@ -1,0 +1,1 @@
+"""Removes the work whose results nothing reads."""

@@ -1,0 +1,142 @@
+"""Runs position-wise work on the real tokens alone.
+
+Which tokens count is worked out at run time, from the very masks that the graph uses. A token is
+kept if any query can attend to it, or if the head reads it. So no layout of padding is assumed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.driver import attempt
+from onnxfuse.engine.guards import in_quantized_group
+from onnxfuse.engine.rule import DeclinedError, Replacement, Rule
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph.dims import Shape, padded
+from onnxfuse.graph.facts import FLOATS
+from onnxfuse.graph.nodes import ELEMENTWISE, attribute, kind, operands
+from onnxfuse.graph.positions import NORMS, WEIGHT_PRODUCTS
+from onnxfuse.rules.attention.scores import HIDING
+from onnxfuse.rules.prune.reads import Read, Reads, find_reads, weight_work
+from onnxfuse.rules.prune.tokens import TOKENS, WEAKLY_HIDING, PaddingMask, TokenReaders, find_padding_mask
+
+NAME = "padding"
+SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."
+
+_PACKABLE = ELEMENTWISE | NORMS | {"MatMul", "ms.MatMulNBits", "Split"}
+# Below this share of the weights, packing and spreading cost about what they save.
+_MIN_SHARE = 1 / 3
+_BY_TOKEN = Read((0, 1), TOKENS)
+
+
+@dataclass
+class _Plan:
+    mask: PaddingMask
+    readers: TokenReaders
+    reads: Reads
+    zeroed: list[ir.Value]
+    packed: dict[ir.Node, None] = field(default_factory=dict)
+
+
+def _is_packable(node: ir.Node, plan: _Plan, workspace: Workspace) -> bool:
+    facts, op = workspace.facts, kind(node)
+    shape = facts.shape(node.outputs[0]) or ()
+    if op not in _PACKABLE or len(shape) != 3 or shape[:2] != plan.mask.tokens or in_quantized_group(node):
+        return False
+    return op != "MatMul" or facts.rank(node.inputs[1]) == 2
+
+
+def _plan(mask: PaddingMask, workspace: Workspace, *, skip: bool) -> _Plan | None:
+    graph, facts = workspace.graph, workspace.facts
+    per_token = [v for v in graph.outputs if (facts.shape(v) or ())[:2] == mask.tokens and facts.rank(v) == 3]
+    zeroed = [v for v in per_token if v.producer() and facts.dtype(v) in FLOATS] if skip else []
+    readers = TokenReaders(mask, facts)
+    plan = _Plan(mask, readers, find_reads(graph, facts, readers.seeds, dict.fromkeys(zeroed, _BY_TOKEN)), zeroed)
+    for node, read in plan.reads.nodes.items():
+        if read == _BY_TOKEN and node not in readers.nodes and _is_packable(node, plan, workspace):
+            # Elementwise work gains only on tokens that are packed already.
+            follows = any(value.producer() in plan.packed for value in operands(node))
+            if follows or kind(node) in WEIGHT_PRODUCTS or kind(node) in NORMS:
+                plan.packed[node] = None
+    work = weight_work(plan.packed)
+    return plan if work and work >= _MIN_SHARE * weight_work(graph) else None
+
+
+class _Packing:
+    """Moves values between [batch, length, ...] and [kept tokens, ...]."""
+
+    def __init__(self, keep: ir.Value, tokens: Shape, build: Builder) -> None:
+        self.build, self.tokens = build, tokens
+        flat = build.reshape(keep, (tokens[0] * tokens[1],))
+        self.kept = build.squeeze(build.op("NonZero", flat), 0)
+        # A dropped token takes the nearest kept one before it: any finite value will do there.
+        counts = build.op("CumSum", build.cast(flat, ir.DataType.INT64), build.const(0))
+        self.nearest = build.reshape(build.op("Sub", counts, build.const(1)), tokens)
+
+    def pack(self, x: ir.Value) -> ir.Value:
+        build = self.build
+        shape = padded(build.shape(x), 3)
+        if shape[:2] == (1, 1):
+            return build.reshape(x, build.shape(x)[-1:])
+        full = build.expand(x, (*self.tokens, 1))
+        return build.op("Gather", build.op("Flatten", full, axis=2), self.kept, axis=0)
+
+    def spread(self, x: ir.Value) -> ir.Value:
+        return self.build.op("Gather", x, self.nearest, axis=0)
+
+
+def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
+    build.rely_on(*plan.readers.nodes, *plan.reads.nodes)
+    packing = _Packing(plan.readers.kept(build, real_too=bool(plan.zeroed)), plan.mask.tokens, build)
+    packed: dict[ir.Value, ir.Value] = {}
+    for node in plan.packed:
+        varying = 1 if kind(node) in (*WEIGHT_PRODUCTS, "Split") else len(node.inputs)
+        inputs = [
+            value and (packed.get(value) or (packing.pack(value) if index < varying else value))
+            for index, value in enumerate(node.inputs)
+        ]
+        axis = attribute(node, "axis")
+        copy = build.copy(node, inputs, **({} if axis is None else {"axis": -1}))
+        packed |= zip(node.outputs, copy.outputs, strict=True)
+        if origin := build.workspace.journal.origins.get(node):
+            build.workspace.journal.origins[copy] = origin
+    replaced = {
+        value: packing.spread(rows)
+        for value, rows in packed.items()
+        if value.is_graph_output() or any(r.graph and r not in plan.packed for r in value.consumers())
+    }
+    for value in plan.zeroed:
+        real = build.unsqueeze(plan.mask.real(build), 2)
+        replaced[value] = build.op("Where", real, replaced.get(value, value), build.like(0, value))
+    return replaced
+
+
+def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, list[str]] | None:
+    """Apply the rewrite. With `skip`, returns the mask and the outputs that it zeroes."""
+    journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
+    mask = find_padding_mask(graph, facts, WEAKLY_HIDING if skip else HIDING)
+    plan = mask and _plan(mask, workspace, skip=skip)
+    if plan is None:
+        mask = None if skip else find_padding_mask(graph, facts, WEAKLY_HIDING)
+        if mask and _plan(mask, workspace, skip=True):
+            journal.suggestions.append(
+                "--skip-padding would skip the work on padded tokens, and return zeros for them."
+            )
+        if skip:
+            journal.notes.append("--skip-padding changed nothing: no padded work could be removed.")
+        return None
+    rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, plan), "pruning")
+    if attempt(rule, next(iter(plan.packed)), workspace) is None:
+        return None
+    workspace.tidy(reorder=True)
+    journal.notes.append(
+        "Padded tokens are skipped, so inner shapes depend on the data; --disable padding avoids that."
+    )
+    zeroed = [value.name or "" for value in plan.zeroed]
+    if zeroed:
+        journal.notes.append(f"Padded positions of {', '.join(zeroed)} come back as zeros.")
+    return plan.mask, zeroed

@@ -1,0 +1,115 @@
+"""Computes only the rows that a Slice or a Gather goes on to read."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.driver import attempt
+from onnxfuse.engine.guards import in_quantized_group
+from onnxfuse.engine.rule import Replacement, Rule
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph.facts import Facts, fixed
+from onnxfuse.graph.movement import slices
+from onnxfuse.graph.nodes import RESHAPES, attribute, graphs_in, kind, operands
+from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
+
+NAME = "unread-rows"
+SUMMARY = "A Slice or Gather moves back before the position-wise work that it would throw away."
+
+
+def selection(node: ir.Node, facts: Facts) -> dict[int, Read]:
+    """The constant positions that a Gather or a Slice takes along one axis of its input."""
+    op = kind(node)
+    source = facts.shape(node.inputs[0]) if op in ("Gather", "Slice") else None
+    result = facts.shape(node.outputs[0]) if source else None
+    if not source or result is None:
+        return {}
+    if op == "Gather":
+        axis, indices = attribute(node, "axis", 0) % len(source), facts.ints(node.inputs[1])
+        fewer = indices and (not isinstance(source[axis], int) or len(indices) < source[axis])  # type: ignore[operator]
+        return {0: Read((axis,), ("Gather", *(indices or ())))} if fewer and len(result) <= len(source) else {}
+    cuts = slices(node, facts) or {}
+    cuts = {axis: cut for axis, cut in cuts.items() if result[axis] != source[axis] or cut[2] < 0}
+    if len(cuts) != 1:
+        return {}
+    ((axis, cut),) = cuts.items()
+    bounds = None if None in cut else fixed(list(cut))  # type: ignore[arg-type]
+    return {0: Read((axis,), ("Slice", *bounds))} if bounds and result[axis] != source[axis] else {}
+
+
+def take(x: ir.Value, read: Read, build: Builder) -> ir.Value:
+    """The read positions of `x`, at its own rank."""
+    op, *numbers = read.selection  # type: ignore[misc]
+    if op == "Slice":
+        return build.slice(x, read.axes[0], *numbers)
+    return build.op("Gather", x, build.const(np.array(numbers)), axis=read.axes[0])
+
+
+def _regions(reads: Reads, facts: Facts) -> list[list[ir.Node]]:
+    """The nodes between costly work and each selection, in graph order, with the selections."""
+    by_selection: dict[object, list[ir.Node]] = {}
+    useful: set[ir.Node | None] = set()
+    for node, read in reads.nodes.items():
+        if is_costly(node) or any(value.producer() in useful for value in operands(node)):
+            useful.add(node)
+            by_selection.setdefault(read.selection, []).append(node)
+    return [nodes for nodes in by_selection.values() if not any(map(in_quantized_group, nodes))]
+
+
+def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder) -> Replacement:
+    inside, facts = set(region), build.facts
+    narrowed: dict[ir.Value, ir.Value] = {}
+    for node in region:
+        read = reads.nodes[node]
+        inputs = []
+        for index, value in enumerate(node.inputs):
+            needed = reads.inputs.get((node, index))
+            if value is not None and value in narrowed:
+                inputs.append(narrowed[value])
+            else:
+                inputs.append(value if value is None or needed is None else take(value, needed, build))
+        narrowed |= zip(node.outputs, _rebuilt(node, inputs, read, reads, build), strict=True)
+    replaced: dict[ir.Value, ir.Value] = {}
+    for value, rows in narrowed.items():
+        for reader in value.consumers():
+            if reader not in inside and reader.graph is not None:
+                scalar = facts.rank(reader.outputs[0]) != facts.rank(rows)
+                axis = reads.inputs[reader, 0].axes[0]
+                replaced[reader.outputs[0]] = build.squeeze(rows, axis) if scalar else rows
+    return replaced
+
+
+def _rebuilt(
+    node: ir.Node, inputs: list[ir.Value | None], read: Read, reads: Reads, build: Builder
+) -> list[ir.Value]:
+    x, (axis,) = inputs[0], read.axes
+    if kind(node) not in (*RESHAPES, "Expand"):
+        return list(build.copy(node, inputs).outputs)
+    assert x is not None
+    shape, source = list(build.shape(node.outputs[0])), reads.inputs.get((node, 0))
+    if source is None:
+        return [take(node.outputs[0], read, build)]
+    shape[axis] = build.shape(x)[source.axes[0]]
+    resize = build.expand if kind(node) == "Expand" else build.reshape
+    return [resize(x, shape, *operands(node)[:1])]
+
+
+def remove_unread_rows(workspace: Workspace) -> None:
+    for graph in list(graphs_in(workspace.graph)):
+        # Each rewrite makes the analysis stale, and its new selections may move on in turn.
+        while _remove_one(graph, workspace):
+            workspace.tidy(reorder=True)
+
+
+def _remove_one(graph: ir.Graph, workspace: Workspace) -> bool:
+    facts = workspace.facts
+    reads = find_reads(graph, facts, partial(selection, facts=facts))
+    for region in _regions(reads, facts):
+        rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region, reads), "pruning")
+        if attempt(rule, region[-1], workspace) is not None:
+            return True
+    return False

@@ -1,0 +1,163 @@
+"""Finds a model's padding mask, and what reads which tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.graph.bounds import bounds_given
+from onnxfuse.graph.dims import Shape, padded
+from onnxfuse.graph.facts import FLOATS, Facts
+from onnxfuse.graph.nodes import kind, operand, operands, subgraphs
+from onnxfuse.graph.positions import NORMS, is_plain_attention
+from onnxfuse.rules.attention.scores import HIDING
+from onnxfuse.rules.prune.reads import Read, is_costly
+from onnxfuse.rules.prune.rows import selection, take
+
+TOKENS = "tokens"
+# Masks of -10000 are common. They hide a key unless the scores are in the thousands.
+WEAKLY_HIDING = -5000.0
+
+FLOAT = ir.DataType.FLOAT
+_MAX_MASK_NODES = 400
+
+
+@dataclass(frozen=True)
+class PaddingMask:
+    """A graph input of shape [batch, length] that hides keys from attention."""
+
+    input: ir.Value
+    tokens: Shape
+    real_is_nonzero: bool
+    hiding: float
+
+    def real(self, build: Builder) -> ir.Value:
+        nonzero = build.cast(self.input, ir.DataType.BOOL)
+        return nonzero if self.real_is_nonzero else build.op("Not", nonzero)
+
+
+def mask_work(value: ir.Value) -> tuple[dict[ir.Node, None], list[ir.Value]] | None:
+    """The nodes and the graph inputs behind a value, unless it depends on hidden states."""
+    nodes: dict[ir.Node, None] = {}
+    inputs, pending = [], [value]
+    while pending:
+        current = pending.pop()
+        node = current.producer()
+        if current.is_graph_input() and current not in inputs:
+            inputs.append(current)
+        if node is None or node in nodes:
+            continue
+        if is_costly(node) or kind(node) in NORMS or subgraphs(node) or len(nodes) > _MAX_MASK_NODES:
+            return None
+        nodes[node] = None
+        pending += [v for v in operands(node) if kind(node) != "Shape" or not v.is_graph_input()]
+    return nodes, inputs
+
+
+def _masked_keys(node: ir.Node, facts: Facts) -> Shape | None:
+    """The batch and the length of the keys of a masked attention."""
+    key = facts.shape(operand(node, 1)) if is_plain_attention(node) else None
+    if key is None or len(key) != 4 or facts.shape(operand(node, 3)) is None:
+        return None
+    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and facts.shape(node.inputs[2])[::2] == key[::2]  # type: ignore[index]
+    return key[::2] if alike else None
+
+
+def find_padding_mask(graph: ir.Graph, facts: Facts, hiding: float = HIDING) -> PaddingMask | None:
+    seen = set()
+    for node in graph:
+        tokens, mask = _masked_keys(node, facts), operand(node, 3)
+        if tokens is None or mask is None or mask in seen:
+            continue
+        seen.add(mask)
+        nodes, inputs = mask_work(mask) or ({}, [])
+        results = [mask, *(each.outputs[0] for each in nodes)]
+        for candidate in (value for value in inputs if facts.shape(value) == tokens):
+            for pad in (0, 1):
+                highest = bounds_given(results, {candidate: pad}, facts)
+                if any(
+                    high <= hiding if facts.dtype(value) in FLOATS else value is mask and high == 0
+                    for value, (_, high) in zip(results, highest, strict=True)
+                ):
+                    return PaddingMask(candidate, tokens, pad == 0, hiding)
+    return None
+
+
+class TokenReaders:
+    """The nodes that read only some tokens, and how to tell at run time which."""
+
+    def __init__(self, mask: PaddingMask, facts: Facts) -> None:
+        self.mask, self.facts = mask, facts
+        # The nodes that decide which tokens are kept, so they cannot run on the kept ones.
+        self.nodes: dict[ir.Node, None] = {}
+        self._wanted: dict[object, Callable[[Builder], ir.Value]] = {}
+        self._from_mask: dict[ir.Value, bool] = {}
+
+    def _comes_from_mask(self, value: ir.Value) -> bool:
+        if value not in self._from_mask:
+            nodes, inputs = mask_work(value) or ({}, [])
+            self._from_mask[value] = self.mask.input in inputs
+            self.nodes |= nodes if self._from_mask[value] else {}
+        return self._from_mask[value]
+
+    def seeds(self, node: ir.Node) -> dict[int, Read]:
+        facts, tokens, inputs = self.facts, self.mask.tokens, operands(node)
+        by_token = [i for i, v in enumerate(inputs) if facts.rank(v) == 3 and facts.shape(v)[:2] == tokens]  # type: ignore[index]
+        if _masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
+            self._wanted[inputs[3]] = lambda build: self._visible(inputs[3], build)
+            return dict.fromkeys((1, 2), Read((0, 2), TOKENS))
+        read = selection(node, facts).get(0) if 0 in by_token else None
+        if read is not None and read.axes == (1,):
+            if read.selection not in (("Gather", 0), ("Slice", 0, 1, 1)):
+                self._wanted[read] = lambda build: self._selected(read, build)
+            return {0: Read((0, 1), TOKENS)}
+        for index in by_token:
+            gate = self._gate(node, index)
+            if gate is not None and gate is not inputs[index] and self._comes_from_mask(gate):
+                self._wanted[node] = lambda build, i=index, g=gate: self._gated(node, i, g, build)  # type: ignore[misc]
+                return {index: Read((0, 1), TOKENS)}
+        return {}
+
+    def _gate(self, node: ir.Node, index: int) -> ir.Value | None:
+        """The operand that switches off tokens of input `index`: a factor or a condition."""
+        op, inputs = kind(node), operands(node)
+        if self.facts.rank(node.outputs[0]) != 3 or self.facts.dtype(inputs[index]) not in FLOATS:
+            return None
+        gate = inputs[1 - index] if op == "Mul" else inputs[0] if op in ("Where", "MatMul") and index else None
+        shape = self.facts.shape(gate)
+        if shape is None or len(shape) != 3:
+            return None
+        return gate if (shape[::2] if op == "MatMul" else shape[:2]) == self.mask.tokens else None
+
+    def _gated(self, node: ir.Node, index: int, gate: ir.Value, build: Builder) -> ir.Value:
+        on = build.cast(gate, ir.DataType.BOOL)
+        on = build.cast(build.op("Not", on) if index == 2 else on, FLOAT)
+        return build.reduce("ReduceMax", on, 1 if kind(node) == "MatMul" else 2, keep=False)
+
+    def _visible(self, mask: ir.Value, build: Builder) -> ir.Value:
+        """Keys that some query weights. In a row that is all padding, that is every key."""
+        mask = build.with_rank(mask, 4)
+        if build.facts.dtype(mask) == ir.DataType.BOOL:
+            mask = build.op("Where", mask, build.const(0, FLOAT), build.const(2 * HIDING, FLOAT))
+        behind = build.op("Sub", mask, build.reduce("ReduceMax", mask, 3))
+        hidden = build.op("Less", behind, build.like(self.mask.hiding, mask))
+        return build.reduce("ReduceMax", build.cast(build.op("Not", hidden), FLOAT), 1, 2, keep=False)
+
+    def _selected(self, read: Read, build: Builder) -> ir.Value:
+        length = build.squeeze(build.dims(self.mask.tokens[1:], self.mask.input), 0)
+        positions = build.op("Range", build.const(0), length, build.const(1))
+        taken = build.unsqueeze(take(positions, Read((0,), read.selection), build), 1)
+        return build.reduce("ReduceMax", build.cast(build.op("Equal", taken, positions), FLOAT), 0)
+
+    def kept(self, build: Builder, *, real_too: bool) -> ir.Value:
+        """[batch, length], above 0 for each token that is read. Each row's first token is."""
+        wanted = [each(build) for each in self._wanted.values()]
+        wanted.append(self._selected(Read((1,), ("Slice", 0, 1, 1)), build))
+        if real_too:
+            wanted.append(build.cast(self.mask.real(build), FLOAT))
+        union = build.op("Sum", *dict.fromkeys(wanted))
+        union = build.op("Greater", union, build.const(0, FLOAT))
+        return build.expand(union, padded(self.mask.tokens, 2), self.mask.input)

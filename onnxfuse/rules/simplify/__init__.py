@@ -1,0 +1,19 @@
+"""Brings equal spellings to one form, and folds constants and shape arithmetic."""
+
+from onnxfuse.rules.simplify import constants, layout, redundant
+
+# At one node, the first rule that applies wins.
+RULES = (
+    constants.shape_arithmetic,
+    constants.constant_folding,
+    constants.constant_if,
+    redundant.no_op,
+    redundant.cast_like,
+    redundant.neutral_operand,
+    redundant.cast_chain,
+    redundant.implicit_broadcast,
+    redundant.common_subexpression,
+    layout.layout_chain,
+    layout.undone_transpose,
+    layout.kept_axes,
+)

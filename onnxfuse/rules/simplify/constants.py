@@ -1,0 +1,103 @@
+"""Computes at build time what does not depend on the data."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import ANY_OP, Replacement, rule
+from onnxfuse.graph import links
+from onnxfuse.graph.bounds import uniform
+from onnxfuse.graph.evaluate import evaluate
+from onnxfuse.graph.facts import Facts, fixed, tensor_of
+from onnxfuse.graph.nodes import RANDOM, attribute, kind, operands, subgraphs
+
+# Folding these would undo a quantization, or take the node out of a group that onnxruntime fuses.
+_NEVER_FOLDED = RANDOM | {"Constant", "DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear"}
+# About what a node with its names takes in a file, which folding it frees.
+_NODE_BYTES = 128
+# An intermediate result, not a weight, can make these slow out of all proportion to their output.
+_COSTLY = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LSTM", "GRU"})
+_MAX_COSTLY_BYTES = 1 << 22
+_MAX_SIBLINGS = 16
+
+
+@rule("shape-arithmetic", ANY_OP)
+def shape_arithmetic(node: ir.Node, build: Builder) -> Replacement:
+    """Sizes are read from the graph's inputs once, or become constants where they are fixed."""
+    replaced = {}
+    for value in node.outputs:
+        fact = build.facts[value]
+        if fact.data is None or tensor_of(value) is not None:
+            continue
+        dims = list(fact.data.flat)
+        if fixed(dims) is not None:
+            if 8 * len(dims) <= _NODE_BYTES:
+                replaced[value] = build.const(fact.data.astype(np.int64), fact.dtype)
+        elif fact.dtype == ir.DataType.INT64 and fact.data.ndim < 2 and all(map(build.can_read, dims)):
+            sizes = build.dims(dims)
+            replaced[value] = sizes if fact.data.ndim else build.squeeze(sizes, 0)
+    return replaced or None
+
+
+def _has_constant_inputs(node: ir.Node) -> bool:
+    return all(value is None or tensor_of(value) is not None for value in node.inputs)
+
+
+def _output_bytes(node: ir.Node, facts: Facts) -> int | None:
+    sizes = [facts.nbytes(value) for value in node.outputs]
+    return None if None in sizes else sum(size or 0 for size in sizes)
+
+
+def _freed_bytes(value: ir.Value, node: ir.Node, build: Builder) -> int:
+    """How much of a constant leaves the file when `node` is folded."""
+    size = build.facts.nbytes(value) or 0
+    if links.only_reader(value) is node:
+        return size
+    if value.is_graph_output() or links.use_count(value) > _MAX_SIBLINGS:
+        return 0
+    # Slices that share out one weight free it together.
+    siblings = dict.fromkeys(links.readers(value))
+    if not all(kind(each) in ("Slice", "Gather") and _has_constant_inputs(each) for each in siblings):
+        return 0
+    for each in siblings:
+        build.workspace.ensure_facts(each)
+    parts = [_output_bytes(each, build.facts) for each in siblings]
+    return size if None not in parts and sum(part or 0 for part in parts) <= size else 0
+
+
+@rule("constant-folding", ANY_OP)
+def constant_folding(node: ir.Node, build: Builder) -> Replacement:
+    """A node with constant inputs becomes a constant, unless the file would grow."""
+    if node.domain or node.op_type in _NEVER_FOLDED or not _has_constant_inputs(node):
+        return None
+    inputs, size = dict.fromkeys(operands(node)), _output_bytes(node, build.facts)
+    sizes = [build.facts.nbytes(value) for value in inputs]
+    if size is None or not inputs or None in sizes or subgraphs(node):
+        return None
+    if node.op_type in _COSTLY and sum(each or 0 for each in sizes) > _MAX_COSTLY_BYTES:
+        return None
+    if node.op_type == "Identity" and node.outputs[0].is_graph_output():
+        return None
+    if size > _NODE_BYTES + sum(_freed_bytes(value, node, build) for value in inputs):
+        return None
+    tensors = evaluate(node, build.facts)
+    if tensors is None:
+        return None
+    pairs = zip(node.outputs, tensors, strict=True)
+    return {value: build.workspace.constant(tensor, "folded") for value, tensor in pairs}
+
+
+@rule("constant-if", "If")
+def constant_if(node: ir.Node, build: Builder) -> Replacement:
+    """An If whose condition is known becomes the branch that it takes."""
+    condition = uniform(operands(node)[0], build.facts)
+    if condition is None:
+        return None
+    branch = build.inlined = attribute(node, "then_branch" if condition else "else_branch")
+    results = [
+        value if value.const_value is None else build.workspace.constant(value.const_value, "folded")
+        for value in branch.outputs
+    ]
+    return dict(zip(node.outputs, results, strict=True))

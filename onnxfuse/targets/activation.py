@@ -1,0 +1,51 @@
+"""Lowers activations."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.target import Target
+from onnxfuse.graph.nodes import attribute, operands
+from onnxfuse.targets import primitives
+from onnxfuse.targets.functions import call_function
+
+
+def gelu_kernel(target: Target, dtype: ir.DataType | None, approximate: str) -> str:
+    contrib = "ms.FastGelu" if approximate == "tanh" else "ms.Gelu"
+    return target.choose(dtype, "Gelu" if target.name == "onnx" else contrib)
+
+
+def gelu(build: Builder, x: ir.Value, approximate: str) -> ir.Value:
+    kernel = gelu_kernel(build.target, build.facts.dtype(x), approximate)
+    return build.op(kernel, x, approximate=approximate if kernel == "Gelu" else None)
+
+
+@rule("lower-gelu", "private.Gelu", role="lowering")
+def lower_gelu(node: ir.Node, build: Builder) -> Replacement:
+    return gelu(build, operands(node)[0], attribute(node, "approximate"))
+
+
+@rule("lower-quick-gelu", "private.QuickGelu", role="lowering")
+def lower_quick_gelu(node: ir.Node, build: Builder) -> Replacement:
+    kernel = build.target.choose(build.facts.dtype(node.inputs[0]), "ms.QuickGelu")
+    return build.op(kernel, node.inputs[0], alpha=attribute(node, "alpha"))
+
+
+@rule("lower-hard-swish", "private.HardSwish", role="lowering")
+def lower_hard_swish(node: ir.Node, build: Builder) -> Replacement:
+    # onnxruntime runs the standard op as HardSigmoid and Mul, so it is no kernel of its own.
+    if build.target.name == "ort" or build.target.ceiling < 14:
+        return None
+    return build.op("HardSwish", node.inputs[0])
+
+
+@rule("lower-exp-sub-scale", "private.ExpSubScale", role="lowering")
+def lower_exp_sub_scale(node: ir.Node, build: Builder) -> Replacement:
+    inputs = dict(zip("XYS", node.inputs, strict=True))
+    build.workspace.journal.wrappers["exp-sub-scale"] += 1
+    return call_function(build, "onnxfuse.ExpSubScale", inputs, primitives.exp_sub_scale)[0]
+
+
+RULES = (lower_gelu, lower_quick_gelu, lower_hard_swish, lower_exp_sub_scale)

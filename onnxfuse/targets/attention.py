@@ -1,0 +1,199 @@
+"""Lowers attention to MultiHeadAttention, the standard Attention, or a FusedAttention function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.target import CPU, Target
+from onnxfuse.graph.bounds import bounds, lowest
+from onnxfuse.graph.dims import Shape, padded, product
+from onnxfuse.graph.movement import permutation
+from onnxfuse.graph.nodes import LAYOUT, attribute, made_by, operand, operands
+from onnxfuse.targets.functions import call_function
+
+MULTI_HEAD = "ms.MultiHeadAttention"
+_HEADS_FIRST = (0, 2, 1, 3)
+# From this many keys on, MultiHeadAttention's tiled path for unmasked attention pays.
+_MANY_KEYS = 128
+
+
+def kernel_type(target: Target, dtype: ir.DataType, *, masked: bool) -> ir.DataType:
+    """The type to attend in. Declines if no kernel is at least as precise as `dtype`."""
+    kernels = ("Attention",) if target.name == "onnx" else (MULTI_HEAD,)
+    # The CPU computes float16 in float32 anyway, where a mask of −65504 absorbs no score.
+    widen = target.provider == CPU and (masked or target.name != "onnx")
+    if dtype == ir.DataType.FLOAT16 and widen:
+        dtype = ir.DataType.FLOAT
+    target.choose(dtype, *kernels)
+    return dtype
+
+
+@dataclass(frozen=True)
+class _Operands:
+    query: ir.Value
+    key: ir.Value
+    value: ir.Value
+    mask: ir.Value | None
+    scale: float
+    groups: int = 1
+
+
+def _spread(parts: _Operands, lead: Shape, build: Builder) -> _Operands:
+    """The kernels broadcast nothing but the mask's first two axes, so the rest is written out."""
+    near = [parts.query, parts.key, parts.value, *filter(None, [parts.mask])]
+    query = build.expand(parts.query, (*lead, 1, 1), *near)
+    shared = (*lead[:-1], 1) if parts.groups > 1 else lead
+    key, value = (build.expand(each, (*shared, 1, 1), *near) for each in (parts.key, parts.value))
+    sizes = build.shape(query)[-2], build.shape(key)[-2]
+    mask = parts.mask and build.expand(build.with_rank(parts.mask, len(lead) + 2), sizes, *near)
+    return replace(parts, query=query, key=key, value=value, mask=mask)
+
+
+def _with_four_axes(parts: _Operands, build: Builder) -> _Operands:
+    """Batch, heads, rows and features, where the number of heads is fixed."""
+    lead = build.shape(parts.query)[:-2]
+    has_heads = len(lead) > 1 and isinstance(lead[-1], int)
+    if len(lead) == 2 and has_heads:
+        return parts
+    batch = lead[:-1] if has_heads else lead
+
+    def regroup(x: ir.Value) -> ir.Value:
+        if any(size != 1 for size in build.shape(x)[: len(batch)]):
+            x = build.expand(x, (*batch, *[1] * (len(lead) - len(batch) + 2)), parts.query)
+        shape = build.shape(x)
+        if len(shape) < 4:
+            return build.unsqueeze(x, *range(len(shape) - 2, 2))
+        heads = shape[-3] if has_heads else 1
+        return build.reshape(x, (product(shape[: len(batch)]), heads, *shape[-2:]))
+
+    query, key, value = map(regroup, (parts.query, parts.key, parts.value))
+    return replace(parts, query=query, key=key, value=value, mask=parts.mask and regroup(parts.mask))
+
+
+def _merge_heads(x: ir.Value, build: Builder) -> ir.Value:
+    batch, heads, rows, size = build.shape(x)
+    return build.reshape(build.transpose(x, _HEADS_FIRST), (batch, rows, heads * size))
+
+
+def _split_heads(x: ir.Value, like: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+    split = build.reshape(x, [like[axis] for axis in _HEADS_FIRST], *near)
+    return build.transpose(split, _HEADS_FIRST)
+
+
+def _comes_merged(x: ir.Value) -> bool:
+    """Whether merging the heads of `x` only undoes a Transpose."""
+    node = made_by(x, "Transpose")
+    return node is not None and tuple(permutation(node, 4)) == _HEADS_FIRST
+
+
+def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
+    query, mask, groups = parts.query, parts.mask, parts.groups
+    batch, heads, rows, size = build.shape(query)
+    shared, width = build.shape(parts.key)[1], build.shape(parts.value)[3]
+    if groups > 1:
+        # Heads that share keys become more rows of one head, so that each key is read once.
+        # GroupQueryAttention does no better, and fails on a batch of prompts with a past.
+        query = build.reshape(query, (batch, shared, rows * groups, size))
+        if mask is not None and build.shape(mask)[1] == 1:
+            mask = build.op("Tile", mask, build.const([1, 1, groups, 1]))
+        elif mask is not None:
+            mask = build.reshape(mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3]))
+    key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
+    inputs = _merge_heads(query, build), key, value, None, None, mask
+    result = build.op(MULTI_HEAD, *inputs, num_heads=shared, scale=parts.scale)
+    split = _split_heads(result, (*build.shape(query)[:3], width), build, parts.value)
+    return build.reshape(split, (batch, heads, rows, width), parts.query)
+
+
+def _standard(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
+    mask = parts.mask and _mask_for_standard(parts.mask, build)
+    inputs = [parts.query, parts.key, parts.value]
+    narrow = build.facts.dtype(parts.query) == ir.DataType.FLOAT16
+    settings = {"scale": parts.scale, "softmax_precision": 1 if narrow else None}
+    if not merged:
+        return build.op("Attention", *inputs, mask, **settings)
+    heads, shared = build.shape(parts.query)[1], build.shape(parts.key)[1]
+    inputs = [_merge_heads(x, build) for x in inputs]
+    result = build.op("Attention", *inputs, mask, q_num_heads=heads, kv_num_heads=shared, **settings)
+    like = (*build.shape(parts.query)[:3], build.shape(parts.value)[3])
+    return _split_heads(result, like, build, parts.value)
+
+
+def _mask_for_standard(mask: ir.Value, build: Builder) -> ir.Value:
+    """The standard op gives zeros for a row of −inf or of the lowest number; Softmax does not."""
+    dtype = build.facts.dtype(mask) or ir.DataType.FLOAT
+    low, floor = bounds(mask, build.facts)[0], lowest(dtype)
+    if low > floor:
+        return mask
+    # One step nearer to zero, the lowest number averages the values again.
+    shrink = np.nextafter(*np.array([1, 0], dtype.numpy()))
+    mask = build.op("Mul", mask, build.like(shrink, mask))
+    if low == floor:
+        return mask
+    # −inf times 0 is the NaN that Softmax gives for such a row.
+    poison = build.op("Mul", build.reduce("ReduceMax", mask, -1), build.like(0, mask))
+    return build.op("Add", mask, poison)
+
+
+def _kernel(parts: _Operands, build: Builder, *, standard: bool, merged: bool) -> ir.Value:
+    shape = (*build.shape(parts.query)[:-1], build.shape(parts.value)[-1])
+    result = (_standard if standard else _multi_head)(_with_four_axes(parts, build), build, merged=merged)
+    if len(shape) < 4:
+        return build.squeeze(result, *range(len(shape) - 2, 2))
+    return build.reshape(result, shape, parts.query)
+
+
+def _has_cache(key: ir.Value, build: Builder) -> bool:
+    joined = made_by(key, "Concat")
+    rank = len(build.shape(key))
+    return joined is not None and attribute(joined, "axis") % rank == rank - 2
+
+
+def _function(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
+    keys = build.shape(parts.key)[-2]
+    # Without a mask the standard op needs no nodes around it, and means just the same.
+    standard = (
+        parts.mask is None
+        and build.target.runs("Attention", build.facts.dtype(parts.query))
+        and not (isinstance(keys, int) and keys >= _MANY_KEYS)
+    )
+    swap, rank = made_by(parts.key, "Transpose"), len(build.shape(parts.key))
+    transposed = (
+        swap is not None
+        and permutation(swap, rank) == [*range(rank - 2), rank - 1, rank - 2]
+        and made_by(swap.inputs[0], *LAYOUT) is None
+    )
+
+    def body(inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None) -> ir.Value:
+        formal = _Operands(q, inner.swap(k) if transposed else k, v, mask, parts.scale)
+        return _kernel(formal, inner, standard=standard, merged=merged and not standard)
+
+    key = swap.inputs[0] if swap and transposed else parts.key
+    inputs = {"Q": parts.query, "K": key, "V": parts.value, "mask": parts.mask}
+    settings = {"scale": parts.scale, "k_transposed": int(transposed)}
+    return call_function(build, "ms.FusedAttention", inputs, body, **settings)[0]
+
+
+@rule("lower-attention", "private.Attention", role="lowering")
+def lower(node: ir.Node, build: Builder) -> Replacement:
+    query, key, value = operands(node)[:3]
+    target, lead = build.target, build.shape(node.outputs[0])[:-2]
+    groups = attribute(node, "groups", 1)
+    single = all(padded(build.shape(x), 4)[1] == 1 and len(build.shape(x)) == 4 for x in (key, value))
+    if len(lead) == 2 and isinstance(lead[1], int) and single and groups == 1:
+        groups = lead[1]
+    parts = _Operands(query, key, value, operand(node, 3), attribute(node, "scale"), groups)
+    standard = target.name == "onnx" or (
+        "standard-attention" in target.alternatives and target.runs("Attention", build.facts.dtype(query))
+    )
+    target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
+    merged = len(lead) == 2 and _comes_merged(key) and _comes_merged(value)
+    parts = _spread(parts, lead, build)
+    if target.name == "fused" and not standard and groups == 1 and not _has_cache(key, build):
+        return _function(parts, build, merged=merged)
+    return _kernel(parts, build, standard=standard, merged=merged)

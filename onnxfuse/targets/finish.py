@@ -1,0 +1,91 @@
+"""Makes a lowered graph a valid model: its opset, its functions and its IR version."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse.engine import driver
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph import links
+from onnxfuse.graph.nodes import PRIVATE, walk
+from onnxfuse.targets import opset as opsets
+
+# Below this, every weight must also be a graph input.
+_IR_WITH_CONSTANTS = 4
+_IR_WITH_FUNCTIONS = 8
+_IR_WITH_OVERLOADS = 10
+
+
+def finish(workspace: Workspace) -> None:
+    model = workspace.model
+    called = {node.op_identifier() for node in walk(model.graph)}
+    functions = [f for f in workspace.bodies.values() if f.identifier() in called]
+    _raise_opset(workspace, functions)
+    for function in functions:
+        _embed_constants(function.graph)
+        model.functions[function.identifier()] = function
+    for graph in (model.graph, *(function.graph for function in functions)):
+        for node in walk(graph):
+            if node.domain == PRIVATE:
+                raise RuntimeError(f"no lowering took the private op {node.op_type}")
+            version = model.opset_imports.setdefault(node.domain, 1 if node.domain else workspace.facts.opset)
+            graph.opset_imports[node.domain] = version
+    _forget_interior_shapes(workspace)
+    _raise_ir_version(workspace, functions)
+
+
+def _raise_opset(workspace: Workspace, functions: list[ir.Function]) -> None:
+    old = workspace.facts.opset
+    graphs = [workspace.graph, *(function.graph for function in functions)]
+    needs = {op: first for graph in graphs for op, first in opsets.needed(graph, old).items()}
+    new = min(max(needs.values(), default=old), workspace.target.ceiling)
+    if new <= old:
+        return
+    if old < 13 <= new:
+        driver.run(workspace, [opsets.softmax_over_last_axis])
+    opsets.convert(workspace, new)
+    workspace.tidy(reorder=False)
+    for function in functions:
+        opsets.convert(Workspace(ir.Model(function.graph, ir_version=10), workspace.target), new)
+    workspace.model.opset_imports[""] = workspace.facts.opset = new
+    causes = " and ".join(sorted(op for op, first in needs.items() if first == new))
+    workspace.journal.notes.append(f"The opset was raised from {old} to {new}, for {causes}.")
+
+
+def _embed_constants(graph: ir.Graph) -> None:
+    """A function has no initializers and no declared shapes."""
+    for name, value in list(graph.initializers.items()):
+        node = ir.node("Constant", [], {"value": value.const_value})
+        graph.insert_before(graph[0], node)
+        links.redirect(value, node.outputs[0])
+        del graph.initializers[name]
+        node.outputs[0].name = name
+    for value in graph.inputs:
+        value.type = value.shape = None
+
+
+def _forget_interior_shapes(workspace: Workspace) -> None:
+    """Stored shapes may be stale, and runtimes derive their own. An opaque op has no other."""
+    for node in walk(workspace.graph):
+        for value in node.outputs if workspace.is_understood(node) else ():
+            if not value.is_graph_output() and isinstance(value.type, ir.TensorType):
+                value.type = value.shape = None
+
+
+def _raise_ir_version(workspace: Workspace, functions: list[ir.Function]) -> None:
+    model = workspace.model
+    standard = onnx.helper.make_opsetid("", workspace.facts.opset)
+    raised = any(note.startswith("The opset was raised") for note in workspace.journal.notes)
+    needs = {
+        "constant weights": _IR_WITH_CONSTANTS,
+        "the opset": onnx.helper.find_min_ir_version_for([standard]) if raised else 0,
+        "local functions": _IR_WITH_FUNCTIONS if functions else 0,
+        "function overloads": _IR_WITH_OVERLOADS if any(f.overload for f in functions) else 0,
+    }
+    cause = max(needs, key=needs.__getitem__)
+    if needs[cause] > model.ir_version:
+        workspace.journal.notes.append(
+            f"The IR version was raised from {model.ir_version} to {needs[cause]}, for {cause}."
+        )
+        model.ir_version = needs[cause]
