@@ -1,15 +1,13 @@
 """Loading and saving models. See docs/files.md for the behaviour and the limits."""
 
-from onnxfuse.files.load import LoadedModel, load_model, read_proto, runnable
-from onnxfuse.files.staging import (
-    Staged,
-    check_destination,
-    stage_model,
-    to_bytes,
-    write_atomically,
-)
+from onnxfuse.files.destination import check_destination, write_atomically
+from onnxfuse.files.load import LoadedModel, load_model
+from onnxfuse.files.original import runnable
+from onnxfuse.files.source import read_proto
+from onnxfuse.files.staging import Staged, stage_model
 from onnxfuse.files.stats import model_stats
 from onnxfuse.files.tensors import FileTensor, tensor_head
+from onnxfuse.files.write import to_bytes
 
 __all__ = [
     "FileTensor",

@@ -1,54 +1,84 @@
-"""Writes a model beside its destination, then moves it into place."""
+"""Writes a model beside its destination, and moves it into place once it has been checked."""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfuse.errors import InputError
-from onnxfuse.files.load import LoadedModel
-from onnxfuse.options import StrPath
+from onnxfuse.files.destination import check_replaceable, settle
+from onnxfuse.files.load import Origin, origin_of
+from onnxfuse.files.scratch import claim, scratch_folder, writing
+from onnxfuse.files.stale import remove_stale_weights
+from onnxfuse.files.weights import real_path
+from onnxfuse.files.write import write_model
+
+_STAGED_NAME = "model.onnx"
 
 
-@dataclass
 class Staged:
-    path: Path
-    size: int
-    external: bool
-    destination: Path | None
+    """A model that is on disk, whole, but not yet at its destination."""
+
+    def __init__(
+        self, path: Path, weights: Path | None, destination: Path | None, origin: Origin
+    ) -> None:
+        self.path = path  # the destination, once published
+        self.weights = weights
+        self.external = weights is not None
+        self.size = sum(file.stat().st_size for file in (path, weights) if file)
+        # After publishing in place: the input's weight files, which the output does not use.
+        self.left_behind: list[Path] = []
+        self._destination = destination
+        self._origin = origin
 
     def publish(self) -> None:
-        assert self.destination is not None
-        self.path = self.path.replace(self.destination)
+        """Moves the files into place. At every moment the old output or the new one is whole."""
+        destination = self._destination
+        if destination is None:
+            raise ValueError("this model was staged without a destination")
+        in_place = self._is_input(destination)
+        try:
+            with writing(destination), ExitStack() as stack:
+                settle(self.path, like=destination)
+                if self.weights:
+                    settle(self.weights, like=destination)
+                    # Or another run would take it for stale before the model names it.
+                    stack.enter_context(claim(self.weights))
+                    self.weights = self.weights.replace(destination.with_name(self.weights.name))
+                self.path = self.path.replace(destination)
+        finally:
+            # The old weights if that worked, and the new ones if it did not.
+            replaced = in_place and self.path == destination
+            remove_stale_weights(destination, keep=() if replaced else self._origin.weights)
+        if in_place:
+            used = self.weights and real_path(self.weights)
+            self.left_behind = [p for p in self._origin.weights if p != used and p.exists()]
 
-
-def to_bytes(model: ir.Model) -> bytes:
-    return ir.serde.serialize_model(model).SerializeToString()
-
-
-def check_destination(destination: StrPath, loaded: LoadedModel) -> None:
-    if Path(destination).is_dir():
-        raise InputError(f"{destination} is a folder")
+    def _is_input(self, destination: Path) -> bool:
+        source = self._origin.path
+        if source is None:
+            return False
+        return (
+            real_path(source.parent) / source.name
+            == real_path(destination.parent) / destination.name
+        )
 
 
 @contextmanager
 def stage_model(
     model: ir.Model, destination: Path | None, *, external_data: bool = False
 ) -> Iterator[Staged]:
+    """Writes `model` where it can be run, and removes it again unless it is published.
+
+    Weights go to a file of their own if `external_data` is set or the model is past 2 GB.
+    """
     if destination:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination and destination.parent) as folder:
-        path = Path(folder, "model.onnx").absolute()
-        yield Staged(path, path.write_bytes(to_bytes(model)), False, destination)
-
-
-def write_atomically(path: StrPath, data: bytes) -> None:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-        Path(folder, "file").write_bytes(data)
-        Path(folder, "file").replace(path)
+        check_replaceable(destination)
+    with scratch_folder(destination) as folder:
+        path = folder / _STAGED_NAME
+        with writing(destination or f"to {folder.parent}"):
+            name = destination.name if destination else _STAGED_NAME
+            weights = write_model(model, path, name, external=external_data)
+        yield Staged(path, weights, destination and destination.absolute(), origin_of(model))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 import onnx_ir as ir
 
-from onnxfuse.files.tensors import packed_size
+from onnxfuse.files import stand_ins
+from onnxfuse.files.tensors import stored_size
 from onnxfuse.report.optimization import ModelStats
 
 _Op = ir.OperatorIdentifier
@@ -50,19 +51,19 @@ def _count(root: ir.Graph, weight_bytes: Counter[str]) -> Counter[_Op]:
     for graph in graphs:
         tensors = [value.const_value for value in graph.initializers.values()]
         for node in graph:
-            op = node.op_identifier()
+            op = _op(node)
             if op == _CONSTANT:
-                tensors += _values(node.attributes.values(), ir.AttributeType.TENSOR)
-            elif node.domain != "onnxfuse.carried":
+                tensors += [node.attributes["value"].value] if "value" in node.attributes else []
+            else:
                 counts[op] += 1
-                graphs += subgraphs_of(node)
+                graphs += _subgraphs(node)
         for tensor in tensors:
             if tensor is not None:
-                weight_bytes[_type_name(tensor.dtype)] += _stored_bytes(tensor)
+                weight_bytes[_type_name(tensor.dtype)] += stored_size(tensor)
     return counts
 
 
-def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield attribute.value
@@ -70,18 +71,16 @@ def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.value
 
 
-def _values(attributes: Iterable[ir.Attr], kind: ir.AttributeType) -> list[ir.TensorProtocol]:
-    return [attribute.value for attribute in attributes if attribute.type == kind]
+def _op(node: ir.Node) -> _Op:
+    """The op that `node` is saved as."""
+    if node.domain != stand_ins.DOMAIN:
+        return node.op_identifier()
+    original = stand_ins.original_of(node)
+    return original.domain, original.op_type, original.overload
 
 
 def _type_name(dtype: ir.DataType) -> str:
     return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
-
-
-def _stored_bytes(tensor: ir.TensorProtocol) -> int:
-    if tensor.dtype == ir.DataType.STRING:
-        return sum(map(len, tensor.numpy().flat))
-    return packed_size(tensor.dtype, tuple(tensor.shape.numpy()))
 
 
 def _largest_first(counts: Counter[str]) -> dict[str, int]:

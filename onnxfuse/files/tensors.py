@@ -1,74 +1,27 @@
-"""Weights that stay on disk until they are read."""
+"""Tensors that stay on disk, and cheap ways to the bytes of any tensor."""
 
 from __future__ import annotations
 
 import math
-import os
 import sys
-import threading
-import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxfuse.errors import InputError
+from onnxfuse.files.spans import Span
 
 # Smaller tensors are kept in memory at load, and inside the model file at save.
-LARGE_BYTES = 4096
-_CHUNK_BYTES = 1 << 20
-
-
-class OpenFile:
-    """A file held open while any tensor needs it, so that it outlives being replaced."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = path.open("rb", buffering=0)
-        self._position_lock = threading.Lock()
-        self.size = os.fstat(self.fileno()).st_size
-        weakref.finalize(self, self._file.close)
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self._position_lock:
-            self._file.seek(offset)
-            while buffer:
-                count = self._file.readinto(buffer)
-                if not count:
-                    raise InputError(f"{self.path} was cut short while it was in use")
-                buffer = buffer[count:]
-
-    def read(self, offset: int, length: int) -> bytes:
-        buffer = bytearray(length)
-        self.read_into(memoryview(buffer), offset)
-        return bytes(buffer)
-
-
-@dataclass(frozen=True)
-class Span:
-    """A run of bytes in an open file."""
-
-    file: OpenFile
-    offset: int
-    length: int
-
-    def read(self) -> bytes:
-        return self.file.read(self.offset, self.length)
-
-    def chunks(self) -> Iterator[bytes]:
-        for start in range(0, self.length, _CHUNK_BYTES):
-            yield self.file.read(self.offset + start, min(_CHUNK_BYTES, self.length - start))
+LARGE_BYTES = 1024
 
 
 class FileTensor(ir.LazyTensor):
-    """A tensor whose bytes are read from a file on every use. Nothing is cached or mapped."""
+    """A tensor that is read from its file on every use.
+
+    Nothing is cached or mapped, so its memory is free again once the array is dropped.
+    """
 
     __slots__ = ("span",)
 
@@ -94,22 +47,43 @@ class FileTensor(ir.LazyTensor):
         return self.span.read()
 
     def tofile(self, file: BinaryIO) -> None:
-        file.writelines(self.span.chunks())
+        for chunk in self.span.chunks():
+            file.write(chunk)
 
 
 def _read_tensor(span: Span, dtype: ir.DataType, dims: tuple[int, ...]) -> ir.TensorProtocol:
-    if dtype.bitwidth < 8:
-        packed = onnx.TensorProto(data_type=dtype.value, dims=dims, raw_data=span.read())
-        return ir.serde.deserialize_tensor(packed)
+    if not _stored_as_in_memory(dtype):
+        stored = onnx.TensorProto(data_type=dtype.value, dims=dims, raw_data=span.read())
+        return ir.serde.deserialize_tensor(stored)
     data = np.empty(span.length, np.uint8)
     span.file.read_into(data.data, span.offset)
-    array = data.view(dtype.numpy()).reshape(dims)
-    return ir.Tensor(array if sys.byteorder == "little" else array.byteswap(), dtype)
+    return ir.Tensor(data.view(dtype.numpy()).reshape(dims), dtype)
 
 
-def packed_size(dtype: ir.DataType, dims: tuple[int, ...]) -> int:
-    """The bytes that a tensor takes as raw data."""
+def _stored_as_in_memory(dtype: ir.DataType) -> bool:
+    return dtype.bitwidth >= 8 and sys.byteorder == "little"
+
+
+def packed_size(dtype: ir.DataType, dims: Sequence[int]) -> int:
+    """The bytes that a numeric tensor takes as raw data."""
     return (math.prod(dims) * dtype.bitwidth + 7) // 8
+
+
+def stored_size(tensor: ir.TensorProtocol) -> int:
+    """The bytes of a tensor's data. Only strings are read to find out."""
+    if tensor.dtype == ir.DataType.STRING:
+        return sum(map(len, tensor.numpy().flat))
+    return packed_size(tensor.dtype, tensor.shape.numpy())
+
+
+def tensor_chunks(tensor: ir.TensorProtocol) -> Iterator[memoryview]:
+    """A numeric tensor's raw data, without a second copy of it in memory."""
+    if isinstance(tensor, FileTensor):
+        yield from tensor.span.chunks()
+    elif _stored_as_in_memory(tensor.dtype):
+        yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+    else:
+        yield memoryview(tensor.tobytes())
 
 
 def tensor_head(tensor: ir.TensorProtocol, n: int) -> bytes:
@@ -118,7 +92,6 @@ def tensor_head(tensor: ir.TensorProtocol, n: int) -> bytes:
         return tensor.span.file.read(tensor.span.offset, min(n, tensor.span.length))
     if tensor.dtype == ir.DataType.STRING:
         return b"\0".join(tensor.numpy().flat[:n])[:n]
-    if isinstance(tensor, ir.Tensor) and tensor.dtype.bitwidth >= 8:
-        elements = tensor.numpy().flat[: math.ceil(n / tensor.dtype.itemsize)]
-        return ir.Tensor(elements, tensor.dtype).tobytes()[:n]
+    if isinstance(tensor, ir.Tensor) and _stored_as_in_memory(tensor.dtype):
+        return tensor.numpy().flat[: math.ceil(n / tensor.dtype.itemsize)].tobytes()[:n]
     return tensor.tobytes()[:n]
