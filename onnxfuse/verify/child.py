@@ -7,6 +7,7 @@ is a pickled (method of `Sessions`, arguments), and each reply a pickled (succee
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import pickle
 import queue
@@ -14,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,7 +74,7 @@ class Sessions:
     def run(self, slot: int, feed: dict[str, Any], sketched: bool) -> dict[str, Any]:
         session = self._sessions[slot]
         names = [output.name for output in session.get_outputs()]
-        values = _run(session, feed)
+        values = _prepare(session, feed)()
         return dict(zip(names, map(_sketch, values) if sketched else values, strict=True))
 
     def keep_feed(self, slot: int, feed: dict[str, Any]) -> None:
@@ -80,12 +82,11 @@ class Sessions:
 
     def time(self, slot: int, runs: int) -> list[float]:
         """Seconds for each of `runs` runs on the kept feed."""
-        session, feed = self._sessions[slot], self._feeds[slot]
-        run = _run if _needs_raw(session, feed) else lambda session, feed: session.run(None, feed)
+        run = _prepare(self._sessions[slot], self._feeds[slot])
         seconds = []
         for _ in range(runs):
             start = time.perf_counter()
-            run(session, feed)
+            run()
             seconds.append(time.perf_counter() - start)
         return seconds
 
@@ -93,22 +94,18 @@ class Sessions:
         return str(self._sessions.pop(slot).end_profiling())
 
 
-def _needs_raw(session: Any, feed: dict[str, Any]) -> bool:
-    return any(isinstance(value, tuple) for value in feed.values()) or any(
-        output.type.startswith(RAW_TYPES) for output in session.get_outputs()
-    )
-
-
-def _run(session: Any, feed: dict[str, Any]) -> list[Any]:
-    if not _needs_raw(session, feed):
-        return list(session.run(None, feed))
-    wrapped = {
-        name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value[1], value[0])
-        if isinstance(value, tuple)
-        else ort.OrtValue.ortvalue_from_numpy(value)
-        for name, value in feed.items()
-    }
-    return [_unwrap(value) for value in session.run_with_ort_values(None, wrapped)]
+def _prepare(session: Any, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+    """A function that runs the session on the feed, and does no other work."""
+    raw_outputs = any(output.type.startswith(RAW_TYPES) for output in session.get_outputs())
+    wrapped = {}
+    for name, value in feed.items():
+        if isinstance(value, tuple):
+            wrapped[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value[1], value[0])
+        else:
+            wrapped[name] = ort.OrtValue.ortvalue_from_numpy(value) if raw_outputs else value
+    if raw_outputs:
+        return lambda: [_unwrap(value) for value in session.run_with_ort_values(None, wrapped)]
+    return functools.partial(session.run, None, wrapped)
 
 
 def _unwrap(value: Any) -> Any:

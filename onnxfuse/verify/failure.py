@@ -14,6 +14,7 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|Load model from .*? failed:"
     r"|Non-zero status code returned while running "
+    r"|Status Message: "
     # A place in onnxruntime's source, with the C++ signature after it.
     r"|\S+\.(?:cc|h|cpp|cu):\d+ "
     r"(?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])? )?"

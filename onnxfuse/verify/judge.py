@@ -72,30 +72,32 @@ class Judge:
         case, name, tolerance = missed.case, missed.name, missed.tolerance
         if spread.unstable and missed.difference.problem:
             return replace(missed, difference=Difference(), noise_share=math.inf)
-        if PEAK_MARGIN * spread.peak <= tolerance.atol:
-            return missed
-        widened = replace(tolerance, atol=PEAK_MARGIN * spread.peak)
-        finding = self._find(case, name, outputs, missed.optimized, widened)
         many = flatten(outputs[name]).size >= MANY_ELEMENTS
-        allowed_rms = max((RMS_MARGIN if many else PEAK_MARGIN) * spread.rms, tolerance.atol)
-        used = max(finding.difference.tolerance_used, finding.difference.rms_error / allowed_rms)
-        share = allowed_rms / (self.expected.scale(case, name) or 1)
-        difference = replace(finding.difference, tolerance_used=used)
-        return replace(finding, difference=difference, noise_share=share)
+        rms = (RMS_MARGIN if many else PEAK_MARGIN) * spread.rms
+        widened = replace(
+            tolerance,
+            atol=max(tolerance.atol, PEAK_MARGIN * spread.peak),
+            rms=max(tolerance.rms, rms),
+        )
+        if widened == tolerance:
+            return missed
+        finding = self._find(case, name, outputs, missed.optimized, widened)
+        return replace(finding, noise_share=rms / (self.expected.scale(case, name) or 1))
 
     def by_budget(self, case: Case, name: str, outputs: Outputs, max_error: float) -> Finding:
         """Passes if the relative L2 error is at most `max_error`."""
-        finding = self._find(case, name, outputs, True, Tolerance(0.0, 0.0, False))
+        finding = self._find(case, name, outputs, True, Tolerance(0.0, 0.0))
         error = finding.difference.rel_l2_error
         used = error / max_error if max_error else math.inf if error else 0.0
         difference = replace(finding.difference, tolerance_used=used)
-        return replace(finding, difference=difference, tolerance=Tolerance(max_error, 0.0, False))
+        return replace(finding, difference=difference, tolerance=Tolerance(max_error, 0.0))
 
     def _find(
         self, case: Case, name: str, outputs: Outputs, optimized: bool, tolerance: Tolerance
     ) -> Finding:
         rtol, atol = tolerance.rtol, tolerance.atol
         difference = self.expected.difference(case, name, outputs, rtol=rtol, atol=atol)
+        difference = replace(difference, tolerance_used=tolerance.used(difference))
         return Finding(case, name, optimized, difference, tolerance)
 
 

@@ -19,48 +19,67 @@ from onnxfuse.verify.graphs import SHAPE_READERS, node_label, values_read
 from onnxfuse.verify.judge import Finding
 from onnxfuse.verify.matching import Matcher, distance
 from onnxfuse.verify.original import Original
-from onnxfuse.verify.runner import Runner
+from onnxfuse.verify.runner import Feed, Runner
 from onnxfuse.verify.tolerance import RELATIVE
-from onnxfuse.verify.trace import Trace, inline_taken_branches, trace
+from onnxfuse.verify.trace import Sketch, Trace, cut_before, inline_taken_branches, trace
 
 DEEPEST_BRANCH = 4
 RECOGNISABLE = 0.5  # the relative distance up to which a value is taken for a damaged copy
+_PARTIAL_READERS = ("Reduce", "Gather", "Slice", "Split", "Softmax", "Random", "Constant")
 Pair = tuple[ir.Value, ir.Value]
 
 
-def locate_divergence(
+def locate_mismatch(
     original: Original, candidate: Path, mismatch: Finding, runner: Runner
 ) -> Divergence | None:
     models = original.load_seeded(original.path), original.load_seeded(candidate)
     feed = mismatch.case.feed
-    tolerance = max(RELATIVE[original.narrowest_float] / 2, mismatch.noise_share / 4)
+    tolerance = max(RELATIVE[original.narrowest_float], mismatch.noise_share / 4)
     found = None
     for _ in range(DEEPEST_BRANCH + 1):
         old, new = (trace(model, feed, runner) for model in models)
-        if not (old and new and (pair := _first_departure(old, new, mismatch, tolerance))):
+        if not (old and new):
+            break
+        pair = _first_departure(old, new, mismatch.name, Matcher(tolerance, feed))
+        if not (pair := pair or _first_other_shape(old, new)):
             break
         found = _describe(pair, old, new)
         if not any(_node(value).op_type == "If" for value in pair):
             break
-        opened = [
-            inline_taken_branches(m, run, feed) for m, run in zip(models, (old, new), strict=True)
-        ]
-        if not any(opened):
+        opened = inline_taken_branches(models[0], old, feed)
+        if not (inline_taken_branches(models[1], new, feed) or opened):
             break
     return found
 
 
-def _first_departure(old: Trace, new: Trace, mismatch: Finding, tolerance: float) -> Pair | None:
-    matcher = Matcher(tolerance, mismatch.case.feed)
+def locate_breakdown(
+    original: Original, candidate: Path, node_name: str, feed: Feed, runner: Runner
+) -> Divergence | None:
+    """A node that raises an error is often the victim of a wrong shape further up."""
+    model = original.load_seeded(candidate)
+    if not cut_before(model, node_name):
+        return None
+    new = trace(model, feed, runner)
+    old = new and trace(original.load_seeded(original.path), feed, runner)
+    if old and new and (pair := _first_other_shape(old, new)):
+        return _describe(pair, old, new)
+    return None
+
+
+def _first_departure(old: Trace, new: Trace, output: str, matcher: Matcher) -> Pair | None:
     # Padded positions come last: a rewrite that skips them is right to differ there.
     for real_only in (True, False) if matcher.has_padding else (False,):
-        old_equal, new_equal = matcher.match(old, new, real_only=real_only)
+        matches = matcher.match(old, new, real_only=real_only)
         for strict in (True, False):
-            old_suspects = _suspects(old, old_equal, mismatch.name, strict)
-            new_suspects = _suspects(new, new_equal, mismatch.name, strict)
-            if pair := _earliest_pair(old, new, old_suspects, new_suspects):
+            old_suspects = _suspects(old, matches.old_equal, output, strict)
+            new_suspects = _suspects(new, matches.new_equal, output, strict)
+            if pair := _earliest_pair(
+                {value: old.sketches[value] for value in old_suspects},
+                {value: new.sketches[value] for value in new_suspects},
+                matches.namesakes,
+            ):
                 return pair
-    return _first_other_shape(old, new)
+    return None
 
 
 def _suspects(run: Trace, equal: set[ir.Value], output: str, strict: bool) -> list[ir.Value]:
@@ -89,45 +108,43 @@ def _sources(values: Iterable[ir.Value], stop: set[ir.Value]) -> set[ir.Value]:
 
 def _vouches_for_inputs(value: ir.Value, run: Trace) -> bool:
     """A mean, a slice or a comparison can be right although its input is wrong."""
-    op_type = _node(value).op_type
-    partial = op_type.startswith(("Reduce", "Gather", "Slice", "Split", "Random", "Constant"))
-    return run.sketches[value].kind == "f" and not partial and op_type != "DynamicQuantizeLinear"
+    sketch = run.sketches[value]
+    has_rows = sketch.kind == "f" and sketch.shape[-1:] > (1,)
+    return has_rows and not _node(value).op_type.startswith(_PARTIAL_READERS)
 
 
 def _earliest_pair(
-    old: Trace, new: Trace, old_suspects: list[ir.Value], new_suspects: list[ir.Value]
+    old: dict[ir.Value, Sketch], new: dict[ir.Value, Sketch], namesakes: dict[ir.Value, ir.Value]
 ) -> Pair | None:
-    names = {value.name for value in old.sketches}
-    names_kept = 2 * sum(value.name in names for value in new.sketches) > len(new.sketches)
-    for suspect in new_suspects:
-        sketch = new.sketches[suspect]
-        distances = {
-            value: distance(old.sketches[value], sketch)
-            for value in old_suspects
-            if old.sketches[value].kind == sketch.kind
-        }
-        comparable = [value for value, far in distances.items() if far < math.inf]
-        if namesake := next((value for value in comparable if value.name == suspect.name), None):
+    """The candidate's first suspect that has a counterpart among the original's."""
+    nameless = 2 * sum(value in namesakes for value in new) < len(new)
+    for suspect, sketch in new.items():
+        namesake = namesakes.get(suspect)
+        if namesake in old and distance(old[namesake], sketch) < math.inf:
             return namesake, suspect
-        if not comparable:
-            continue
-        nearest = min(comparable, key=distances.__getitem__)
-        if distances[nearest] <= RECOGNISABLE:
-            return nearest, suspect
-        if not names_kept and sketch.kind == "f":
-            # Beyond recognition, and no name to go by: the same op in the same shape will do.
+        distances = {
+            value: far
+            for value, other in old.items()
+            if (other.kind, other.rows.shape) == (sketch.kind, sketch.rows.shape)
+            and (far := distance(other, sketch)) < math.inf
+        }
+        if distances and min(distances.values()) <= RECOGNISABLE:
+            return min(distances, key=distances.__getitem__), suspect
+        if distances and nameless and sketch.kind == "f":
+            # Beyond recognition, and no name to go by: the same shape has to do.
             op_type = _node(suspect).op_type
-            if twin := next((v for v in comparable if _node(v).op_type == op_type), None):
-                return twin, suspect
+            return min(distances, key=lambda value: _node(value).op_type != op_type), suspect
     return None
 
 
 def _first_other_shape(old: Trace, new: Trace) -> Pair | None:
+    """Of the same rank, since another rank is more likely another layout than a fault."""
     namesakes = {value.name: value for value in new.sketches}
     for value, sketch in old.sketches.items():
-        other = namesakes.get(value.name)
-        if other is not None and new.sketches[other].shape != sketch.shape:
-            return value, other
+        if (other := namesakes.get(value.name)) is not None:
+            shape = new.sketches[other].shape
+            if shape != sketch.shape and len(shape) == len(sketch.shape):
+                return value, other
     return None
 
 
@@ -137,7 +154,7 @@ def _describe(pair: Pair, old: Trace, new: Trace) -> Divergence:
     if want.shape != got.shape and not 0 < far < math.inf:
         detail = f"has shape {list(got.shape)}, expected {list(want.shape)}"
     else:
-        detail = f"differs by about {100 * far:.2g}%" if far < 1 else "differs entirely"
+        detail = f"differs by about {100 * far:.2g}%" if far < 0.9 else "differs entirely"
         if want.rows.shape == got.rows.shape and len(want.rows) > 1:
             gaps = np.abs(want.rows - got.rows).max(axis=1)
             detail += f", in {np.count_nonzero(gaps > gaps.max() / 100)} of {len(gaps)} rows"

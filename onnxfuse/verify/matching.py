@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,16 @@ from onnxfuse.verify.trace import Sketch, Trace
 
 MOST_ROW_PAIRS = 1 << 20
 NEAREST_TRIED = 4
+FEW = 8
+
+
+@dataclass(frozen=True)
+class Matches:
+    """The values of each trace that have an equal in the other."""
+
+    old_equal: set[ir.Value]
+    new_equal: set[ir.Value]
+    namesakes: dict[ir.Value, ir.Value]  # from new to old, where names can be trusted
 
 
 class Matcher:
@@ -25,32 +36,40 @@ class Matcher:
     def has_padding(self) -> bool:
         return self._real is not None
 
-    def match(
-        self, old: Trace, new: Trace, *, real_only: bool
-    ) -> tuple[set[ir.Value], set[ir.Value]]:
-        """The values of each trace that have an equal in the other."""
+    def match(self, old: Trace, new: Trace, *, real_only: bool) -> Matches:
         old_rows, new_rows = (
             {value: self._rows(sketch, real_only) for value, sketch in run.sketches.items()}
             for run in (old, new)
         )
         old_equal = self._with_equal(old_rows, new_rows)
         new_equal = self._with_equal(new_rows, old_rows)
-        namesakes = {value.name: value for value in old.sketches}
-        for value, sketch in new.sketches.items():
-            other = namesakes.get(value.name)
-            if other is None or (value in new_equal and other in old_equal):
+        by_name = {value.name: value for value in old.sketches}
+        namesakes = {value: by_name[value.name] for value in new.sketches if value.name in by_name}
+        agreeing, disagreeing = [], []
+        for value, other in namesakes.items():
+            if len(old_rows[other]) == len(new_rows[value]):
+                same = self._close(old_rows[other], new_rows[value])
+            elif (aligned := _align(old.sketches[other], new.sketches[value])) is not None:
+                same = self._close(aligned, new.sketches[value].rows)
+            else:
                 continue
-            aligned = _align(old.sketches[other], sketch)
-            if aligned is not None and self._close(aligned, sketch.rows):
-                old_equal.add(other)
-                new_equal.add(value)
-        return old_equal, new_equal
+            if same:
+                agreeing.append(value)
+            elif value in new_equal or other in old_equal:
+                disagreeing.append(value)
+        new_equal.update(agreeing)
+        old_equal.update(map(namesakes.__getitem__, agreeing))
+        # Two exports may give the same numbered names to different values.
+        if len(disagreeing) > max(len(agreeing), FEW):
+            return Matches(old_equal, new_equal, {})
+        # A step that is left out makes its result equal to an earlier value, and wrong all the same.
+        new_equal.difference_update(disagreeing)
+        old_equal.difference_update(map(namesakes.__getitem__, disagreeing))
+        return Matches(old_equal, new_equal, namesakes)
 
     def _rows(self, sketch: Sketch, real_only: bool) -> Array:
-        real = self._real
-        if real_only and real is not None and _is_per_token(sketch, real):
-            return np.asarray(sketch.rows[real.reshape(-1)])
-        return sketch.rows
+        real = _real_rows(sketch, self._real) if real_only and self._real is not None else None
+        return sketch.rows if real is None else np.asarray(sketch.rows[real])
 
     def _with_equal(
         self, own: dict[ir.Value, Array], other: dict[ir.Value, Array]
@@ -105,8 +124,18 @@ def _signature(rows: Array) -> Array:
     return np.asarray(np.linspace(1, 2, len(rows)) @ rows)
 
 
-def _is_per_token(sketch: Sketch, real: Array) -> bool:
-    return len(sketch.rows) == real.size and sketch.shape[:-1] in (real.shape, (real.size,))
+def _real_rows(sketch: Sketch, real: Array) -> Array | None:
+    """Which rows belong to real tokens, if the tensor has a batch and a token axis."""
+    leading = sketch.shape[:-1]
+    if math.prod(leading) != len(sketch.rows):
+        return None
+    if leading == (real.size,):
+        return real.reshape(-1)
+    for axis in range(1, len(leading)):
+        if (leading[0], leading[axis]) == real.shape:
+            others = [each for each in range(1, len(leading)) if each != axis]
+            return np.broadcast_to(np.expand_dims(real, others), leading).reshape(-1)
+    return None
 
 
 def _real_positions(feed: Feed) -> Iterator[Array]:

@@ -63,7 +63,7 @@ class Noise:
     def _rounding(self) -> dict[tuple[Case, str], Spread]:
         self._progress("Measuring the original's own rounding noise")
         runs = self._jittered_runs()
-        spreads = {}
+        spreads: dict[tuple[Case, str], Spread] = {}
         for name in self._expected.names:
             own = {case: self._spread(case, name, runs) for case in self._expected.cases}
             # One case may escape by luck what moves the others. One ill-conditioned case,

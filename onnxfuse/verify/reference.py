@@ -14,14 +14,14 @@ import onnx
 from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model, runnable
 from onnxfuse.options import Options, RunOptions, StrPath
-from onnxfuse.report.parity import Parity
+from onnxfuse.report.parity import Divergence, Parity
 from onnxfuse.verify.expectation import Expectation, Padding
 from onnxfuse.verify.failure import Failure, explain_unrunnable
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.storage import save_case
 from onnxfuse.verify.interface import Interface, differences, list_names, read_interface
 from onnxfuse.verify.judge import Judge
-from onnxfuse.verify.locate import locate_divergence
+from onnxfuse.verify.locate import locate_breakdown, locate_mismatch
 from onnxfuse.verify.noise import Noise
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.runner import Outputs, Runner
@@ -115,10 +115,9 @@ class Reference:
                     if not (evidence.breakdown or evidence.mismatch):
                         self._gather(evidence, judge, path, interface, optimized)
         parity = conclude(evidence, self.runner.version)
-        mismatch = evidence.mismatch
-        if locate and mismatch and not mismatch.optimized and not evidence.breakdown:
+        if locate and evidence.failing_case:
             self._options.progress("Locating the difference")
-            parity.divergence = locate_divergence(self._original, candidate, mismatch, self.runner)
+            parity.divergence = self._locate(evidence, candidate) or parity.divergence
         if self._options.save_failing and (case := evidence.failing_case):
             save_case(case, self._options.save_failing)
             parity.notes.append(f"The failing input is saved in {self._options.save_failing}.")
@@ -145,6 +144,16 @@ class Reference:
             )
             for name in expected.names
         }
+
+    def _locate(self, evidence: Evidence, candidate: Path) -> Divergence | None:
+        """At the default level onnxruntime runs a graph of its own, which cannot be traced."""
+        broken, mismatch = evidence.breakdown, evidence.mismatch
+        if broken and not broken.optimized and (node := broken.failure.node) and node[1]:
+            feed = broken.case.feed
+            return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
+        if mismatch and not (broken or mismatch.optimized):
+            return locate_mismatch(self._original, candidate, mismatch, self.runner)
+        return None
 
     def _interface_changes(self, candidate: Interface) -> list[str]:
         wanted = self._interface

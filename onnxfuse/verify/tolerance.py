@@ -12,13 +12,16 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.options import RunOptions
-from onnxfuse.verify.comparison import CHUNK, flatten, is_float
+from onnxfuse.verify.comparison import CHUNK, Difference, flatten, is_float
 from onnxfuse.verify.graphs import attribute, computed_values
 from onnxfuse.verify.interface import list_names
 
-# `rtol` for each type. `atol` is the same share of the output's scale.
-RELATIVE = {"float64": 1e-6, "float32": 5e-5, "float16": 1e-2, "bfloat16": 5e-2}
-RELATIVE_FLOAT8 = 0.25
+# The relative L2 error that rounding may cause in each type.
+RELATIVE = {"float64": 1e-6, "float32": 2.5e-5, "float16": 4e-3, "bfloat16": 2e-2}
+RELATIVE_FLOAT8 = 6e-2
+# Single elements stray further than the mean does, by up to these multiples.
+RTOL_FACTOR = 4
+ATOL_FACTOR = 10
 MASKED_BELOW = -9e3
 SCALE_OF_ZEROS = 0.01
 
@@ -27,25 +30,32 @@ SCALE_OF_ZEROS = 0.01
 class Tolerance:
     rtol: float
     atol: float
-    adjustable: bool  # `atol` is our default, so measured rounding noise may widen it
+    adjustable: bool = False  # `atol` is our default, so measured noise may widen it
+    # A small fault that is spread over all elements shows only in their mean.
+    rel_l2: float = math.inf
+    rms: float = math.inf
 
-
-def relative_tolerance(dtype: np.dtype[Any], narrowest: str) -> float:
-    """An output is only as precise as the narrowest type that the model computes in."""
-    if not is_float(dtype):
-        return 0.0
-    return max(RELATIVE.get(dtype.name, RELATIVE_FLOAT8), RELATIVE[narrowest])
+    def used(self, difference: Difference) -> float:
+        """The error as a share of what is allowed. The mean may meet either of its two limits."""
+        if difference.problem or not difference.rms_error:
+            return difference.tolerance_used
+        mean = min(difference.rms_error / self.rms, difference.rel_l2_error / self.rel_l2)
+        return max(difference.tolerance_used, mean)
 
 
 def choose_tolerance(
     options: RunOptions, name: str, dtype: np.dtype[Any], scale: float, narrowest: str
 ) -> Tolerance:
-    default = relative_tolerance(dtype, narrowest)
+    # An output is only as precise as the narrowest type that the model computes in.
+    relative = max(RELATIVE.get(dtype.name, RELATIVE_FLOAT8), RELATIVE[narrowest]) * is_float(dtype)
+    rms = relative * (scale or SCALE_OF_ZEROS)
     rtol, atol = _setting(options.rtol, name), _setting(options.atol, name)
+    if rtol is None and atol is None and relative:
+        return Tolerance(RTOL_FACTOR * relative, ATOL_FACTOR * rms, True, relative, rms)
     return Tolerance(
-        default if rtol is None else rtol,
-        default * (scale or SCALE_OF_ZEROS) if atol is None else atol,
-        atol is None,
+        RTOL_FACTOR * relative if rtol is None else rtol,
+        ATOL_FACTOR * rms if atol is None else atol,
+        adjustable=atol is None,
     )
 
 

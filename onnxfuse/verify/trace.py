@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from onnxfuse.files import stage_model
 from onnxfuse.verify.comparison import Array
@@ -38,13 +38,24 @@ def trace(model: ir.Model, feed: Feed, runner: Runner) -> Trace | None:
     declared = list(graph.outputs)
     graph.outputs.extend(value for value in values if not value.is_graph_output())
     with stage_model(model, None) as staged:
-        graph.outputs[:] = declared
+        graph.outputs.clear()
+        graph.outputs.extend(declared)
         accepted = read_interface(model).select(feed)
         results = runner.load(staged.path) or runner.execute(accepted, sketched=True)
     if isinstance(results, Failure):
         return None
     found = {value: results.get(value.name or "") for value in values}
     return Trace(graph, {value: Sketch(**fields) for value, fields in found.items() if fields})
+
+
+def cut_before(model: ir.Model, node_name: str) -> bool:
+    """Keep only what the named node reads. False if there is no such node, or nothing before it."""
+    node = next((node for node in model.graph if node.name == node_name), None)
+    read = [value for value in (node.inputs if node else ()) if value and value.producer()]
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(dict.fromkeys(read))
+    RemoveUnusedNodesPass()(model)
+    return bool(read)
 
 
 def inline_taken_branches(model: ir.Model, run: Trace, feed: Feed) -> bool:

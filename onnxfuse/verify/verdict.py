@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxfuse.report.parity import Divergence, Parity
-from onnxfuse.verify.comparison import flatten
 from onnxfuse.verify.failure import Failure, explain_unrunnable
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.interface import list_names
@@ -37,15 +37,12 @@ class Evidence:
 
     @property
     def mismatch(self) -> Finding | None:
-        """A failing output, on the smallest input that shows the fault clearly."""
+        """A failing output, on the first input that shows the fault clearly."""
         failed = [finding for finding in self.findings if not finding.passed]
         if not failed:
             return None
         clear = min(worst(failed).difference.tolerance_used / 10, 100)
-        return min(
-            (finding for finding in failed if finding.difference.tolerance_used >= clear),
-            key=lambda finding: sum(flatten(value).size for value in finding.case.feed.values()),
-        )
+        return next(finding for finding in failed if finding.difference.tolerance_used >= clear)
 
     @property
     def failing_case(self) -> Case | None:
@@ -122,10 +119,8 @@ def _describe_pass(evidence: Evidence) -> str:
     if evidence.max_error is not None:
         error = f"{closest.rel_l2_error:.3g}"
         return f"the relative L2 error is {error} on {inputs}, within {evidence.max_error:g}"
-    return (
-        f"outputs match on {inputs}; an error of {closest.max_abs_error:.2g} "
-        f"uses {closest.tolerance_used:.0%} of the tolerance"
-    )
+    share = math.ceil(100 * closest.tolerance_used)
+    return f"outputs match on {inputs}, within {max(share, 1)}% of the tolerance"
 
 
 def _uninformative_outputs(findings: Sequence[Finding]) -> list[str]:
@@ -142,7 +137,7 @@ def _noise_notes(findings: Sequence[Finding]) -> list[str]:
             "allowed for at the default level."
         )
     findings = [each for each in findings if not each.blames_runtime]
-    if widened := [each for each in findings if each.noise_share and not each.uninformative]:
+    if widened := [each for each in findings if each.passed and 0 < each.noise_share < 1]:
         names = list_names(list(dict.fromkeys(each.name for each in widened)))
         notes.append(
             f"The original amplifies rounding by itself, so the tolerance of {names} was widened "

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfuse.errors import InputError
 from onnxfuse.options import RunOptions
 from onnxfuse.verify.comparison import flatten, is_float
 from onnxfuse.verify.failure import Failure
@@ -28,6 +29,7 @@ COMMON_SIZES = (32, 64, 224, 256, 512, 4000, 16000)
 MOST_REFUSALS = 200
 MOST_CRASHES = 3
 MOST_ELEMENTS = 1 << 22  # in an input whose size we chose
+MOST_DECLARED_ELEMENTS = 1 << 30  # in one whose size the model or the user chose
 COSTLY_ELEMENTS = 100_000  # from here on, fewer and smaller batches are run
 
 
@@ -103,7 +105,7 @@ class Inventor:
                 self._note_refusal(result)
                 continue
             self._sizes = [size]
-            # Outputs that are mostly NaN would agree with nearly anything.
+            # Outputs full of NaN would agree with nearly anything.
             if _mostly_finite(result):
                 return self._keep(case, result)
             fallback = fallback or (case, shapes, result)
@@ -134,7 +136,7 @@ class Inventor:
         first = max(2 * survey.stride, 8) if survey.stride > 1 else None
         if first and any(len(item.shape or ()) >= 4 for item in survey.inputs):
             first = min(first, 64)
-        return list(dict.fromkeys([first, None, *survey.table_sizes, *COMMON_SIZES]))
+        return list(dict.fromkeys([*survey.table_sizes, first, None, *COMMON_SIZES]))
 
     def _readings(self, recipe: Recipe) -> Iterator[tuple[int | None, Shapes, Style]]:
         """The distinct ways to follow a recipe, from the most telling to the most cautious."""
@@ -143,6 +145,8 @@ class Inventor:
             inputs = self._survey.inputs
             shapes = choose_shapes(inputs, replace(recipe, batch=batch), ties, size, self._pinned)
             largest = max(map(math.prod, shapes.of.values()), default=0)
+            if largest > MOST_DECLARED_ELEMENTS and not seen:
+                raise InputError(f"an input of {largest:,} elements is too large to invent")
             if shapes.of not in seen and (largest <= MOST_ELEMENTS or not seen):
                 seen.append(shapes.of)
                 yield from ((size, shapes, style) for style in STYLES)
@@ -167,6 +171,6 @@ def _shape_of(feed: Mapping[str, Any]) -> list[str]:
 
 def _mostly_finite(outputs: Outputs) -> bool:
     for values in map(flatten, outputs.values()):
-        if is_float(values.dtype) and 4 * np.count_nonzero(np.isnan(values)) > values.size:
+        if is_float(values.dtype) and 10 * np.count_nonzero(np.isnan(values)) > values.size:
             return False
     return True

@@ -102,7 +102,11 @@ def _spans_the_cache(item: Input, axis: int, inputs: list[Input]) -> bool:
 
 def _meanings(inputs: list[Input], axes: Mapping[str, list[int | str]]) -> dict[str, Meaning]:
     meanings: dict[str, Meaning] = {}
+    # The batch need not come first: a recurrent layer reads [time, batch, features].
+    batches = {dim for dims in axes.values() for dim in dims if "batch" in str(dim).lower()}
+    batches.update(dim for i in inputs if i.role.kind == "length" for dim in axes[i.name][:1])
     for item in inputs:
+        batch_is_first = not any(isinstance(d, str) and d in batches for d in axes[item.name])
         for axis, symbol in enumerate(axes[item.name]):
             if isinstance(symbol, int) or symbol in meanings:
                 continue
@@ -111,7 +115,9 @@ def _meanings(inputs: list[Input], axes: Mapping[str, list[int | str]]) -> dict[
                 meanings[symbol] = "total"
             elif axis == item.cache_axis or ("past" in name and "+" not in name):
                 meanings[symbol] = "past"
-            elif "batch" in name or (axis == 0 and not _LENGTH_WORDS.search(name)):
+            elif symbol in batches or (
+                axis == 0 and batch_is_first and not _LENGTH_WORDS.search(name)
+            ):
                 meanings[symbol] = "batch"
             else:
                 meanings[symbol] = "length"
