@@ -30,7 +30,9 @@ def _keep_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     present = [value.name for value in graph.outputs]
     for name in names:
         if name not in present:
-            raise InputError(f"--outputs: the model has no output '{name}'; it has {_listed(present)}")
+            raise InputError(
+                f"--outputs: the model has no output '{name}'; it has {_listed(present)}"
+            )
     kept = [value for value in graph.outputs if value.name in names]
     graph.outputs.clear()
     graph.outputs.extend(kept)
@@ -44,7 +46,9 @@ def _fix_dims(graph: ir.Graph, sizes: Mapping[str, int]) -> None:
     present = dict.fromkeys(filter(None, (_name(d) for v in graph.inputs for d in v.shape or ())))
     for name, size in sizes.items():
         if name not in present:
-            raise InputError(f"--fix-dim: no input has a dimension '{name}'; there are {_listed(present)}")
+            raise InputError(
+                f"--fix-dim: no input has a dimension '{name}'; there are {_listed(present)}"
+            )
         if size < 0:
             raise InputError(f"--fix-dim: '{name}' cannot be {size}")
     for value in (*graph.inputs, *graph.outputs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 
 import onnx_ir as ir
 
@@ -14,12 +15,12 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import kind, label, walk
 from onnxfuse.interface import narrow_interface
-from onnxfuse.options import Options
-from onnxfuse.patterns import Extensions
+from onnxfuse.options import PRECISIONS, TARGETS, Options
+from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.targets import FALLBACKS, LOWERINGS, decompose, inline, opset
-from onnxfuse.verify import Padding
+from onnxfuse.verify import Padding, resolve_provider
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,40 @@ class Plan:
     budget: int | None = None
 
 
-@dataclass(frozen=True)
-class Rewritten:
-    workspace: Workspace
-    padding: Padding | None
+def make_plan(options: Options) -> Plan:
+    """Check the options that need no model, and read the user's patterns."""
+    for flag, value, choices in (
+        ("--target", options.target, TARGETS),
+        ("--precision", options.precision, (*PRECISIONS, None)),
+    ):
+        if value not in choices:
+            raise InputError(
+                f"{flag} must be one of {', '.join(filter(None, choices))}, not '{value}'"
+            )
+    if options.max_error is not None and options.precision is None:
+        raise InputError("--max-error is the budget of --precision, which was not given")
+    extensions = load_extensions(options.patterns)
+    known = [each.name for each in (*rules.catalog(), *extensions.rules)]
+    for name in (*options.disable, *options.require):
+        if name not in known:
+            guesses = "".join(
+                f"did you mean {guess}? " for guess in get_close_matches(name, known, 1)
+            )
+            raise InputError(f"there is no rule '{name}'; {guesses}`onnxfuse rules` lists them")
+    return Plan(options, resolve_provider(options.provider), extensions)
 
 
-def rewrite(model: ir.Model, plan: Plan, recorder: Recorder | None = None) -> Rewritten:
+def rewrite(
+    model: ir.Model, plan: Plan, recorder: Recorder | None = None
+) -> tuple[Workspace, Padding | None]:
     """Rewrite the model in place, up to the point where only its finishing is left."""
     options = plan.options
     narrow_interface(model, options)
     workspace = _open(model, plan, recorder)
 
     options.progress("Simplifying")
+    # A user's chain may be written for the model as it is, or for what simplifying uncovers.
+    driver.run(workspace, plan.extensions.rules)
     driver.run(workspace, rules.SIMPLIFY)
     _limit_opset(workspace)
 
@@ -57,24 +79,24 @@ def rewrite(model: ir.Model, plan: Plan, recorder: Recorder | None = None) -> Re
     padding = _prune(workspace, options)
 
     options.progress("Lowering")
-    for stage in (*rules.RESHAPE_WORK, *rules.EPILOGUES):
+    for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
     driver.run(workspace, (*LOWERINGS, *FALLBACKS), rules.SIMPLIFY)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
     if options.target == "onnx":
         _require_standard_ops(workspace)
-    return Rewritten(workspace, padding)
+    return workspace, padding
 
 
 def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
     """A workspace on the model, with its functions inlined and its fused ops taken apart."""
     options = plan.options
     current = model.opset_imports.get("", 0)
-    ceiling = max(current, opset.HIGHEST if options.opset is None else options.opset)
+    ceiling = max(current, opset.HIGHEST) if options.opset is None else options.opset
     target = Target(options.target, plan.provider, ceiling, alternatives=plan.alternatives)
     contracts = inline.take_our_contracts(model)
     while True:
-        inline.inline_functions(model, keep=plan.extensions.defined_ops if options.target == "fused" else ())
+        inline.inline_functions(model)
         workspace = Workspace(model, target, options.disable)
         workspace.recorder, workspace.budget = recorder, plan.budget
         workspace.facts.custom_ops = plan.extensions.shape_functions
@@ -115,7 +137,9 @@ def _require_standard_ops(workspace: Workspace) -> None:
     for node in walk(workspace.graph):
         contrib = node.domain == "com.microsoft" or kind(node) == "SimplifiedLayerNormalization"
         if contrib:
-            reasons = [each.reason for each in workspace.journal.declines if each.node == label(node)]
+            reasons = [
+                each.reason for each in workspace.journal.declines if each.node == label(node)
+            ]
             cause = reasons[0] if reasons else "onnxfuse knows no standard form of it"
             raise InputError(
                 f"--target onnx cannot decompose {node.domain}::{node.op_type} '{label(node)}': {cause}"

@@ -13,7 +13,7 @@ from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.engine.workspace import SHARED_BYTES, Workspace
 from onnxfuse.graph.dims import Dim, Poly, Shape, divide, names_in, product, symbol
 from onnxfuse.graph.facts import Array, fixed
-from onnxfuse.graph.nodes import split_kind
+from onnxfuse.graph.nodes import operands, split_kind
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.graph.shapes import infer
 
@@ -29,6 +29,8 @@ class Builder:
         self.nodes: list[ir.Node] = []
         self.claimed: dict[ir.Node, None] = {}
         self.evidence: list[ir.Node] = []
+        # Why the replacement cannot be compared with the old nodes alone, if it cannot.
+        self.incomparable: str | None = None
         # A subgraph whose nodes move out into this graph on commit.
         self.inlined: ir.Graph | None = None
 
@@ -54,8 +56,9 @@ class Builder:
         overload: str = "",
     ) -> ir.Node:
         domain, op_type = split_kind(op)
-        needed = 0 if domain else first_opset(op_type, self.facts.opset) or self.facts.opset
-        if needed > max(self.target.ceiling, self.facts.opset):
+        if not domain and (first_opset(op_type, 1) or 0) > max(
+            self.target.ceiling, self.facts.opset
+        ):
             raise DeclinedError(self.target.obstacle(op, ir.DataType.FLOAT))
         values = list(inputs)
         while values and values[-1] is None:
@@ -65,6 +68,7 @@ class Builder:
         if twin is not node:
             self.workspace.discard(node)
             self.workspace.ensure_facts(twin)
+            self.rely_on(twin)
             return twin
         node.name = self.workspace.fresh_name(op_type)
         for value in node.outputs:
@@ -102,7 +106,9 @@ class Builder:
             return ir.Tensor(np.array(compute(), dtype.numpy(), order="C", copy=None).reshape(dims))
 
         tensor = ir.LazyTensor(make, dtype, ir.Shape(dims))
-        return self.workspace.constant(make() if tensor.nbytes <= SHARED_BYTES else tensor, "weight")
+        return self.workspace.constant(
+            make() if tensor.nbytes <= SHARED_BYTES else tensor, "weight"
+        )
 
     def shape(self, value: ir.Value | None) -> Shape:
         shape = self.facts.shape(value)
@@ -123,7 +129,9 @@ class Builder:
         order[a], order[b] = order[b], order[a]
         return self.transpose(x, order)
 
-    def _along(self, op: str, since: int, x: ir.Value, axes: Iterable[int], **more: Any) -> ir.Value:
+    def _along(
+        self, op: str, since: int, x: ir.Value, axes: Iterable[int], **more: Any
+    ) -> ir.Value:
         axes, rank = list(axes), self.facts.rank(x)
         if rank is not None:
             axes = [axis % (rank + len(axes) * (op == "Unsqueeze")) for axis in axes]
@@ -234,5 +242,10 @@ class Builder:
             return self.op("Add", self.dims([dim - last], *near), self.dims([last], *near))
         rest = product(map(symbol, names[1:])) * factor
         if rest == 1:
+            built = [
+                v for node in self.nodes for v in (*operands(node), *node.outputs) if v not in near
+            ]
+            if built:
+                return self._size(dim, [*near, *built])
             raise DeclinedError("a size that it needs cannot be read at run time")
         return self.op("Mul", self.dims([symbol(names[0])], *near), self.dims([rest], *near))

@@ -38,7 +38,7 @@ def _mean(node: ir.Node, facts: Facts) -> Reading | None:
     axes, shape = facts.reduced_axes(node), facts.shape(node.inputs[0])
     if not axes:
         return None
-    if kind(node) == "ReduceMean":
+    if kind(node) != "ReduceSum":
         return Reading(node.inputs[0])
     sizes = fixed(shape and [shape[axis] for axis in axes])
     return Reading(node.inputs[0], scale=math.prod(sizes)) if sizes and 0 not in sizes else None
@@ -126,7 +126,7 @@ CALLS: dict[str, tuple[tuple[str, ...], Reader]] = {
     "tanh": (("Tanh",), _plain),
     "sigmoid": (("Sigmoid",), _plain),
     "sqrt": (("Sqrt", "Pow"), _sqrt),
-    "mean": (("ReduceMean", "ReduceSum"), _mean),
+    "mean": (("ReduceMean", "ReduceSum", "GlobalAveragePool"), _mean),
     "positive": (("Relu", "Max"), _positive),
     "saturate": (("Clip", "HardSigmoid"), _saturate),
     "rotate_halves": (("Concat",), _rotate_halves),

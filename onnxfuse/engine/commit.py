@@ -32,7 +32,7 @@ def commit(
     _check(rule, build, replaced)
     name = workspace.journal.original(root)
     if workspace.recorder is not None:
-        workspace.recorder.record(rule, name, build, replaced)
+        workspace.recorder.record(rule, root, build, replaced)
     if build.inlined is not None:
         build.inlined.outputs.clear()
         build.nodes += build.inlined
@@ -48,7 +48,11 @@ def commit(
     touched: list[ir.Node] = []
     moved: dict[ir.Value, ir.Value] = {}
     for old, new in replaced.items():
-        if new not in moved and (new.producer() in fresh or old.is_graph_output()) and old.producer():
+        if (
+            new not in moved
+            and (new.producer() in fresh or old.is_graph_output())
+            and old.producer()
+        ):
             _hand_over(old, new, fresh, build)
             moved[new] = old
             touched += links.readers(old)

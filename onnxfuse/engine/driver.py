@@ -32,9 +32,13 @@ class _Index(dict[str, list[Rule]]):
 def run(workspace: Workspace, rules: Sequence[Rule], cleanup: Sequence[Rule] = ()) -> bool:
     """Apply `rules` everywhere until none applies, and `cleanup` around whatever they change."""
     # A fusion that is switched off is still tried, so that its decline can say so.
-    active = [r for r in (*cleanup, *rules) if r.role == "fusion" or r.name not in workspace.disabled]
+    active = [
+        r for r in (*cleanup, *rules) if r.role == "fusion" or r.name not in workspace.disabled
+    ]
     everywhere, nearby = _Index(r for r in active if r in rules), _Index(active)
     changed = False
+    if not everywhere.rules:
+        return False
     # The worklist revisits neighbours only. Another sweep finds what a far change made possible.
     while _sweep(workspace, everywhere, nearby):
         changed = True

@@ -29,7 +29,9 @@ def release_interior(build: Builder, replaced: dict[ir.Value, ir.Value]) -> None
             dims = build.facts.dims(reader.outputs[0]) if kind(reader) == "Shape" else None
             if dims is None or reader.graph is not build.graph:
                 raise DeclinedError(_another_consumer(value, reader))
-            near = [v for n in build.claimed for v in operands(n) if v.producer() not in build.claimed]
+            near = [
+                v for n in build.claimed for v in operands(n) if v.producer() not in build.claimed
+            ]
             replaced[reader.outputs[0]] = build.dims(dims, *near)
 
 

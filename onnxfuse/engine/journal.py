@@ -37,21 +37,21 @@ class Journal:
     origins: dict[ir.Node, Origin] = field(default_factory=dict)
     # The rule and the node of each rewrite that could have been left out, in order.
     optional: list[tuple[str, str]] = field(default_factory=list)
-    _declines: dict[ir.Node, dict[str, Decline]] = field(default_factory=dict)
+    declined: dict[ir.Node, dict[str, Decline]] = field(default_factory=dict)
 
     @property
     def declines(self) -> list[Decline]:
-        return [decline for by_rule in self._declines.values() for decline in by_rule.values()]
+        return [decline for by_rule in self.declined.values() for decline in by_rule.values()]
 
     def decline(self, rule: str, node: ir.Node, reason: str) -> None:
-        self._declines.setdefault(node, {})[rule] = Decline(rule, self.original(node), reason)
+        self.declined.setdefault(node, {})[rule] = Decline(rule, self.original(node), reason)
 
     def original(self, node: ir.Node) -> str:
         """The name in the user's model of the node that this one stands for."""
         return self.origins[node].nodes[-1] if node in self.origins else label(node)
 
     def forget(self, rule: str, node: ir.Node) -> None:
-        self._declines.get(node, {}).pop(rule, None)
+        self.declined.get(node, {}).pop(rule, None)
 
     def rewrote(self, rule: Rule, root: str, old: list[ir.Node], new: list[ir.Node]) -> None:
         """Count a rewrite, and note on its main new node where that came from."""
@@ -68,7 +68,7 @@ class Journal:
             self.fusions.subtract(origin.rule for origin in inherited)
             self.fusions[rule.name] += 1
             for node in old:
-                self._declines.pop(node, None)
+                self.declined.pop(node, None)
         if not new or (rule.role != "fusion" and not inherited):
             return
         names = [

@@ -57,11 +57,15 @@ class Match:
 
     def producers(self, function: str) -> list[ir.Node]:
         """The nodes that spell the calls of one function."""
-        calls = (v for k, v in self.values.items() if isinstance(k, Call) and k.function == function)
+        calls = (
+            v for k, v in self.values.items() if isinstance(k, Call) and k.function == function
+        )
         return [node for value in calls if (node := value.producer())]
 
     def bind(self, factor: Hashable, value: ir.Value, meaning: Formula) -> Match:
-        return replace(self, values={**self.values, factor: value}, stops={**self.stops, value: meaning})
+        return replace(
+            self, values={**self.values, factor: value}, stops={**self.stops, value: meaning}
+        )
 
 
 class _Matcher:
@@ -85,13 +89,17 @@ class _Matcher:
         calls = sorted((factor for factor in unbound if isinstance(factor, Call)), key=_simplest)
         if calls:
             for candidate in _upstream(value):
-                for inner in self.call(calls[0], node, match) if (node := candidate.producer()) else ():
+                for inner in (
+                    self.call(calls[0], node, match) if (node := candidate.producer()) else ()
+                ):
                     yield from self.formula(wanted, value, inner)
         elif not match.stops:
             first = next(factor for factor in unbound if isinstance(factor, Variable))
             for candidate in _upstream(value):
                 if scalar_of(candidate) is None:
-                    yield from self.formula(wanted, value, match.bind(first, candidate, Formula.of(first)))
+                    yield from self.formula(
+                        wanted, value, match.bind(first, candidate, Formula.of(first))
+                    )
         else:
             yield from self.compare([wanted], value, match)
 
@@ -113,7 +121,9 @@ class _Matcher:
                 numbers = self._solve(wanted, found, dict(zip(free, chosen, strict=True)))
                 if numbers is not None:
                     values = {**match.values, **dict(zip(free, chosen, strict=True))}
-                    yield Match(values, match.numbers | numbers, match.stops, (*match.nodes, *nodes), value)
+                    yield Match(
+                        values, match.numbers | numbers, match.stops, (*match.nodes, *nodes), value
+                    )
 
     def _solve(
         self, wanted: Formula, found: Formula, chosen: dict[Variable, ir.Value]
@@ -165,8 +175,9 @@ class _Matcher:
         return formula(constant)
 
 
-def _simplest(wanted: Call) -> int:
-    return max((abs(power) for term in wanted.argument.terms for _, power in term), default=0)
+def _simplest(wanted: Call) -> tuple[int, int]:
+    powers = (abs(power) for term in wanted.argument.terms for _, power in term)
+    return max(powers, default=0), len(wanted.argument.terms)
 
 
 def _arithmetic_producer(value: ir.Value) -> ir.Node | None:
@@ -262,7 +273,9 @@ def formula_rule(
             return None
 
         calls = [anchor.factors[0] for anchor, _ in forms]
-        roots = frozenset(op for each in calls if isinstance(each, Call) for op in CALLS[each.function][0])
+        roots = frozenset(
+            op for each in calls if isinstance(each, Call) for op in CALLS[each.function][0]
+        )
         summary = (build_replacement.__doc__ or "").partition("\n")[0]
         return Rule(name, summary, roots, rewrite, "fusion")
 

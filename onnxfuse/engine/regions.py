@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Rule
 from onnxfuse.graph import links
+from onnxfuse.graph.bounds import Interval, bounds
 from onnxfuse.graph.facts import MAX_DATA, Facts, tensor_of
-from onnxfuse.graph.nodes import kind, operands
+from onnxfuse.graph.nodes import kind, leading_to, operands
 
 # How far back the two sides are followed to find the values that they share.
 _MAX_SEARCH = 96
@@ -36,22 +37,34 @@ class Side:
 
 @dataclass
 class Region:
-    rule: Rule
+    rule: str
     node: str
-    inputs: list[ir.Value]
+    # Each with the interval that its elements lie in.
+    inputs: dict[ir.Value, Interval]
     before: Side
     after: Side
     # The constants as they were. A later rewrite may turn another value into one.
     constants: dict[ir.Value, ir.TensorProtocol]
     opset: int
+    # Whether the new side needs the elements of no value that the old side does not read.
+    self_contained: bool
+    incomparable: str | None
     count: int = 1
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, *, everything: bool = False) -> None:
+        self.everything = everything
         self.regions: dict[Hashable, Region] = {}
+        self.first_by_rule: dict[str, Region] = {}
 
-    def record(self, rule: Rule, node: str, build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> None:
+    def record(
+        self, rule: Rule, root: ir.Node, build: Builder, replaced: Mapping[ir.Value, ir.Value]
+    ) -> None:
+        is_example = rule.role in ("fusion", "pruning") and rule.name not in self.first_by_rule
+        if not (self.everything or is_example):
+            return
+        journal, facts = build.workspace.journal, build.facts
         old, new = list(replaced), list(replaced.values())
         inside = _members(build, replaced)
         before, after = _side(old, inside), _side(new, inside)
@@ -59,9 +72,30 @@ class Recorder:
         used = (v for side in (before, after) for s in side.steps for v in s.inputs)
         outside = [v for v in dict.fromkeys([*used, *old, *new]) if v is not None and v not in made]
         constants = {value: tensor for value in outside if (tensor := tensor_of(value)) is not None}
-        inputs = [value for value in outside if value not in constants]
-        region = Region(rule, node, inputs, before, after, constants, build.facts.opset)
-        known = self.regions.setdefault(_form(region, build.facts), region)
+        inputs = {value: bounds(value, facts) for value in outside if value not in constants}
+        read_before = {value for step in before.steps for value in step.inputs}
+        read_after = {*new, *(v for step in after.steps if step.op != "Shape" for v in step.inputs)}
+        contained = all(v in read_before or v not in read_after or facts.dims(v) for v in inputs)
+        # A lowering cannot be switched off, but the fusion that led to it can.
+        name = (
+            journal.origins[root].rule
+            if rule.role == "lowering" and root in journal.origins
+            else rule.name
+        )
+        region = Region(
+            name,
+            journal.original(root),
+            inputs,
+            before,
+            after,
+            constants,
+            facts.opset,
+            contained,
+            build.incomparable,
+        )
+        if is_example:
+            self.first_by_rule[name] = region
+        known = self.regions.setdefault(_form(region, facts), region)
         known.count += known is not region
 
 
@@ -73,7 +107,9 @@ def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.No
     def leaves(results: Iterable[ir.Value]) -> list[ir.Value]:
         side = _side(list(results), inside)
         values = [*side.results, *(v for step in side.steps for v in step.inputs if v is not None)]
-        return [v for v in dict.fromkeys(values) if v.producer() not in inside and tensor_of(v) is None]
+        return [
+            v for v in dict.fromkeys(values) if v.producer() not in inside and tensor_of(v) is None
+        ]
 
     # What only the old nodes needed dies with them.
     pending = leaves(replaced)
@@ -81,7 +117,10 @@ def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.No
     for value in pending:
         node = value.producer()
         if node is not None and value not in shared and len(pending) < _MAX_SEARCH:
-            if all(r in inside for v in node.outputs for r in links.readers(v)) and not value.is_graph_output():
+            if (
+                all(r in inside for v in node.outputs for r in links.readers(v))
+                and not value.is_graph_output()
+            ):
                 inside.add(node)
                 pending += operands(node)
     # Where one side looked through a node that stays, that node belongs to the region too.
@@ -90,24 +129,8 @@ def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.No
         for own, other in ((old, new), (new, old)):
             goals = {value for value in other if value not in own}
             for value in own if goals else ():
-                inside.update(() if value in other else _paths(value, goals))
+                inside.update(() if value in other else leading_to(value, *goals))
     return inside
-
-
-def _paths(start: ir.Value, goals: set[ir.Value]) -> list[ir.Node]:
-    """The nodes on short paths back from `start` to any of `goals`."""
-    trails: dict[ir.Value, tuple[ir.Node, ...]] = {start: ()}
-    queue, found = [start], []
-    for value in queue:
-        node = value.producer()
-        if value in goals:
-            found += trails[value]
-        elif node is not None and len(queue) < _MAX_SEARCH and len(trails[value]) < 8:
-            for source in operands(node):
-                if source not in trails:
-                    trails[source] = (*trails[value], node)
-                    queue.append(source)
-    return found
 
 
 def _side(results: list[ir.Value], inside: set[ir.Node]) -> Side:
@@ -123,7 +146,9 @@ def _side(results: list[ir.Value], inside: set[ir.Node]) -> Side:
             pending += reversed(missing)
         else:
             attributes = tuple(node.attributes.values())
-            steps[node] = Step(kind(node), tuple(node.inputs), attributes, tuple(node.outputs), node.overload)
+            steps[node] = Step(
+                kind(node), tuple(node.inputs), attributes, tuple(node.outputs), node.overload
+            )
     return Side(list(steps.values()), results)
 
 
@@ -136,11 +161,23 @@ def _form(region: Region, facts: Facts) -> Hashable:
         if value in numbers:
             return numbers[value]
         numbers[value] = len(numbers)
-        setting = tensor is not None and (tensor.size == 1 or fact.data is not None) and tensor.size <= MAX_DATA
+        setting = (
+            tensor is not None
+            and (tensor.size == 1 or fact.data is not None)
+            and tensor.size <= MAX_DATA
+        )
         return fact.dtype, fact.shape, repr(tensor.numpy()) if tensor and setting else None
 
-    return region.rule.name, *(
-        (step.op, *map(describe, (*step.inputs, *step.outputs)), *(repr(a.value) for a in step.attributes if a.type.name[:5] != "GRAPH"))
-        for side in (region.before, region.after)
-        for step in side.steps
-    ), *map(describe, region.after.results)
+    return (
+        region.rule,
+        *(
+            (
+                step.op,
+                *map(describe, (*step.inputs, *step.outputs)),
+                *(repr(a.value) for a in step.attributes if a.type.name[:5] != "GRAPH"),
+            )
+            for side in (region.before, region.after)
+            for step in side.steps
+        ),
+        *map(describe, region.after.results),
+    )

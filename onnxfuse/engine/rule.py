@@ -37,7 +37,9 @@ def rule(
     name: str, *roots: str | Iterable[str], role: Role = "simplification"
 ) -> Callable[[Rewrite], Rule]:
     """Make a rule of a function that is tried on every node of the `roots` ops."""
-    ops = frozenset(op for each in roots for op in (each.split() if isinstance(each, str) else each))
+    ops = frozenset(
+        op for each in roots for op in (each.split() if isinstance(each, str) else each)
+    )
 
     def define(rewrite: Rewrite) -> Rule:
         return Rule(name, (rewrite.__doc__ or "").partition("\n")[0], ops, rewrite, role)

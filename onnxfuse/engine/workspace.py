@@ -51,6 +51,7 @@ class Workspace:
         self.budget: int | None = None
         # Function bodies by the call's domain, op type and what else they depend on.
         self.bodies: dict[Hashable, ir.Function] = {}
+        self.defined: set[str] = set()
         self.owners: dict[ir.Graph, ir.Node] = {}
         self._dead: dict[ir.Node, None] = {}
         self._twins: dict[Hashable, ir.Node] = {}
@@ -66,7 +67,11 @@ class Workspace:
             value
             for graph in graphs
             for value in dict.fromkeys(
-                [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
+                [
+                    *graph.inputs,
+                    *graph.initializers.values(),
+                    *(v for n in graph for v in n.outputs),
+                ]
             )
         ]
         self._names = {value.name for value in values} | {n.name for g in graphs for n in g}
@@ -106,7 +111,9 @@ class Workspace:
                 self._names.add(name)
                 return name
 
-    def constant(self, tensor: ir.TensorProtocol, name: str, *, exact_name: bool = False) -> ir.Value:
+    def constant(
+        self, tensor: ir.TensorProtocol, name: str, *, exact_name: bool = False
+    ) -> ir.Value:
         key = _content(tensor)
         value = self._constants.get(key)
         if value is None:
@@ -131,7 +138,7 @@ class Workspace:
         if node.domain == "":
             return first_opset(node.op_type, 1) is not None
         known = node.domain in (MICROSOFT, PRIVATE) and kind(node) in SHAPE_FUNCTIONS
-        return known or node.domain == "ai.onnx.ml"
+        return known or node.domain == "ai.onnx.ml" or kind(node) in self.defined
 
     def twin(self, node: ir.Node, graph: ir.Graph) -> ir.Node:
         """A node of `graph` that is sure to compute the same; `node` itself if it is the first."""
@@ -140,7 +147,11 @@ class Workspace:
             return node
         found = self._twins.get(key)
         # An entry goes stale when its node dies or gets other inputs.
-        if found is None or found in self._dead or self._identity(found, found.graph or graph) != key:
+        if (
+            found is None
+            or found in self._dead
+            or self._identity(found, found.graph or graph) != key
+        ):
             found = self._twins[key] = node
         return found
 

@@ -167,8 +167,10 @@ class Symbols:
             return a
         if a == 1 or (isinstance(b, int) and not isinstance(a, int)):
             return b
+        if _is_never_one(a) or _is_never_one(b):
+            return a if _is_never_one(a) else b
         # min(n, limit) broadcasts against n only where the two are equal.
-        if isinstance(a, int) or self._clamp_of.get(b) == a:
+        if self._clamp_of.get(b) == a:
             return a
         if self._clamp_of.get(a) == b:
             return b
@@ -181,7 +183,7 @@ class Symbols:
 
     def same_when_broadcast(self, size: Dim, result: Dim) -> bool:
         """Whether an axis that was broadcast to `result` is sure not to have been stretched."""
-        return size == result or isinstance(size, int) or self._clamp_of.get(size) == result
+        return size == result or _is_never_one(size) or self._clamp_of.get(size) == result
 
     def broadcast_shapes(self, *shapes: Shape) -> Shape:
         result: Shape = ()
@@ -216,6 +218,10 @@ class Symbols:
 def padded(shape: Shape, rank: int) -> Shape:
     """The shape as broadcasting sees it at a higher rank."""
     return (1,) * (rank - len(shape)) + shape
+
+
+def _is_never_one(dim: Dim) -> bool:
+    return math.gcd(*(factor for _, factor in terms_of(dim))) != 1 or nonnegative(dim - 2)
 
 
 def _floor_divide(dividend: int, divisor: int) -> int:

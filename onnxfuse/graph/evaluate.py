@@ -108,7 +108,9 @@ def _with_runtime(node: ir.Node, arrays: list[Array], facts: Facts) -> list[Arra
     results = list(map(onnx.helper.make_empty_tensor_value_info, outputs))
     opset = onnx.helper.make_opsetid("", first_opset(node.op_type, facts.opset) or facts.opset)
     model = onnx.helper.make_model(
-        onnx.helper.make_graph([proto], "fold", inputs, results), opset_imports=[opset], ir_version=8
+        onnx.helper.make_graph([proto], "fold", inputs, results),
+        opset_imports=[opset],
+        ir_version=8,
     )
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -100,6 +100,8 @@ class Facts:
     def reduced_axes(self, node: ir.Node) -> tuple[int, ...] | None:
         """The axes of a reduction, counted from the end, in order."""
         axes, rank = self.setting(node, "axes", 1), self.rank(node.inputs[0])
+        if node.op_type == "GlobalAveragePool":
+            return None if rank is None else tuple(range(2 - rank, 0))
         if axes is None:
             return None
         if not axes and attribute(node, "noop_with_empty_axes"):

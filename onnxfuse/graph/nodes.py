@@ -13,6 +13,7 @@ PRIVATE = "onnxfuse.private"
 # Our functions that have no counterpart in another runtime.
 ONNXFUSE = "onnxfuse"
 
+_MAX_SEARCH = 48
 _PREFIXES = {"": "", MICROSOFT: "ms.", PRIVATE: "private.", ONNXFUSE: "onnxfuse."}
 _DOMAINS = {prefix.rstrip("."): domain for domain, prefix in _PREFIXES.items()}
 
@@ -81,6 +82,23 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
     """The producer of a value, if it is one of these ops and this is its first output."""
     node = None if value is None else value.producer()
     return node if node is not None and kind(node) in kinds and value is node.outputs[0] else None
+
+
+def leading_to(value: ir.Value, *sources: ir.Value) -> list[ir.Node]:
+    """The nodes on short paths from any of `sources` to `value`."""
+    goals, found = set(sources), []
+    trails: dict[ir.Value, tuple[ir.Node, ...]] = {value: ()}
+    queue = [value]
+    for current in queue:
+        node = current.producer()
+        if current in goals:
+            found += trails[current]
+        elif node is not None and len(queue) < _MAX_SEARCH:
+            for source in operands(node)[:_MAX_SEARCH]:
+                if source not in trails:
+                    trails[source] = (*trails[current], node)
+                    queue.append(source)
+    return found
 
 
 def label(node: ir.Node) -> str:

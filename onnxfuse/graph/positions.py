@@ -106,7 +106,9 @@ def _reshaped(source: Shape, shape: Shape, axis: int) -> Axes | None:
     return None
 
 
-def _selection_axes(node: ir.Node, axis: int, source: Shape, shape: Shape, facts: Facts) -> Axes | None:
+def _selection_axes(
+    node: ir.Node, axis: int, source: Shape, shape: Shape, facts: Facts
+) -> Axes | None:
     op, rank = kind(node), len(shape)
     along = attribute(node, "axis", 0) % max(len(source), 1)
     if op == "Expand":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxfuse.rules import activation, attention, conv, gemm, norm, rotary, simplify, weights
+from onnxfuse.rules import activation, attention, conv, gemm, norm, rotary, simplify, speed, weights
 from onnxfuse.rules.prune import padding, rows
 from onnxfuse.rules.simplify import redundant
 
@@ -15,8 +15,10 @@ RECOGNISE = (
     attention.RULES,
     (*weights.RULES, conv.fold_pad),
 )
-RESHAPE_WORK = ()
-EPILOGUES = ((*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
+# These run once the unread work is gone.
+SCHEDULE = (speed.RULES, (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
+# Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
+SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
 FINAL = (redundant.neutral_parameter,)
 
 
@@ -32,7 +34,7 @@ def catalog() -> list[RuleInfo]:
     found: dict[str, RuleInfo] = {}
     for each in SIMPLIFY:
         found.setdefault(each.name, RuleInfo(each.name, "simplify", each.summary))
-    for each in (each for stage in (*RECOGNISE, *EPILOGUES) for each in stage):
+    for each in (each for stage in (*RECOGNISE, *SCHEDULE) for each in stage):
         phase = "fuse" if each.role == "fusion" else "simplify"
         found.setdefault(each.name, RuleInfo(each.name, phase, each.summary))
     pruning = [RuleInfo(module.NAME, "prune", module.SUMMARY) for module in (rows, padding)]

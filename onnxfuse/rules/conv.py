@@ -53,7 +53,9 @@ def _parameters(node: ir.Node) -> list[float | None]:
         case "Clip":
             ends = (("min", 1, -math.inf), ("max", 2, math.inf))
             return [
-                attribute(node, name, end) if operand(node, index) is None else scalar_of(node.inputs[index])
+                attribute(node, name, end)
+                if operand(node, index) is None
+                else scalar_of(node.inputs[index])
                 for name, index, end in ends
             ]
     return []

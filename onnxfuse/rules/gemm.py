@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError, Replacement, Rule, rule
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, Facts, tensor_of
+from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.targets.gemm import Linear, check_kernel
 
@@ -31,7 +31,7 @@ def _is_bias(value: ir.Value, product: ir.Value, facts: Facts) -> bool:
     shape = facts.shape(value)
     if value.producer() is None and value is not product:
         return shape is not None
-    return shape is not None and len(shape) < max(facts.rank(product) or 0, 2) and len(shape) <= 1
+    return shape is not None and len(shape) <= 1
 
 
 def _with_bias(product: ir.Value, bias: ir.Value, facts: Facts) -> _Chain | None:
@@ -54,7 +54,14 @@ def _biased_product(value: ir.Value | None, facts: Facts) -> _Chain | None:
 
 
 def _fuse(chain: _Chain, build: Builder, activation: str = "", *, spill: bool = False) -> ir.Node:
-    facts, linear = build.facts, replace(chain.linear, activation=activation)
+    linear = replace(chain.linear, activation=activation)
+    _claim(chain, build)
+    check_kernel(linear, build, spill=spill)
+    return linear.private(build, outputs=1 + spill)
+
+
+def _claim(chain: _Chain, build: Builder) -> None:
+    facts, linear = build.facts, chain.linear
     build.claim(*chain.nodes)
     product = facts.shape(chain.nodes[0].outputs[0])
     if product is None and (facts.rank(linear.b) or 0) > 1 and kind(chain.nodes[0]) == "MatMul":
@@ -63,31 +70,22 @@ def _fuse(chain: _Chain, build: Builder, activation: str = "", *, spill: bool = 
         assert linear.bias is not None
         if not facts.fits_into(linear.bias, product):
             raise DeclinedError(f"the bias '{linear.bias.name}' may be larger than the product")
-    check_kernel(linear, build, spill=spill)
-    return linear.private(build, outputs=1 + spill)
 
 
 @rule("gemm-bias", "Add Gemm", role="fusion")
 def gemm_bias(node: ir.Node, build: Builder) -> Replacement:
     """A·B + bias → FusedMatMulBias."""
     chain = _biased_product(node.outputs[0], build.facts)
-    if chain is None or (kind(node) == "Gemm" and not _is_worth_renaming(chain.linear, build)):
+    if chain is None:
         return None
+    # A Gemm is one kernel already. It takes the fused name only where that adds no node.
+    if kind(node) == "Gemm" and (build.target.name != "fused" or not chain.linear.is_foldable):
+        return None
+    if not chain.linear.is_foldable:
+        linear = chain.linear
+        _claim(chain, build)
+        return build.op("Gemm", linear.a, linear.b, linear.bias, **linear.settings)
     return _fuse(chain, build).outputs[0]
-
-
-def _is_worth_renaming(linear: Linear, build: Builder) -> bool:
-    """A Gemm is one kernel already. It takes the fused name only where that adds no node."""
-    changed = [
-        value
-        for value, needed in (
-            (linear.b, linear.transposed_b or linear.alpha != 1),
-            (linear.bias, linear.beta != 1),
-        )
-        if needed and value is not None
-    ]
-    foldable = all(tensor_of(value) is not None and links.use_count(value) == 1 for value in changed)
-    return build.target.name == "fused" and foldable and not linear.transposed_a
 
 
 def _epilogue(activation: str) -> Rule:
@@ -96,7 +94,13 @@ def _epilogue(activation: str) -> Rule:
         return chain and _fuse(chain, build, activation).outputs[0]
 
     name = activation.lower()
-    return Rule(f"gemm-bias-{name}", f"{name}(A·B + bias) → one node.", frozenset([activation]), fuse, "fusion")
+    return Rule(
+        f"gemm-bias-{name}",
+        f"{name}(A·B + bias) → one node.",
+        frozenset([activation]),
+        fuse,
+        "fusion",
+    )
 
 
 @rule("gemm-bias-gelu", _GELUS, role="fusion")

@@ -17,11 +17,17 @@ X, SCALE, BIAS, EPSILON = variable("x"), variable("scale"), variable("bias"), nu
 
 MEAN = call("mean", X)
 MEAN_SQUARE = call("mean", X**2)
-DEVIATIONS = (
-    call("sqrt", call("mean", (X - MEAN) ** 2) + EPSILON),
-    call("sqrt", MEAN_SQUARE - MEAN**2 + EPSILON),
-    call("sqrt", call("positive", MEAN_SQUARE - MEAN**2) + EPSILON),
+VARIANCES = (
+    call("mean", (X - MEAN) ** 2),
+    MEAN_SQUARE - MEAN**2,
+    call("mean", (X - MEAN) ** 2) - call("mean", X - MEAN) ** 2,
 )
+# Clamping a variance at 0 only undoes rounding.
+DEVIATIONS = [
+    call("sqrt", spelled + EPSILON)
+    for each in VARIANCES
+    for spelled in (each, call("positive", each))
+]
 RMS = call("sqrt", MEAN_SQUARE + EPSILON)
 
 
@@ -81,7 +87,7 @@ def layernorm(match: Match, build: Builder) -> ir.Value:
 def rmsnorm(match: Match, build: Builder) -> ir.Value | None:
     """x/√(mean(x²) + ε)·scale → RMSNormalization."""
     centring = made_by(match[X], "Sub")
-    mean = centring and made_by(centring.inputs[1], "ReduceMean")
+    mean = centring and made_by(centring.inputs[1], "ReduceMean", "GlobalAveragePool")
     if centring and mean and mean.inputs[0] is centring.inputs[0]:
         return None  # This is the tail of a LayerNorm, and that rule has said why it stays.
     return _norm("private.RMSNorm", "RMSNormalization", match, build)
@@ -93,7 +99,12 @@ def _without_casts(name: str, op: str, kernel: str) -> Rule:
         """The kernels take float16 and keep their statistics in float32, as the Casts did."""
         facts, widening = build.facts, made_by(node.inputs[0], "Cast")
         narrowing = links.only_reader(node.outputs[0])
-        if widening is None or narrowing is None or kind(narrowing) != "Cast" or len(node.inputs) > 1:
+        if (
+            widening is None
+            or narrowing is None
+            or kind(narrowing) != "Cast"
+            or len(node.inputs) > 1
+        ):
             return None
         x, result = operands(widening)[0], narrowing.outputs[0]
         narrow = facts.dtype(x)

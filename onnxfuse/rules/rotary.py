@@ -19,7 +19,9 @@ HALVES, PAIRS = call("rotate_halves", X), call("rotate_pairs", X)
 _MAX_DEPTH = 12
 
 
-def _repeats(value: ir.Value, axis: int, facts: Facts, *, pairs: bool, depth: int = 0) -> list[ir.Node] | None:
+def _repeats(
+    value: ir.Value, axis: int, facts: Facts, *, pairs: bool, depth: int = 0
+) -> list[ir.Node] | None:
     """The nodes that prove that both members of each rotated pair get the same number."""
     shape, node, table = facts.shape(value), value.producer(), array_of(value)
     width = fixed(shape and [shape[axis]])
@@ -51,17 +53,25 @@ def _doubled(node: ir.Node, axis: int, facts: Facts, *, pairs: bool) -> list[ir.
         twice = len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
         return [node] if twice and attribute(node, "axis") % len(shape) == axis else None
     if kind(node) == "Gather" and attribute(node, "axis", 0) % len(shape) == axis:
-        picked = facts.rank(node.inputs[1]) == 1 and _repeats(operands(node)[1], 0, facts, pairs=pairs)
+        picked = facts.rank(node.inputs[1]) == 1 and _repeats(
+            operands(node)[1], 0, facts, pairs=pairs
+        )
         return [node, *picked] if isinstance(picked, list) else None
     # A new axis of size 2, filled by repetition and then merged into the last.
-    spread = made_by(node.inputs[0], "Expand", "Tile", "Concat") if kind(node) == "Reshape" else None
+    spread = (
+        made_by(node.inputs[0], "Expand", "Tile", "Concat") if kind(node) == "Reshape" else None
+    )
     if spread is None or not source or axis != len(shape) - 1 or len(source) < 2:
         return None
     inner, copies = facts.shape(spread.inputs[0]), -1 if pairs else -2
     if kind(spread) == "Concat" and len(set(spread.inputs)) > 1:
         return None
     merged = source[copies] == 2 and source[-2] * source[-1] == shape[-1]
-    return [node, spread] if merged and inner and len(inner) >= -copies and inner[copies] == 1 else None
+    return (
+        [node, spread]
+        if merged and inner and len(inner) >= -copies and inner[copies] == 1
+        else None
+    )
 
 
 @formula_rule("rotary", (HALVES, [X * COS + HALVES * SIN]), (PAIRS, [X * COS + PAIRS * SIN]))
@@ -79,7 +89,9 @@ def rotary(match: Match, build: Builder) -> ir.Value:
             raise DeclinedError(f"'{table.name}' may differ within a rotated pair")
         build.rely_on(*proof)
         (width,) = fixed(shape[-1:]) or (0,)
-        half = build.slice(table, -1, 0, width, 2) if pairs else build.slice(table, -1, 0, width // 2)
+        half = (
+            build.slice(table, -1, 0, width, 2) if pairs else build.slice(table, -1, 0, width // 2)
+        )
         tables.append(build.with_rank(half, 4))
     shared = [
         axis

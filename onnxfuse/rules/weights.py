@@ -31,11 +31,17 @@ def _per_channel(node: ir.Node, x: ir.Value, axis: int, channels: int, rank: int
     """What `node` does to `x`, if that is constant for each channel."""
     ones, zeros = np.ones(channels), np.zeros(channels)
     constants = [value for value in operands(node) if value is not x]
-    if any(tensor_of(value) is None for value in constants) or len(constants) + 1 != len(node.inputs):
+    if any(tensor_of(value) is None for value in constants) or len(constants) + 1 != len(
+        node.inputs
+    ):
         return None
     if kind(node) == "BatchNormalization":
         training = attribute(node, "training_mode") or len(node.outputs) > 1
-        if training or axis != 1 or any(tuple(tensor_of(v).shape) != (channels,) for v in constants):  # type: ignore[union-attr]
+        if (
+            training
+            or axis != 1
+            or any(tuple(tensor_of(v).shape) != (channels,) for v in constants)
+        ):  # type: ignore[union-attr]
             return None
         scale, shift, mean, variance = (np.asarray(array_of(v), np.float64) for v in constants)
         scale = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
@@ -57,7 +63,10 @@ def _check(affine: _Affine, layer: ir.Node, build: Builder) -> None:
     if build.facts.dtype(weight) not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
         raise DeclinedError("the folded weights could leave the range of their narrow type")
     magnitudes = np.abs(affine.scale[affine.scale != 0])
-    if not np.isfinite(affine.shift).all() or not ((magnitudes > 1e-15) & (magnitudes < 1e15)).all():
+    if (
+        not np.isfinite(affine.shift).all()
+        or not ((magnitudes > 1e-15) & (magnitudes < 1e15)).all()
+    ):
         raise DeclinedError("the folded weights could overflow or vanish")
     shared = links.use_count(weight) > 1 and (build.facts.nbytes(weight) or 0) > SHARED_BYTES
     if shared and (affine.scale != 1).any():
@@ -78,7 +87,11 @@ def _output_factors(layer: ir.Node, shape: tuple[int, ...], scale: Array) -> Arr
     if kind(layer) == "ConvTranspose":
         groups = attribute(layer, "group", 1)
         return scale.reshape(groups, -1, *trailing).repeat(shape[0] // groups, 0)
-    return scale.reshape(-1, 1, *trailing) if kind(layer) == "Conv" or attribute(layer, "transB") else scale
+    return (
+        scale.reshape(-1, 1, *trailing)
+        if kind(layer) == "Conv" or attribute(layer, "transB")
+        else scale
+    )
 
 
 def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
@@ -110,7 +123,10 @@ def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
     old_bias = before.shift if bias is None else array_of(bias) * attribute(layer, "beta", 1.0)
     new_bias = old_bias * affine.scale + affine.shift
     shift = build.like(new_bias, weight) if new_bias.any() or bias is not None or product else None
-    inputs = [layer.inputs[0], _scaled(weight, _output_factors(layer, weight_shape, affine.scale), build)]
+    inputs = [
+        layer.inputs[0],
+        _scaled(weight, _output_factors(layer, weight_shape, affine.scale), build),
+    ]
     if kind(layer) != "MatMul":
         return build.copy(layer, [*inputs, shift], beta=None).outputs[0]
     result = build.op("MatMul", *inputs)
@@ -133,7 +149,11 @@ def fold_scale(node: ir.Node, build: Builder) -> Replacement:
 @rule("fold-scale", _CONVOLUTIONS)
 def fold_input_scale(layer: ir.Node, build: Builder) -> Replacement:
     """The same, on the input side of a convolution."""
-    node, weight, bias = made_by(layer.inputs[0], *_ARITHMETIC.split()), operands(layer)[1], operand(layer, 2)
+    node, weight, bias = (
+        made_by(layer.inputs[0], *_ARITHMETIC.split()),
+        operands(layer)[1],
+        operand(layer, 2),
+    )
     x = node and next((value for value in operands(node) if tensor_of(value) is None), None)
     tensor, shape = tensor_of(weight), build.facts.shape(x)
     if node is None or x is None or tensor is None or shape != build.facts.shape(layer.inputs[0]):

@@ -72,7 +72,9 @@ def _with_four_axes(parts: _Operands, build: Builder) -> _Operands:
         return build.reshape(x, (product(shape[: len(batch)]), heads, *shape[-2:]))
 
     query, key, value = map(regroup, (parts.query, parts.key, parts.value))
-    return replace(parts, query=query, key=key, value=value, mask=parts.mask and regroup(parts.mask))
+    return replace(
+        parts, query=query, key=key, value=value, mask=parts.mask and regroup(parts.mask)
+    )
 
 
 def _merge_heads(x: ir.Value, build: Builder) -> ir.Value:
@@ -102,7 +104,9 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
         if mask is not None and build.shape(mask)[1] == 1:
             mask = build.op("Tile", mask, build.const([1, 1, groups, 1]))
         elif mask is not None:
-            mask = build.reshape(mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3]))
+            mask = build.reshape(
+                mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3])
+            )
     key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
     inputs = _merge_heads(query, build), key, value, None, None, mask
     result = build.op(MULTI_HEAD, *inputs, num_heads=shared, scale=parts.scale)
@@ -119,7 +123,9 @@ def _standard(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
         return build.op("Attention", *inputs, mask, **settings)
     heads, shared = build.shape(parts.query)[1], build.shape(parts.key)[1]
     inputs = [_merge_heads(x, build) for x in inputs]
-    result = build.op("Attention", *inputs, mask, q_num_heads=heads, kv_num_heads=shared, **settings)
+    result = build.op(
+        "Attention", *inputs, mask, q_num_heads=heads, kv_num_heads=shared, **settings
+    )
     like = (*build.shape(parts.query)[:3], build.shape(parts.value)[3])
     return _split_heads(result, like, build, parts.value)
 
@@ -142,7 +148,9 @@ def _mask_for_standard(mask: ir.Value, build: Builder) -> ir.Value:
 
 def _kernel(parts: _Operands, build: Builder, *, standard: bool, merged: bool) -> ir.Value:
     shape = (*build.shape(parts.query)[:-1], build.shape(parts.value)[-1])
-    result = (_standard if standard else _multi_head)(_with_four_axes(parts, build), build, merged=merged)
+    result = (_standard if standard else _multi_head)(
+        _with_four_axes(parts, build), build, merged=merged
+    )
     if len(shape) < 4:
         return build.squeeze(result, *range(len(shape) - 2, 2))
     return build.reshape(result, shape, parts.query)
@@ -169,7 +177,9 @@ def _function(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
         and made_by(swap.inputs[0], *LAYOUT) is None
     )
 
-    def body(inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None) -> ir.Value:
+    def body(
+        inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
+    ) -> ir.Value:
         formal = _Operands(q, inner.swap(k) if transposed else k, v, mask, parts.scale)
         return _kernel(formal, inner, standard=standard, merged=merged and not standard)
 
@@ -184,12 +194,15 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     query, key, value = operands(node)[:3]
     target, lead = build.target, build.shape(node.outputs[0])[:-2]
     groups = attribute(node, "groups", 1)
-    single = all(padded(build.shape(x), 4)[1] == 1 and len(build.shape(x)) == 4 for x in (key, value))
+    single = all(
+        padded(build.shape(x), 4)[1] == 1 and len(build.shape(x)) == 4 for x in (key, value)
+    )
     if len(lead) == 2 and isinstance(lead[1], int) and single and groups == 1:
         groups = lead[1]
     parts = _Operands(query, key, value, operand(node, 3), attribute(node, "scale"), groups)
     standard = target.name == "onnx" or (
-        "standard-attention" in target.alternatives and target.runs("Attention", build.facts.dtype(query))
+        "standard-attention" in target.alternatives
+        and target.runs("Attention", build.facts.dtype(query))
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
     merged = len(lead) == 2 and _comes_merged(key) and _comes_merged(value)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from onnxfuse.engine import driver
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.nodes import PRIVATE, walk
 from onnxfuse.targets import opset as opsets
+from onnxfuse.targets.downgrade import lower_to
 
 # Below this, every weight must also be a graph input.
 _IR_WITH_CONSTANTS = 4
@@ -29,7 +29,9 @@ def finish(workspace: Workspace) -> None:
         for node in walk(graph):
             if node.domain == PRIVATE:
                 raise RuntimeError(f"no lowering took the private op {node.op_type}")
-            version = model.opset_imports.setdefault(node.domain, 1 if node.domain else workspace.facts.opset)
+            version = model.opset_imports.setdefault(
+                node.domain, 1 if node.domain else workspace.facts.opset
+            )
             graph.opset_imports[node.domain] = version
     _forget_interior_shapes(workspace)
     _raise_ir_version(workspace, functions)
@@ -39,16 +41,17 @@ def _raise_opset(workspace: Workspace, functions: list[ir.Function]) -> None:
     old = workspace.facts.opset
     graphs = [workspace.graph, *(function.graph for function in functions)]
     needs = {op: first for graph in graphs for op, first in opsets.needed(graph, old).items()}
+    if workspace.target.ceiling < old:
+        bodies = [Workspace(ir.Model(f.graph, ir_version=10), workspace.target) for f in functions]
+        for each in (workspace, *bodies):
+            lower_to(each, workspace.target.ceiling)
+        return
     new = min(max(needs.values(), default=old), workspace.target.ceiling)
     if new <= old:
         return
-    if old < 13 <= new:
-        driver.run(workspace, [opsets.softmax_over_last_axis])
-    opsets.convert(workspace, new)
-    workspace.tidy(reorder=False)
+    opsets.raise_to(workspace, new)
     for function in functions:
-        opsets.convert(Workspace(ir.Model(function.graph, ir_version=10), workspace.target), new)
-    workspace.model.opset_imports[""] = workspace.facts.opset = new
+        opsets.raise_to(Workspace(ir.Model(function.graph, ir_version=10), workspace.target), new)
     causes = " and ".join(sorted(op for op, first in needs.items() if first == new))
     workspace.journal.notes.append(f"The opset was raised from {old} to {new}, for {causes}.")
 

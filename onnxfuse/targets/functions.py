@@ -48,13 +48,15 @@ def call_function(
         build.workspace.bodies[key] = ir.Function(
             domain, op_type, f"v{count + 1}" if count else "", graph=graph, attributes=declared
         )
+    build.workspace.defined.add(op)
     overload = build.workspace.bodies[key].overload
     return build.node(op, inputs.values(), settings, len(graph.outputs), overload).outputs
 
 
 def _formal(name: str, fact: Fact, names: dict[Dim, str]) -> ir.Value:
     dims = fact.shape and [
-        dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}") for dim in fact.shape
+        dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
+        for dim in fact.shape
     ]
     dtype = None if fact.dtype is None else ir.TensorType(fact.dtype)
     return ir.Value(name=name, type=dtype, shape=None if dims is None else ir.Shape(dims))

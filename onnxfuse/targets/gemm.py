@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError, Replacement, rule
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.targets import primitives
 from onnxfuse.targets.activation import gelu, gelu_kernel
@@ -44,6 +46,14 @@ class Linear:
         factors = {"alpha": self.alpha, "beta": self.beta}
         return {k: v for k, v in flags.items() if v} | {k: v for k, v in factors.items() if v != 1}
 
+    @property
+    def is_foldable(self) -> bool:
+        """Whether the transposes and factors can go into constants that nothing else reads."""
+        needs = ((self.b, self.transposed_b or self.alpha != 1), (self.bias, self.beta != 1))
+        changed = [value for value, needed in needs if needed and value is not None]
+        own = all(tensor_of(value) is not None and links.use_count(value) == 1 for value in changed)
+        return own and not self.transposed_a
+
     def private(self, build: Builder, outputs: int = 1) -> ir.Node:
         settings = {**self.settings, "activation": self.activation or None}
         attributes = ir.convenience.convert_attributes(settings)
@@ -76,7 +86,9 @@ def check_kernel(linear: Linear, build: Builder, *, spill: bool) -> None:
 
 
 def _product(linear: Linear, build: Builder) -> ir.Value:
-    if linear.settings or (linear.is_gemm(build) and build.target.runs("Gemm", build.facts.dtype(linear.b))):
+    if linear.settings or (
+        linear.is_gemm(build) and build.target.runs("Gemm", build.facts.dtype(linear.b))
+    ):
         return build.op("Gemm", linear.a, linear.b, linear.bias, **linear.settings)
     return build.op("Add", build.op("MatMul", linear.a, linear.b), linear.bias)
 
@@ -84,7 +96,9 @@ def _product(linear: Linear, build: Builder) -> ir.Value:
 def _kernels(linear: Linear, build: Builder, *, spill: bool) -> Sequence[ir.Value]:
     form = _GELU_FORMS.get(linear.activation)
     kernel = "ms.BiasGelu" if form == "none" else "ms.FastGelu"
-    takes_bias = linear.has_bias_row(build) and build.target.runs(kernel, build.facts.dtype(linear.b))
+    takes_bias = linear.has_bias_row(build) and build.target.runs(
+        kernel, build.facts.dtype(linear.b)
+    )
     if form and takes_bias and not spill:
         return [build.op(kernel, build.op("MatMul", linear.a, linear.b), linear.bias)]
     biased = _product(linear, build)
@@ -109,16 +123,20 @@ def _plain(linear: Linear, build: Builder) -> Linear:
 @rule("lower-gemm", "private.Linear", role="lowering")
 def lower(node: ir.Node, build: Builder) -> Replacement:
     linear, target, spill = Linear.of(node), build.target, len(node.outputs) > 1
+    if target.name == "fused" and (linear.is_foldable or not linear.activation):
+        linear = _plain(linear, build)
     has_kernel = linear.is_gemm(build) and target.runs("ms.FusedGemm", build.facts.dtype(linear.b))
     # Outside onnxruntime, FusedGemm means Relu of a plain product, whatever its attributes say.
     portable = linear.activation == "Relu" and not linear.settings
-    if has_kernel and linear.activation in ("Relu", "Sigmoid", "Tanh") and (portable or target.name == "ort"):
+    if (
+        has_kernel
+        and linear.activation in ("Relu", "Sigmoid", "Tanh")
+        and (portable or target.name == "ort")
+    ):
         inputs = linear.a, linear.b, linear.bias
         return build.op("ms.FusedGemm", *inputs, activation=linear.activation, **linear.settings)
     if target.name != "fused":
         return dict(zip(node.outputs, _kernels(linear, build, spill=spill), strict=True))
-
-    linear = linear if linear.activation else _plain(linear, build)
 
     def body(inner: Builder, a: ir.Value, b: ir.Value, bias: ir.Value) -> Sequence[ir.Value]:
         return _kernels(replace(linear, a=a, b=b, bias=bias), inner, spill=spill)

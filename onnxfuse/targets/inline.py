@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, OutputFixPass, RemoveUnusedFunctionsPass
 
@@ -15,13 +13,15 @@ from onnxfuse.targets.functions import SIGNATURE
 
 def take_our_contracts(model: ir.Model) -> list[ir.Function]:
     """Remove and return our definitions of com.microsoft ops, whose names say what they do."""
-    ours = [f for f in model.functions.values() if f.domain == MICROSOFT and f.doc_string == SIGNATURE]
+    ours = [
+        f for f in model.functions.values() if f.domain == MICROSOFT and f.doc_string == SIGNATURE
+    ]
     for function in ours:
         del model.functions[function.identifier()]
     return ours
 
 
-def inline_functions(model: ir.Model, keep: Collection[tuple[str, str]] = ()) -> None:
+def inline_functions(model: ir.Model) -> None:
     if not model.functions:
         return
     awkward = {
@@ -29,10 +29,16 @@ def inline_functions(model: ir.Model, keep: Collection[tuple[str, str]] = ()) ->
         for graph in (model.graph, *(function.graph for function in model.functions.values()))
         for node in walk(graph)
         if (called := model.functions.get(node.op_identifier())) is not None
-        and (subgraphs(node) or len(node.inputs) > len(called.inputs) or len(node.outputs) != len(called.outputs))
+        and (
+            subgraphs(node)
+            or len(node.inputs) > len(called.inputs)
+            or len(node.outputs) != len(called.outputs)
+        )
     }
     inlinable = {
-        key for key, function in model.functions.items() if key not in awkward and key[:2] not in keep and _adopt_opsets(function, model)
+        key
+        for key, function in model.functions.items()
+        if key not in awkward and _adopt_opsets(function, model)
     }
     OutputFixPass()(model)
     InlinePass(lambda function: function.identifier() in inlinable)(model)
@@ -41,15 +47,23 @@ def inline_functions(model: ir.Model, keep: Collection[tuple[str, str]] = ()) ->
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
     """Give the function the model's opsets, if its body is what runs and means the same in them."""
-    registered = kernel_types(CPU, function.domain, function.name) if function.domain in ("", MICROSOFT) else None
-    if registered or (not function.domain and schema_at(function.name, model.opset_imports.get("", 1))):
+    registered = (
+        kernel_types(CPU, function.domain, function.name)
+        if function.domain in ("", MICROSOFT)
+        else None
+    )
+    if registered or (
+        not function.domain and schema_at(function.name, model.opset_imports.get("", 1))
+    ):
         return False  # A runtime's own op of that name beats the function.
     for domain, own in function.opset_imports.items():
         wanted = model.opset_imports.setdefault(domain, own)
         ops = {node.op_type for node in walk(function.graph) if node.domain == domain}
         if own != wanted and any(domain or _version(op, own) != _version(op, wanted) for op in ops):
             return False
-    function.opset_imports.update({domain: model.opset_imports[domain] for domain in function.opset_imports})
+    function.opset_imports.update(
+        {domain: model.opset_imports[domain] for domain in function.opset_imports}
+    )
     return True
 
 

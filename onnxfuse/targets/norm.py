@@ -45,7 +45,12 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
 
 
 def _layer_norm(
-    build: Builder, x: ir.Value, scale: ir.Value | None, bias: ir.Value | None, axis: int, epsilon: float
+    build: Builder,
+    x: ir.Value,
+    scale: ir.Value | None,
+    bias: ir.Value | None,
+    axis: int,
+    epsilon: float,
 ) -> ir.Value:
     has_kernel = build.target.runs("LayerNormalization", build.facts.dtype(x))
 
@@ -59,4 +64,6 @@ def _layer_norm(
         return body(build, x, scale, bias)
     build.workspace.journal.wrappers["layernorm"] += not has_kernel
     inputs = {"X": x, "Scale": scale, "B": bias}
-    return call_function(build, "ms.LayerNormalization", inputs, body, axis=axis, epsilon=epsilon)[0]
+    return call_function(build, "ms.LayerNormalization", inputs, body, axis=axis, epsilon=epsilon)[
+        0
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.engine.target import CPU, kernel_types
@@ -31,7 +32,16 @@ _MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
 # At this opset an attribute's default changed. The old one is written out.
 _DEFAULTS = {"RoiAlign": (16, "coordinate_transformation_mode", "output_half_pixel")}
 # At these opsets the op changed in a way that is not carried over here.
-_BARRIERS = {"Scan": 9, "Scatter": 11, "DFT": 20, "GroupNormalization": 21, "Upsample": 10, "Resize": 11}
+_BARRIERS = {
+    "Scan": 9,
+    "Scatter": 11,
+    "DFT": 20,
+    "GroupNormalization": 21,
+    "Upsample": 10,
+    "Resize": 11,
+}
+# From these opsets on, the same attributes and inputs mean something else.
+CHANGED_MEANING = {"RoiAlign": 16, "DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
 
@@ -51,14 +61,26 @@ def _barrier(node: ir.Node, opset: int, workspace: Workspace) -> int | None:
         return None
     if opset < _BARRIERS.get(op, 0):
         return _BARRIERS[op]
-    if op == "BatchNormalization" and opset < 14 and (len(node.outputs) > 1 or not attribute(node, "spatial", 1)):
+    if (
+        op == "BatchNormalization"
+        and opset < 14
+        and (len(node.outputs) > 1 or not attribute(node, "spatial", 1))
+    ):
         return opset + 1
-    if op == "Resize" and opset < 13 and attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+    if (
+        op == "Resize"
+        and opset < 13
+        and attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn"
+    ):
         return 13
     if op in ("Clip", "Pad") and opset < 11 and dtype is None:
         return 11
     had = kernel_types(CPU, "", op, opset)
-    lost = (n for n in range(opset + 1, HIGHEST + 1) if dtype in had and dtype not in kernel_types(CPU, "", op, n))
+    lost = (
+        n
+        for n in range(opset + 1, HIGHEST + 1)
+        if dtype in had and dtype not in kernel_types(CPU, "", op, n)
+    )
     return next(lost, None)
 
 
@@ -76,7 +98,9 @@ def reachable(workspace: Workspace) -> tuple[int, str]:
 
 def needed(graph: ir.Graph, opset: int) -> dict[str, int]:
     """The standard ops in the graph that are newer than `opset`, each with its first opset."""
-    found = {node.op_type: first_opset(node.op_type, opset) for node in walk(graph) if not node.domain}
+    found = {
+        node.op_type: first_opset(node.op_type, opset) for node in walk(graph) if not node.domain
+    }
     return {op: first for op, first in found.items() if first is not None and first > opset}
 
 
@@ -91,15 +115,19 @@ def softmax_over_last_axis(node: ir.Node, build: Builder) -> Replacement:
     return build.op("Reshape", flat, build.op("Shape", x))
 
 
-def convert(workspace: Workspace, opset: int) -> None:
-    """Respell every node in place. `softmax_over_last_axis` must have run."""
+def raise_to(workspace: Workspace, opset: int) -> None:
+    """Respell every node in place."""
     old = workspace.facts.opset
+    if old < 13 <= opset:
+        driver.run(workspace, [softmax_over_last_axis])
     for node in walk(workspace.graph):
         if not node.domain:
             _convert(node, range(old + 1, opset + 1), workspace)
+    workspace.tidy(reorder=False)
+    workspace.model.opset_imports[""] = workspace.facts.opset = opset
 
 
-def _set_inputs(node: ir.Node, values: list[ir.Value | None]) -> None:
+def set_inputs(node: ir.Node, values: list[ir.Value | None]) -> None:
     while values[-1] is None:
         values.pop()
     node.resize_inputs(0)
@@ -119,11 +147,15 @@ def _convert(node: ir.Node, crossed: range, workspace: Workspace) -> None:
         value = settings.pop(name).value
         if not isinstance(value, float):
             return build.const(np.reshape(value, -1))
-        return build.const(value, ir.DataType.FLOAT) if op == "Dropout" else build.like(value, operands(node)[0])
+        return (
+            build.const(value, ir.DataType.FLOAT)
+            if op == "Dropout"
+            else build.like(value, operands(node)[0])
+        )
 
     since, names = _MOVED.get(op, (0, ()))
     if since in crossed:
-        _set_inputs(node, [node.inputs[0], *map(moved, names)])
+        set_inputs(node, [node.inputs[0], *map(moved, names)])
     since, name, default = _DEFAULTS.get(op, (0, "", ""))
     if since in crossed and name not in settings:
         settings[name] = ir.AttrString(name, default)
@@ -144,12 +176,17 @@ def _convert_resize(node: ir.Node, crossed: range, build: Builder) -> None:
         scales = node.attributes.pop("scales", None)
         node.op_type = "Resize"
         if scales is not None:
-            _set_inputs(node, [node.inputs[0], build.const(scales.value, ir.DataType.FLOAT)])
+            set_inputs(node, [node.inputs[0], build.const(scales.value, ir.DataType.FLOAT)])
     if 11 in crossed:
-        _set_inputs(node, [node.inputs[0], build.const([], ir.DataType.FLOAT), node.inputs[1]])
-        for name, value in (("coordinate_transformation_mode", "asymmetric"), ("nearest_mode", "floor")):
+        set_inputs(node, [node.inputs[0], build.const([], ir.DataType.FLOAT), node.inputs[1]])
+        for name, value in (
+            ("coordinate_transformation_mode", "asymmetric"),
+            ("nearest_mode", "floor"),
+        ):
             node.attributes[name] = ir.AttrString(name, value)
     if 13 in crossed:
-        empty = [(tensor := tensor_of(value)) is not None and not tensor.size for value in node.inputs]
+        empty = [
+            (tensor := tensor_of(value)) is not None and not tensor.size for value in node.inputs
+        ]
         rest = [None if gone else value for value, gone in zip(node.inputs, empty, strict=True)]
-        _set_inputs(node, [node.inputs[0], *rest[1:]])
+        set_inputs(node, [node.inputs[0], *rest[1:]])

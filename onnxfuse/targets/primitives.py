@@ -69,7 +69,13 @@ def repeat_heads(build: Builder, x: ir.Value, groups: int) -> ir.Value:
 
 
 def attention(
-    build: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None, scale: float, groups: int = 1
+    build: Builder,
+    q: ir.Value,
+    k: ir.Value,
+    v: ir.Value,
+    mask: ir.Value | None,
+    scale: float,
+    groups: int = 1,
 ) -> ir.Value:
     k, v = repeat_heads(build, k, groups), repeat_heads(build, v, groups)
     scores = build.op("Mul", build.op("MatMul", q, build.swap(k)), build.like(scale, q))

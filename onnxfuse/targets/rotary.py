@@ -30,5 +30,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         cos, sin = (build.op("Flatten", table, axis=2) for table in (cos, sin))
         count = build.squeeze(build.dims([batch * length], x), 0)
         rows = build.op("Range", build.const(0), count, build.const(1))
-        rotated = build.op(kernel, merged, build.reshape(rows, (batch, length), x), cos, sin, **settings)
+        rotated = build.op(
+            kernel, merged, build.reshape(rows, (batch, length), x), cos, sin, **settings
+        )
     return build.transpose(build.reshape(rotated, shape), order)

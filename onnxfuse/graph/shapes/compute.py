@@ -65,7 +65,9 @@ def reduction(node: ir.Node, facts: Facts) -> Fact:
     dims, axes = shape_of(node, facts), need(facts.reduced_axes(node))
     keep = attribute(node, "keepdims", 1)
     indexed = enumerate(dims, -len(dims))
-    return like_input(node, facts, (1 if i in axes else d for i, d in indexed if keep or i not in axes))
+    return like_input(
+        node, facts, (1 if i in axes else d for i, d in indexed if keep or i not in axes)
+    )
 
 
 def _product_shape(a: Shape, b: Shape, facts: Facts) -> Shape:

@@ -66,7 +66,9 @@ def _loop_state(inner: ir.Value, initial: Fact, facts: Facts) -> Fact:
     if fact.shape is None or initial.shape is None or len(fact.shape) != len(initial.shape):
         return Fact(fact.dtype or initial.dtype)
     columns = zip(inner.shape or (), initial.shape, fact.shape, strict=True)
-    shape = tuple(first if isinstance(d, int) and d == first else free for d, first, free in columns)
+    shape = tuple(
+        first if isinstance(d, int) and d == first else free for d, first, free in columns
+    )
     return Fact(fact.dtype, shape)
 
 
@@ -100,6 +102,8 @@ def loop(node: ir.Node, facts: Facts) -> list[Fact]:
         shape = None
         if state is not None and last.shape is not None and len(state) == len(last.shape):
             pairs = zip(state, last.shape, strict=True)
-            shape = tuple(a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs)
+            shape = tuple(
+                a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs
+            )
         results.append(Fact(last.dtype, shape))
     return results

@@ -28,10 +28,6 @@ def _where(condition: Dim, a: Dim, b: Dim) -> Dim:
     return a if need(fixed([condition]))[0] else b
 
 
-def _larger(a: Dim, b: Dim) -> Dim:
-    return a if nonnegative(a - b) else need(b if nonnegative(b - a) else None)
-
-
 def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
     def quotient(a: Dim, b: Dim) -> Dim:
         if nonnegative(a) and nonnegative(b) and b != 0:
@@ -42,6 +38,12 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
         need(nonnegative(a) and nonnegative(b) or None)
         return facts.symbols.minimum(a, b)
 
+    def larger(a: Dim, b: Dim) -> Dim:
+        if nonnegative(a - b) or nonnegative(b - a):
+            return a if nonnegative(a - b) else b
+        need(nonnegative(a) or nonnegative(b) or None)
+        return facts.symbols.derived(max, a, b)
+
     table: dict[str, Callable[..., Dim]] = {
         "Add": operator.add,
         "Sub": operator.sub,
@@ -49,7 +51,7 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
         "Neg": operator.neg,
         "Div": quotient,
         "Min": smaller,
-        "Max": _larger,
+        "Max": larger,
         "Equal": _equal,
         "Less": _less,
         "Greater": lambda a, b: _less(b, a),

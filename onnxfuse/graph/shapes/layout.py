@@ -50,7 +50,9 @@ def reshape(node: ir.Node, facts: Facts) -> Fact:
         axis = dims.index(-1)
         rest = product(dims[:axis] + dims[axis + 1 :])
         known = source is not None and rest != 0
-        dims[axis] = symbols.floor_divide(product(need(source)), rest) if known else symbols.unknown()
+        dims[axis] = (
+            symbols.floor_divide(product(need(source)), rest) if known else symbols.unknown()
+        )
     return like_input(node, facts, dims)
 
 

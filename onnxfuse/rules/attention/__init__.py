@@ -2,5 +2,6 @@
 
 from onnxfuse.rules.attention.fuse import attention
 from onnxfuse.rules.attention.heads import grouped_heads, heads_in_batch
+from onnxfuse.rules.attention.renormalised import renormalised
 
-RULES = (attention, grouped_heads, heads_in_batch)
+RULES = (renormalised, attention, grouped_heads, heads_in_batch)

@@ -20,7 +20,7 @@ from onnxfuse.targets.attention import kernel_type
 def attention(softmax: ir.Node, build: Builder) -> Replacement:
     """softmax(Q·Kᵀ·scale + mask)·V → FusedAttention, MultiHeadAttention or Attention."""
     facts = build.facts
-    head, tail = to_product(operands(softmax)[0], facts), to_values(softmax.outputs[0], facts)
+    head, tail = to_product(operands(softmax)[0], facts), to_values(softmax.outputs[0])
     if head is None or tail is None:
         return None
     product, steps = head
@@ -37,8 +37,12 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
 
     # A mask that is added in a wider type may not fit the narrower one.
     types = [facts.dtype(step.node.outputs[0]) for step in steps if kind(step.node) != "Cast"]
-    widest = max(filter(None, (facts.dtype(value), facts.dtype(product.outputs[0]), *types)), key=_bits)
-    dtype = kernel_type(build.target, widest, masked=any(kind(s.node) not in ("Mul", "Div", "Cast") for s in steps))
+    widest = max(
+        filter(None, (facts.dtype(value), facts.dtype(product.outputs[0]), *types)), key=_bits
+    )
+    dtype = kernel_type(
+        build.target, widest, masked=any(kind(s.node) not in ("Mul", "Div", "Cast") for s in steps)
+    )
     scores = Scores(product, dtype, build)
     for step in steps:
         scores.apply(step)
@@ -47,9 +51,9 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     weights = build.shape(tail[-1].inputs[0])
     values, result_shape = build.cast(value, dtype), build.shape(result)
     if any(kind(node) in RESHAPES for node in tail):
-        if result_shape[:-2] != weights[:-2]:
-            raise DeclinedError("its values broadcast its regrouped probabilities")
-        values = regrouped(values, weights, shape, build, scores.query)
+        if weights[-2:] != shape[-2:] or result_shape[:-2] != weights[:-2]:
+            raise DeclinedError("its probabilities are reshaped by more than their leading axes")
+        values = regrouped(values, weights, shape, build, scores.query, scores.mask or scores.key)
     attended = _attend(scores, values, guarded=any(kind(node) == "IsNaN" for node in tail))
     attended = build.cast(attended, facts.dtype(result))
     regroups = build.shape(attended) != result_shape and weights != shape
@@ -86,4 +90,8 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
             visible = build.op("Greater", best, build.like(-math.inf, mask))
             mask = build.op("Where", visible, mask, build.like(0, mask))
     attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
-    return attended if visible is None else build.op("Mul", attended, build.cast(visible, scores.dtype))
+    return (
+        attended
+        if visible is None
+        else build.op("Mul", attended, build.cast(visible, scores.dtype))
+    )

@@ -9,11 +9,20 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.graph import links
-from onnxfuse.graph.bounds import bounds, lowest
+from onnxfuse.graph.bounds import bounds, bounds_given, lowest
 from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import scalar_of
-from onnxfuse.graph.nodes import LAYOUT, RESHAPES, attribute, kind, label, made_by, operands
-from onnxfuse.rules.attention.trace import Step
+from onnxfuse.graph.nodes import (
+    LAYOUT,
+    RESHAPES,
+    attribute,
+    kind,
+    label,
+    leading_to,
+    made_by,
+    operands,
+)
+from onnxfuse.rules.attention.trace import Step, switch
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
 # distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
@@ -27,7 +36,12 @@ _FLOAT16_HIDING = -6e4
 def without_factor(value: ir.Value, build: Builder, depth: int = 0) -> tuple[ir.Value, float]:
     """A query or key without the constant factor that it was given, and that factor."""
     node = value.producer()
-    if node is None or links.only_reader(value) is None or depth > 6 or node.graph is not build.graph:
+    if (
+        node is None
+        or links.only_reader(value) is None
+        or depth > 6
+        or node.graph is not build.graph
+    ):
         return value, 1.0
     inputs, op = operands(node), kind(node)
     if op in LAYOUT:
@@ -56,6 +70,8 @@ class Scores:
         if op in RESHAPES:
             before, after = map(self.build.shape, (step.node.inputs[0], step.node.outputs[0]))
             self.regroup(before, after, *operands(step.node)[1:])
+        elif op == "Mul" and (condition := switch(step.other, self.build.facts)):
+            self._switch(condition, step)
         elif op in ("Mul", "Div"):
             self._rescale(op, step.other)
         elif op == "Where":
@@ -91,6 +107,19 @@ class Scores:
         if self.mask is not None:
             self.mask = build.op(op, self.mask, factor)
 
+    def _switch(self, condition: ir.Value, step: Step) -> None:
+        """keep·scores + (1 − keep)·fill is how some exporters write Where."""
+        build, added = self.build, links.only_reader(step.node.outputs[0])
+        terms = operands(added) if added and kind(added) == "Add" else []
+        fill = next((term for term in terms if term is not step.node.outputs[0]), None)
+        if fill is None:
+            raise DeclinedError(f"'{label(step.node)}' zeroes scores, and adds no fill")
+        build.rely_on(*filter(None, [step.other.producer()]), *leading_to(fill, condition))
+        if self.mask is not None:
+            self.mask = build.op("Mul", self.mask, build.cast(step.other, self.dtype))
+        highest = bounds_given([fill], {condition: 0}, build.facts)[0][1]
+        self._drop_scores(condition, highest, step)
+
     def _is_row_maximum(self, step: Step) -> bool:
         """Subtracting each row's maximum changes nothing, where the Softmax comes next."""
         maximum = made_by(step.other, "ReduceMax")
@@ -119,9 +148,15 @@ class Scores:
         branches = [build.cast(step.other, self.dtype)] * 2
         branches[step.entry - 1] = self.mask or build.const(0, self.dtype)
         self.mask = build.op("Where", condition, *branches)
+        self._drop_scores(
+            condition if step.entry == 1 else build.op("Not", condition), highest, step
+        )
+
+    def _drop_scores(self, keep: ir.Value, highest: float, step: Step) -> None:
+        """Make sure that no score shows through a fill of at most `highest`, outside `keep`."""
         if highest <= _ABSORBING:
             return
-        keep = condition if step.entry == 1 else build.op("Not", condition)
+        build = self.build
         keep = build.with_rank(build.cast(keep, self.dtype), 2)
         narrow = build.facts.dtype(step.other) == ir.DataType.FLOAT16
         if build.shape(keep)[-2] == 1:
@@ -137,7 +172,9 @@ class Scores:
             )
 
 
-def regrouped(x: ir.Value, before: Shape, after: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+def regrouped(
+    x: ir.Value, before: Shape, after: Shape, build: Builder, *near: ir.Value
+) -> ir.Value:
     """An operand whose leading axes broadcast to those of `before`, with those of `after`."""
     full = build.expand(x, (*before[:-2], 1, 1), *near)
     return build.reshape(full, after[:-2] + build.shape(full)[-2:], *near)

@@ -30,14 +30,24 @@ def _entries(node: ir.Node, facts: Facts) -> list[int]:
     if op in ("Add", "Max") and len(inputs) == 2:
         return [0, 1]
     if op == "Mul":
-        return [index for index in (0, 1) if _is_single(inputs[1 - index], facts)]
+        return [
+            index
+            for index in (0, 1)
+            if _is_single(inputs[1 - index], facts) or switch(inputs[1 - index], facts)
+        ]
     if op == "Where":
         return [1, 2]
     if op == "Sub" or (op == "Div" and _is_single(inputs[1], facts)):
         return [0]
     if op == "Cast":
         return [0] if facts.dtype(inputs[0]) in FLOATS else []
-    return [0] if op in RESHAPES and regroups_leading_axes(node, facts) else []
+    return [0] if op in RESHAPES and _regroups_leading_axes(node, facts) else []
+
+
+def switch(factor: ir.Value | None, facts: Facts) -> ir.Value | None:
+    """The condition behind a factor of ones and zeros."""
+    cast = made_by(factor, "Cast")
+    return cast.inputs[0] if cast and facts.dtype(cast.inputs[0]) == ir.DataType.BOOL else None
 
 
 def _is_single(value: ir.Value | None, facts: Facts) -> bool:
@@ -45,7 +55,7 @@ def _is_single(value: ir.Value | None, facts: Facts) -> bool:
     return shape is not None and all(size == 1 for size in shape)
 
 
-def regroups_leading_axes(node: ir.Node, facts: Facts) -> bool:
+def _regroups_leading_axes(node: ir.Node, facts: Facts) -> bool:
     before, after = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])
     return before is not None and after is not None and len(after) > 1 and before[-2:] == after[-2:]
 
@@ -83,7 +93,7 @@ def is_nan_guard(node: ir.Node, probabilities: ir.Value) -> bool:
     return node.inputs[2] is probabilities and scalar_of(node.inputs[1]) == 0
 
 
-def to_values(probabilities: ir.Value, facts: Facts, depth: int = 0) -> list[ir.Node] | None:
+def to_values(probabilities: ir.Value, depth: int = 0) -> list[ir.Node] | None:
     """The nodes from the Softmax's output to the MatMul that weights the values, which is last."""
     for reader in links.readers(probabilities) if depth < _MAX_STEPS else ():
         op = kind(reader)
@@ -95,8 +105,8 @@ def to_values(probabilities: ir.Value, facts: Facts, depth: int = 0) -> list[ir.
         elif op == "Cast":
             if attribute(reader, "to") not in FLOATS:
                 continue
-        elif op not in RESHAPES or not regroups_leading_axes(reader, facts):
+        elif op not in RESHAPES or reader.inputs[0] is not probabilities:
             continue
-        if rest := to_values(reader.outputs[0], facts, depth + 1):
+        if rest := to_values(reader.outputs[0], depth + 1):
             return passed + rest
     return None

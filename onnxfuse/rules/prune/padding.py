@@ -20,9 +20,8 @@ from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import FLOATS
 from onnxfuse.graph.nodes import ELEMENTWISE, attribute, kind, operands
 from onnxfuse.graph.positions import NORMS, WEIGHT_PRODUCTS
-from onnxfuse.rules.attention.scores import HIDING
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, weight_work
-from onnxfuse.rules.prune.tokens import TOKENS, WEAKLY_HIDING, PaddingMask, TokenReaders, find_padding_mask
+from onnxfuse.rules.prune.tokens import TOKENS, PaddingMask, TokenReaders, find_padding_mask
 
 NAME = "padding"
 SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."
@@ -45,17 +44,29 @@ class _Plan:
 def _is_packable(node: ir.Node, plan: _Plan, workspace: Workspace) -> bool:
     facts, op = workspace.facts, kind(node)
     shape = facts.shape(node.outputs[0]) or ()
-    if op not in _PACKABLE or len(shape) != 3 or shape[:2] != plan.mask.tokens or in_quantized_group(node):
+    if (
+        op not in _PACKABLE
+        or len(shape) != 3
+        or shape[:2] != plan.mask.tokens
+        or in_quantized_group(node)
+    ):
         return False
     return op != "MatMul" or facts.rank(node.inputs[1]) == 2
 
 
 def _plan(mask: PaddingMask, workspace: Workspace, *, skip: bool) -> _Plan | None:
     graph, facts = workspace.graph, workspace.facts
-    per_token = [v for v in graph.outputs if (facts.shape(v) or ())[:2] == mask.tokens and facts.rank(v) == 3]
+    per_token = [
+        v for v in graph.outputs if (facts.shape(v) or ())[:2] == mask.tokens and facts.rank(v) == 3
+    ]
     zeroed = [v for v in per_token if v.producer() and facts.dtype(v) in FLOATS] if skip else []
-    readers = TokenReaders(mask, facts)
-    plan = _Plan(mask, readers, find_reads(graph, facts, readers.seeds, dict.fromkeys(zeroed, _BY_TOKEN)), zeroed)
+    readers = TokenReaders(mask, facts, trusting=skip)
+    plan = _Plan(
+        mask,
+        readers,
+        find_reads(graph, facts, readers.seeds, dict.fromkeys(zeroed, _BY_TOKEN)),
+        zeroed,
+    )
     for node, read in plan.reads.nodes.items():
         if read == _BY_TOKEN and node not in readers.nodes and _is_packable(node, plan, workspace):
             # Elementwise work gains only on tokens that are packed already.
@@ -90,8 +101,10 @@ class _Packing:
 
 
 def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
-    build.rely_on(*plan.readers.nodes, *plan.reads.nodes)
-    packing = _Packing(plan.readers.kept(build, real_too=bool(plan.zeroed)), plan.mask.tokens, build)
+    build.incomparable = "it changes padded positions, so only the whole model can be compared"
+    packing = _Packing(
+        plan.readers.kept(build, real_too=bool(plan.zeroed)), plan.mask.tokens, build
+    )
     packed: dict[ir.Value, ir.Value] = {}
     for node in plan.packed:
         varying = 1 if kind(node) in (*WEIGHT_PRODUCTS, "Split") else len(node.inputs)
@@ -107,7 +120,8 @@ def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
     replaced = {
         value: packing.spread(rows)
         for value, rows in packed.items()
-        if value.is_graph_output() or any(r.graph and r not in plan.packed for r in value.consumers())
+        if value.is_graph_output()
+        or any(r.graph and r not in plan.packed for r in value.consumers())
     }
     for value in plan.zeroed:
         real = build.unsqueeze(plan.mask.real(build), 2)
@@ -118,11 +132,10 @@ def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
 def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, list[str]] | None:
     """Apply the rewrite. With `skip`, returns the mask and the outputs that it zeroes."""
     journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
-    mask = find_padding_mask(graph, facts, WEAKLY_HIDING if skip else HIDING)
+    mask = find_padding_mask(graph, facts)
     plan = mask and _plan(mask, workspace, skip=skip)
     if plan is None:
-        mask = None if skip else find_padding_mask(graph, facts, WEAKLY_HIDING)
-        if mask and _plan(mask, workspace, skip=True):
+        if mask and not skip and _plan(mask, workspace, skip=True):
             journal.suggestions.append(
                 "--skip-padding would skip the work on padded tokens, and return zeros for them."
             )

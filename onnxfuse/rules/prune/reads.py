@@ -68,7 +68,9 @@ def _passed_on(node: ir.Node, read: Read, facts: Facts) -> dict[int, Read] | Non
 def weight_work(nodes: Iterable[ir.Node]) -> int:
     """The multiplications that these nodes spend on weights for each position."""
     products = (node for node in nodes if kind(node) in WEIGHT_PRODUCTS)
-    return sum(tensor.size for node in products if (tensor := tensor_of(node.inputs[1])) is not None)
+    return sum(
+        tensor.size for node in products if (tensor := tensor_of(node.inputs[1])) is not None
+    )
 
 
 def is_costly(node: ir.Node) -> bool:

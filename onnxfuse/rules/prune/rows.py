@@ -31,7 +31,11 @@ def selection(node: ir.Node, facts: Facts) -> dict[int, Read]:
     if op == "Gather":
         axis, indices = attribute(node, "axis", 0) % len(source), facts.ints(node.inputs[1])
         fewer = indices and (not isinstance(source[axis], int) or len(indices) < source[axis])  # type: ignore[operator]
-        return {0: Read((axis,), ("Gather", *(indices or ())))} if fewer and len(result) <= len(source) else {}
+        return (
+            {0: Read((axis,), ("Gather", *(indices or ())))}
+            if fewer and len(result) <= len(source)
+            else {}
+        )
     cuts = slices(node, facts) or {}
     cuts = {axis: cut for axis, cut in cuts.items() if result[axis] != source[axis] or cut[2] < 0}
     if len(cuts) != 1:
@@ -71,7 +75,9 @@ def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder
             if value is not None and value in narrowed:
                 inputs.append(narrowed[value])
             else:
-                inputs.append(value if value is None or needed is None else take(value, needed, build))
+                inputs.append(
+                    value if value is None or needed is None else take(value, needed, build)
+                )
         narrowed |= zip(node.outputs, _rebuilt(node, inputs, read, reads, build), strict=True)
     replaced: dict[ir.Value, ir.Value] = {}
     for value, rows in narrowed.items():

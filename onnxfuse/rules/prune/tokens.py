@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import onnx_ir as ir
 
@@ -16,10 +17,14 @@ from onnxfuse.graph.positions import NORMS, is_plain_attention
 from onnxfuse.rules.attention.scores import HIDING
 from onnxfuse.rules.prune.reads import Read, is_costly
 from onnxfuse.rules.prune.rows import selection, take
+from onnxfuse.rules.prune.score_bound import largest_score
 
 TOKENS = "tokens"
 # Masks of -10000 are common. They hide a key unless the scores are in the thousands.
-WEAKLY_HIDING = -5000.0
+_WEAKLY_HIDING = -9000.0
+
+# exp() of less than this is 0, in float64 too.
+_UNDERFLOW = -750.0
 
 FLOAT = ir.DataType.FLOAT
 _MAX_MASK_NODES = 400
@@ -50,7 +55,12 @@ def mask_work(value: ir.Value) -> tuple[dict[ir.Node, None], list[ir.Value]] | N
             inputs.append(current)
         if node is None or node in nodes:
             continue
-        if is_costly(node) or kind(node) in NORMS or subgraphs(node) or len(nodes) > _MAX_MASK_NODES:
+        if (
+            is_costly(node)
+            or kind(node) in NORMS
+            or subgraphs(node)
+            or len(nodes) > _MAX_MASK_NODES
+        ):
             return None
         nodes[node] = None
         pending += [v for v in operands(node) if kind(node) != "Shape" or not v.is_graph_input()]
@@ -62,11 +72,13 @@ def _masked_keys(node: ir.Node, facts: Facts) -> Shape | None:
     key = facts.shape(operand(node, 1)) if is_plain_attention(node) else None
     if key is None or len(key) != 4 or facts.shape(operand(node, 3)) is None:
         return None
-    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and facts.shape(node.inputs[2])[::2] == key[::2]  # type: ignore[index]
+    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and facts.shape(node.inputs[2])[
+        ::2
+    ] == key[::2]  # type: ignore[index]
     return key[::2] if alike else None
 
 
-def find_padding_mask(graph: ir.Graph, facts: Facts, hiding: float = HIDING) -> PaddingMask | None:
+def find_padding_mask(graph: ir.Graph, facts: Facts) -> PaddingMask | None:
     seen = set()
     for node in graph:
         tokens, mask = _masked_keys(node, facts), operand(node, 3)
@@ -76,7 +88,7 @@ def find_padding_mask(graph: ir.Graph, facts: Facts, hiding: float = HIDING) -> 
         nodes, inputs = mask_work(mask) or ({}, [])
         results = [mask, *(each.outputs[0] for each in nodes)]
         for candidate in (value for value in inputs if facts.shape(value) == tokens):
-            for pad in (0, 1):
+            for hiding, pad in product((HIDING, _WEAKLY_HIDING), (0, 1)):
                 highest = bounds_given(results, {candidate: pad}, facts)
                 if any(
                     high <= hiding if facts.dtype(value) in FLOATS else value is mask and high == 0
@@ -89,8 +101,8 @@ def find_padding_mask(graph: ir.Graph, facts: Facts, hiding: float = HIDING) -> 
 class TokenReaders:
     """The nodes that read only some tokens, and how to tell at run time which."""
 
-    def __init__(self, mask: PaddingMask, facts: Facts) -> None:
-        self.mask, self.facts = mask, facts
+    def __init__(self, mask: PaddingMask, facts: Facts, *, trusting: bool) -> None:
+        self.mask, self.facts, self.trusting = mask, facts, trusting
         # The nodes that decide which tokens are kept, so they cannot run on the kept ones.
         self.nodes: dict[ir.Node, None] = {}
         self._wanted: dict[object, Callable[[Builder], ir.Value]] = {}
@@ -105,8 +117,12 @@ class TokenReaders:
 
     def seeds(self, node: ir.Node) -> dict[int, Read]:
         facts, tokens, inputs = self.facts, self.mask.tokens, operands(node)
-        by_token = [i for i, v in enumerate(inputs) if facts.rank(v) == 3 and facts.shape(v)[:2] == tokens]  # type: ignore[index]
+        by_token = [
+            i for i, v in enumerate(inputs) if facts.rank(v) == 3 and facts.shape(v)[:2] == tokens
+        ]  # type: ignore[index]
         if _masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
+            if not self._is_hidden_by(node):
+                return {}
             self._wanted[inputs[3]] = lambda build: self._visible(inputs[3], build)
             return dict.fromkeys((1, 2), Read((0, 2), TOKENS))
         read = selection(node, facts).get(0) if 0 in by_token else None
@@ -121,12 +137,24 @@ class TokenReaders:
                 return {index: Read((0, 1), TOKENS)}
         return {}
 
+    def _is_hidden_by(self, attention: ir.Node) -> bool:
+        """Whether no score can make up for the mask."""
+        if self.trusting or self.mask.hiding <= HIDING:
+            return True
+        return 2 * largest_score(attention, self.facts) < _UNDERFLOW - self.mask.hiding
+
     def _gate(self, node: ir.Node, index: int) -> ir.Value | None:
         """The operand that switches off tokens of input `index`: a factor or a condition."""
         op, inputs = kind(node), operands(node)
         if self.facts.rank(node.outputs[0]) != 3 or self.facts.dtype(inputs[index]) not in FLOATS:
             return None
-        gate = inputs[1 - index] if op == "Mul" else inputs[0] if op in ("Where", "MatMul") and index else None
+        gate = (
+            inputs[1 - index]
+            if op == "Mul"
+            else inputs[0]
+            if op in ("Where", "MatMul") and index
+            else None
+        )
         shape = self.facts.shape(gate)
         if shape is None or len(shape) != 3:
             return None
@@ -144,7 +172,9 @@ class TokenReaders:
             mask = build.op("Where", mask, build.const(0, FLOAT), build.const(2 * HIDING, FLOAT))
         behind = build.op("Sub", mask, build.reduce("ReduceMax", mask, 3))
         hidden = build.op("Less", behind, build.like(self.mask.hiding, mask))
-        return build.reduce("ReduceMax", build.cast(build.op("Not", hidden), FLOAT), 1, 2, keep=False)
+        return build.reduce(
+            "ReduceMax", build.cast(build.op("Not", hidden), FLOAT), 1, 2, keep=False
+        )
 
     def _selected(self, read: Read, build: Builder) -> ir.Value:
         length = build.squeeze(build.dims(self.mask.tokens[1:], self.mask.input), 0)

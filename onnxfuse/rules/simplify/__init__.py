@@ -1,6 +1,6 @@
 """Brings equal spellings to one form, and folds constants and shape arithmetic."""
 
-from onnxfuse.rules.simplify import constants, layout, redundant
+from onnxfuse.rules.simplify import constants, layout, products, redundant
 
 # At one node, the first rule that applies wins.
 RULES = (
@@ -16,4 +16,7 @@ RULES = (
     layout.layout_chain,
     layout.undone_transpose,
     layout.kept_axes,
+    products.einsum,
+    products.flattened_product,
+    products.bias_after_reshape,
 )

@@ -18,7 +18,9 @@ _NEVER_FOLDED = RANDOM | {"Constant", "DequantizeLinear", "QuantizeLinear", "Dyn
 # About what a node with its names takes in a file, which folding it frees.
 _NODE_BYTES = 128
 # An intermediate result, not a weight, can make these slow out of all proportion to their output.
-_COSTLY = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LSTM", "GRU"})
+_COSTLY = frozenset(
+    {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "LSTM", "GRU"}
+)
 _MAX_COSTLY_BYTES = 1 << 22
 _MAX_SIBLINGS = 16
 
@@ -35,7 +37,11 @@ def shape_arithmetic(node: ir.Node, build: Builder) -> Replacement:
         if fixed(dims) is not None:
             if 8 * len(dims) <= _NODE_BYTES:
                 replaced[value] = build.const(fact.data.astype(np.int64), fact.dtype)
-        elif fact.dtype == ir.DataType.INT64 and fact.data.ndim < 2 and all(map(build.can_read, dims)):
+        elif (
+            fact.dtype == ir.DataType.INT64
+            and fact.data.ndim < 2
+            and all(map(build.can_read, dims))
+        ):
             sizes = build.dims(dims)
             replaced[value] = sizes if fact.data.ndim else build.squeeze(sizes, 0)
     return replaced or None
@@ -59,7 +65,9 @@ def _freed_bytes(value: ir.Value, node: ir.Node, build: Builder) -> int:
         return 0
     # Slices that share out one weight free it together.
     siblings = dict.fromkeys(links.readers(value))
-    if not all(kind(each) in ("Slice", "Gather") and _has_constant_inputs(each) for each in siblings):
+    if not all(
+        kind(each) in ("Slice", "Gather") and _has_constant_inputs(each) for each in siblings
+    ):
         return 0
     for each in siblings:
         build.workspace.ensure_facts(each)
@@ -97,7 +105,9 @@ def constant_if(node: ir.Node, build: Builder) -> Replacement:
         return None
     branch = build.inlined = attribute(node, "then_branch" if condition else "else_branch")
     results = [
-        value if value.const_value is None else build.workspace.constant(value.const_value, "folded")
+        value
+        if value.const_value is None
+        else build.workspace.constant(value.const_value, "folded")
         for value in branch.outputs
     ]
     return dict(zip(node.outputs, results, strict=True))

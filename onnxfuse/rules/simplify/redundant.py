@@ -11,7 +11,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
 from onnxfuse.graph.movement import slices
-from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.graph.nodes import made_by, operand, operands
 
 # The operand that leaves the other as it is, and the places where it may stand.
 _NEUTRAL = {
@@ -96,7 +96,9 @@ def _keeps_every_value(source: ir.DataType, middle: ir.DataType) -> bool:
         return middle in FLOATS or middle.is_integer()
     if source in FLOATS:
         return middle in FLOATS and middle.bitwidth > source.bitwidth
-    plain = source.is_integer() and middle.is_integer() and min(source.bitwidth, middle.bitwidth) >= 8
+    plain = (
+        source.is_integer() and middle.is_integer() and min(source.bitwidth, middle.bitwidth) >= 8
+    )
     return plain and bool(np.can_cast(source.numpy(), middle.numpy()))
 
 
@@ -132,6 +134,7 @@ def implicit_broadcast(node: ir.Node, build: Builder) -> Replacement:
 def common_subexpression(node: ir.Node, build: Builder) -> Replacement:
     """Nodes that compute the same thing become one. Random ops never do."""
     twin = build.workspace.twin(node, build.graph)
-    if twin is node or attribute(node, "training_mode"):
+    if twin is node:
         return None
+    build.rely_on(twin)
     return dict(zip(node.outputs, twin.outputs, strict=True))

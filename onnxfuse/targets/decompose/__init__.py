@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.schemas import schema_at
-from onnxfuse.targets.decompose import attention, simple
+from onnxfuse.targets.decompose import attention, recent, simple
 
 
 def rules_for(workspace: Workspace) -> list[Rule]:
@@ -20,4 +20,6 @@ def rules_for(workspace: Workspace) -> list[Rule]:
         rules.append(simple.simplified_norm)
     if schema_at("LayerNormalization", workspace.facts.opset) is None:
         rules.append(simple.early_norm)
+    if target.ceiling < workspace.facts.opset:
+        rules += recent.rules_above(target.ceiling)
     return rules

@@ -17,14 +17,14 @@ from onnxfuse.targets.decompose.simple import refuse_outputs
 INT64 = ir.DataType.INT64
 
 
-def _refuse(node: ir.Node, inputs: range, *attributes: str) -> None:
+def refuse(node: ir.Node, inputs: range, *attributes: str) -> None:
     used = [name for name in attributes if (attribute(node, name) or 0) > 0]
     used += [f"input {index}" for index in inputs if operand(node, index) is not None]
     if used:
         raise DeclinedError(f"it uses {used[0]}")
 
 
-def _heads(x: ir.Value, count: int, build: Builder) -> ir.Value:
+def heads_of(x: ir.Value, count: int, build: Builder) -> ir.Value:
     shape = build.shape(x)
     if len(shape) == 4:
         return x
@@ -33,7 +33,7 @@ def _heads(x: ir.Value, count: int, build: Builder) -> ir.Value:
     return build.transpose(build.reshape(x, (*shape[:2], count, shape[2] // count)), (0, 2, 1, 3))
 
 
-def _merged(x: ir.Value, build: Builder) -> ir.Value:
+def merged(x: ir.Value, build: Builder) -> ir.Value:
     batch, heads, rows, size = build.shape(x)
     return build.reshape(build.transpose(x, (0, 2, 1, 3)), (batch, rows, heads * size))
 
@@ -49,43 +49,53 @@ def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Builder) -> ir.V
     if rank > 3 or (rank == 1 and build.shape(mask)[0] != build.shape(key)[0]):
         raise DeclinedError("its mask is neither lengths nor ones and zeros")
     if rank == 1:
-        keep = build.op("Less", _range(build, 0, build.shape(key)[2], key), build.unsqueeze(mask, 1))
+        keep = build.op(
+            "Less", _range(build, 0, build.shape(key)[2], key), build.unsqueeze(mask, 1)
+        )
     else:
         keep = build.op("Greater", mask, build.const(0))
     keep = build.unsqueeze(keep, *((1,) if rank == 3 else (1, 2)))
     return build.op("Where", keep, build.like(0, key), build.like(fill, key))
 
 
+def later_keys(query: ir.Value, key: ir.Value, past: Dim, build: Builder) -> ir.Value:
+    """For each query, the keys that come after it."""
+    own = _range(build, past, past + build.shape(query)[2], query, key)
+    return build.op("Greater", _range(build, 0, build.shape(key)[2], key), build.unsqueeze(own, 1))
+
+
 def _attend(
-    node: ir.Node, build: Builder, qkv: list[ir.Value], padding: ir.Value | None, bias: ir.Value | None
+    node: ir.Node,
+    build: Builder,
+    qkv: list[ir.Value],
+    padding: ir.Value | None,
+    bias: ir.Value | None,
 ) -> ir.Value:
     query, key, _ = qkv
     fill = attribute(node, "mask_filter_value", -10000.0)
     mask = padding and _padding(padding, key, fill, build)
     if attribute(node, "unidirectional"):
-        rows, keys = build.shape(query)[2], build.shape(key)[2]
-        own = build.unsqueeze(_range(build, keys - rows, keys, query, key), 1)
-        later = build.op("Greater", _range(build, 0, keys, key), own)
+        later = later_keys(query, key, build.shape(key)[2] - build.shape(query)[2], build)
         floor = build.like(lowest(build.facts.dtype(key) or ir.DataType.FLOAT), key)
         mask = build.op("Where", later, floor, mask or build.like(0, key))
     if bias is not None:
         mask = bias if mask is None else build.op("Add", mask, bias)
-    attended = build.op("private.Attention", *qkv, mask, scale=_scale(node, query, build))
-    return _merged(attended, build)
+    attended = build.op("private.Attention", *qkv, mask, scale=scale_of(node, query, build))
+    return merged(attended, build)
 
 
-def _scale(node: ir.Node, query: ir.Value, build: Builder) -> float:
+def scale_of(node: ir.Node, query: ir.Value, build: Builder) -> float:
     (size,) = fixed(build.shape(query)[3:]) or (1,)
     return float(attribute(node, "scale") or 1 / math.sqrt(size))
 
 
-def _with_past(past: ir.Value | None, new: ir.Value, build: Builder) -> ir.Value:
+def with_past(past: ir.Value | None, new: ir.Value, build: Builder) -> ir.Value:
     return new if past is None else build.op("Concat", past, new, axis=2)
 
 
 @rule("decompose", "ms.MultiHeadAttention", role="lowering")
 def multi_head(node: ir.Node, build: Builder) -> Replacement:
-    _refuse(node, range(8, 10))
+    refuse(node, range(8, 10))
     refuse_outputs(node, 3)
     if operand(node, 2) is None:
         raise DeclinedError("its queries, keys and values are packed")
@@ -100,59 +110,72 @@ def multi_head(node: ir.Node, build: Builder) -> Replacement:
             x if len(build.shape(x)) == 4 else build.op("Add", x, build.slice(bias, 0, *cut))
             for x, cut in zip(qkv, cuts, strict=True)
         ]
-    query, key, value = (_heads(x, heads, build) for x in qkv)
-    key, value = _with_past(operand(node, 6), key, build), _with_past(operand(node, 7), value, build)
+    query, key, value = (heads_of(x, heads, build) for x in qkv)
+    key, value = with_past(operand(node, 6), key, build), with_past(operand(node, 7), value, build)
     result = _attend(node, build, [query, key, value], operand(node, 4), operand(node, 5))
     return dict(zip(node.outputs, (result, key, value), strict=False))
 
 
 @rule("decompose", "ms.Attention", role="lowering")
 def projecting(node: ir.Node, build: Builder) -> Replacement:
-    _refuse(node, range(6, 7), "do_rotary", "past_present_share_buffer")
+    refuse(node, range(6, 7), "do_rotary", "past_present_share_buffer")
     x, weight = operands(node)[:2]
     (total,) = fixed(build.shape(weight)[1:]) or (0,)
     packed = build.op("MatMul", x, weight)
     packed = packed if operand(node, 2) is None else build.op("Add", packed, node.inputs[2])
     parts = build.split(packed, 2, attribute(node, "qkv_hidden_sizes", [total // 3] * 3))
-    query, *cache = (_heads(part, attribute(node, "num_heads"), build) for part in parts)
+    query, *cache = (heads_of(part, attribute(node, "num_heads"), build) for part in parts)
     if (past := operand(node, 4)) is not None:
-        cache = [_with_past(build.op("Gather", past, build.const(i)), new, build) for i, new in enumerate(cache)]
+        cache = [
+            with_past(build.op("Gather", past, build.const(i)), new, build)
+            for i, new in enumerate(cache)
+        ]
     results = [_attend(node, build, [query, *cache], operand(node, 3), operand(node, 5))]
     if len(node.outputs) > 1:
         results.append(build.op("Concat", *(build.unsqueeze(each, 0) for each in cache), axis=0))
     return dict(zip(node.outputs, results, strict=True))
 
 
-def _rotated(x: ir.Value, ids: ir.Value, tables: list[ir.Value], interleaved: int, build: Builder) -> ir.Value:
-    cos, sin = (build.with_rank(build.op("Gather", table, ids), 3) for table in tables)
+def rotated(
+    x: ir.Value, ids: ir.Value | None, tables: list[ir.Value], interleaved: int, build: Builder
+) -> ir.Value:
+    cos, sin = (
+        build.with_rank(build.op("Gather", table, ids) if ids else table, 3) for table in tables
+    )
     sizes = fixed((build.shape(cos)[-1], build.shape(x)[-1]))
     if sizes is None:
         raise DeclinedError("the width of its tables is not known")
     turned = build.slice(x, 3, 0, 2 * sizes[0])
     angles = (build.unsqueeze(each, 1) for each in (cos, sin))
     y = build.op("private.Rotary", turned, *angles, heads_axis=1, interleaved=interleaved)
-    return y if 2 * sizes[0] == sizes[1] else build.op("Concat", y, build.slice(x, 3, 2 * sizes[0], sizes[1]), axis=3)
+    return (
+        y
+        if 2 * sizes[0] == sizes[1]
+        else build.op("Concat", y, build.slice(x, 3, 2 * sizes[0], sizes[1]), axis=3)
+    )
 
 
 @rule("decompose", "ms.RotaryEmbedding", role="lowering")
 def rotary(node: ir.Node, build: Builder) -> Replacement:
-    _refuse(node, range(0), "is_packed_batching")
+    refuse(node, range(0), "is_packed_batching")
     x, ids, *tables = operands(node)
     shape, widths = build.shape(x), fixed((build.shape(x)[-1], build.shape(tables[0])[-1]))
     if widths is None:
         raise DeclinedError("its head size is not known")
-    split = _heads(x, attribute(node, "num_heads") or widths[0] // (2 * widths[1]), build)
+    split = heads_of(x, attribute(node, "num_heads") or widths[0] // (2 * widths[1]), build)
     if len(build.shape(ids)) < 2:
         ids = build.op("Add", _range(build, 0, build.shape(split)[2], x), ids)
     if turned := attribute(node, "rotary_embedding_dim"):
         tables = [build.slice(table, 1, 0, turned // 2) for table in tables]
-    y = _rotated(split, ids, tables, attribute(node, "interleaved", 0), build)
-    return y if len(shape) == 4 else _merged(y, build)
+    y = rotated(split, ids, tables, attribute(node, "interleaved", 0), build)
+    return y if len(shape) == 4 else merged(y, build)
 
 
 @rule("decompose", "ms.GroupQueryAttention", role="lowering")
 def grouped(node: ir.Node, build: Builder) -> Replacement:
-    _refuse(node, range(11, 17), "softcap", "smooth_softmax", "kv_cache_bit_width", "local_window_size")
+    refuse(
+        node, range(11, 17), "softcap", "smooth_softmax", "kv_cache_bit_width", "local_window_size"
+    )
     refuse_outputs(node, 3)
     heads, shared = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     qkv = operands(node)[:3]
@@ -160,7 +183,9 @@ def grouped(node: ir.Node, build: Builder) -> Replacement:
         (width,) = fixed(build.shape(qkv[0])[2:]) or (0,)
         size = width // (heads + 2 * shared)
         qkv = list(build.split(qkv[0], 2, [heads * size, shared * size, shared * size]))
-    query, key, value = (_heads(x, n, build) for x, n in zip(qkv, (heads, shared, shared), strict=True))
+    query, key, value = (
+        heads_of(x, n, build) for x, n in zip(qkv, (heads, shared, shared), strict=True)
+    )
     rows = build.shape(query)[2]
     # Each sequence has a length of its own, and its new tokens come right after its own past.
     lengths = build.reshape(build.cast(node.inputs[5], INT64), (build.shape(query)[0], 1), query)  # type: ignore[arg-type]
@@ -170,18 +195,21 @@ def grouped(node: ir.Node, build: Builder) -> Replacement:
     if attribute(node, "do_rotary"):
         tables = [value for value in node.inputs[7:9] if value is not None]
         interleaved, ids = attribute(node, "rotary_interleaved", 0), operand(node, 9) or positions
-        query, key = (_rotated(x, ids, tables, interleaved, build) for x in (query, key))
+        query, key = (rotated(x, ids, tables, interleaved, build) for x in (query, key))
     cache = [
-        _written_at(operand(node, index), new, positions, past, build) for index, new in ((3, key), (4, value))
+        _written_at(operand(node, index), new, positions, past, build)
+        for index, new in ((3, key), (4, value))
     ]
     keys = _range(build, 0, build.shape(cache[0])[2], cache[0])
     last = build.op("Sub", build.unsqueeze(lengths, 2), build.const(1))
     if attribute(node, "causal", 1):
         last = build.op("Min", last, build.unsqueeze(positions, 2))
     hidden = build.unsqueeze(build.op("Greater", keys, last), 1)
-    mask = build.op("Where", hidden, build.like(-math.inf, key), operand(node, 10) or build.like(0, key))
-    settings = {"scale": _scale(node, query, build), "groups": heads // shared}
-    result = _merged(build.op("private.Attention", query, *cache, mask, **settings), build)
+    mask = build.op(
+        "Where", hidden, build.like(-math.inf, key), operand(node, 10) or build.like(0, key)
+    )
+    settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
+    result = merged(build.op("private.Attention", query, *cache, mask, **settings), build)
     return dict(zip(node.outputs, (result, *cache), strict=False))
 
 

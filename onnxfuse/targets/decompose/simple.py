@@ -70,13 +70,17 @@ def skip_norm(node: ir.Node, build: Builder) -> Replacement:
         x = build.op("Add", x, bias)
     total = build.op("Add", x, skip)
     op, shift = ("private.LayerNorm", operand(node, 3)) if centred else ("private.RMSNorm", None)
-    normed = build.op(op, total, scale, shift, axes=(-1,), epsilon=attribute(node, "epsilon", 1e-12))
+    normed = build.op(
+        op, total, scale, shift, axes=(-1,), epsilon=attribute(node, "epsilon", 1e-12)
+    )
     return {node.outputs[0]: normed} | dict.fromkeys(node.outputs[3:], total)
 
 
 @rule("decompose", "ms.EmbedLayerNormalization", role="lowering")
 def embedding(node: ir.Node, build: Builder) -> Replacement:
-    ids, segments, words, places, kinds, scale, bias, mask, positions = (operand(node, i) for i in range(9))
+    ids, segments, words, places, kinds, scale, bias, mask, positions = (
+        operand(node, i) for i in range(9)
+    )
     assert ids is not None
     if positions is None:
         length = build.squeeze(build.dims(build.shape(ids)[1:], ids), 0)
@@ -87,7 +91,9 @@ def embedding(node: ir.Node, build: Builder) -> Replacement:
     epsilon = attribute(node, "epsilon", 1e-12)
     normed = build.op("private.LayerNorm", total, scale, bias, axes=(-1,), epsilon=epsilon)
     zero = build.const(0, ir.DataType.INT32)
-    real = build.op("Mul", ids, zero) if mask is None else build.op("Equal", mask, build.like(1, mask))
+    real = (
+        build.op("Mul", ids, zero) if mask is None else build.op("Equal", mask, build.like(1, mask))
+    )
     lengths = build.reduce("ReduceSum", build.cast(real, ir.DataType.INT32), 1, keep=False)
     return dict(zip(node.outputs, (normed, lengths, total), strict=False))
 
@@ -114,7 +120,11 @@ def product(node: ir.Node, build: Builder) -> Replacement:
         sides = []
         for x, side in zip(operands(node), "AB", strict=True):
             moved = _batch_last(x, build) if settings.get(f"transBatch{side}") else x
-            sides.append(build.swap(moved) if settings.get(f"trans{side}") and len(build.shape(x)) > 1 else moved)
+            sides.append(
+                build.swap(moved)
+                if settings.get(f"trans{side}") and len(build.shape(x)) > 1
+                else moved
+            )
         y = build.op("MatMul", *sides)
         return build.op("Mul", y, build.like(settings.get("alpha", 1.0), y))
     if node.op_type == "FusedGemm":
@@ -130,4 +140,8 @@ def product(node: ir.Node, build: Builder) -> Replacement:
         parameters = dict(zip(_CONV_PARAMETERS.get(name, ()), numbers, strict=False))
     if name in ("ScaledTanh", "ParametricSoftplus"):
         raise DeclinedError(f"its activation {name} is not a standard op")
-    return build.op("private.HardSwish" if name == "HardSwish" else name, y, **parameters) if name else y
+    return (
+        build.op("private.HardSwish" if name == "HardSwish" else name, y, **parameters)
+        if name
+        else y
+    )

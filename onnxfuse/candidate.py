@@ -1,0 +1,108 @@
+"""Makes the optimized model from a source, and tells what was done to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse import shrink
+from onnxfuse.engine.journal import Journal
+from onnxfuse.engine.regions import Recorder, Region, Side
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.files import load_model, model_stats
+from onnxfuse.graph.fingerprint import fingerprint
+from onnxfuse.options import StrPath
+from onnxfuse.phases import Plan, rewrite
+from onnxfuse.report.optimization import Drawing, Example, Report
+from onnxfuse.targets.finish import finish
+from onnxfuse.verify import Padding
+
+Source = StrPath | onnx.ModelProto
+
+_MAX_BOXES = 24
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: ir.Model
+    plan: Plan
+    workspace: Workspace
+    recorder: Recorder
+    padding: Padding | None
+
+    def describe(self, report: Report) -> None:
+        journal = self.workspace.journal
+        report.fusions = dict(+journal.fusions)
+        report.simplifications = dict(+journal.simplifications)
+        report.wrappers = {
+            rule: count
+            for rule, count in journal.wrappers.items()
+            if count and rule in report.fusions
+        }
+        report.saved_bytes = dict(+journal.saved_bytes)
+        report.declines = journal.declines
+        report.examples = [each for each in _examples(self.recorder) if each.rule in report.fusions]
+        report.notes += journal.notes
+        report.suggestions += journal.suggestions
+
+
+def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
+    """`model` is the source where it is loaded already. It is changed in place."""
+    options = plan.options
+    model = model or load_model(source).model
+    ops_before = model_stats(model, 0).ops
+    overridable = any(value.const_value is not None for value in model.graph.inputs)
+    recorder = Recorder(everything=options.verify and plan.budget is None)
+    workspace, padding = rewrite(model, plan, recorder)
+    finish(workspace)
+    workspace.journal.saved_bytes.update(shrink.compact(model))
+
+    # Fused ops are taken apart and put together again, which gives the same graph other names.
+    if model_stats(model, 0).ops == ops_before:
+        original = load_model(source).model
+        if fingerprint(original) == fingerprint(model):
+            declines = workspace.journal.declined
+            model, recorder, workspace.journal = original, Recorder(), Journal(declined=declines)
+    if options.strip:
+        workspace.journal.saved_bytes["metadata"] += shrink.strip(model)
+    if overridable and not options.freeze_initializers and plan.budget is None:
+        _suggest_freezing(source, plan, workspace.journal)
+    return Candidate(model, plan, workspace, recorder, padding)
+
+
+def _suggest_freezing(source: Source, plan: Plan, journal: Journal) -> None:
+    options = replace(plan.options, freeze_initializers=True, progress=lambda _step: None)
+    frozen = rewrite(load_model(source).model, replace(plan, options=options))[0].journal
+    gained = [rule for rule, count in frozen.fusions.items() if count > journal.fusions[rule]]
+    if gained:
+        journal.suggestions.append(
+            "Some weights are listed as inputs, so a caller could override them. "
+            f"--freeze-initializers would treat them as constants, and allow {', '.join(gained)}."
+        )
+
+
+def _examples(recorder: Recorder) -> Iterator[Example]:
+    for rule, region in recorder.first_by_rule.items():
+        yield Example(rule, region.node, _draw(region.before, region), _draw(region.after, region))
+
+
+def _draw(side: Side, region: Region) -> Drawing:
+    steps = side.steps[-_MAX_BOXES:]
+    made = {value: index for index, step in enumerate(steps) for value in step.outputs}
+    read = (value for step in steps for value in step.inputs if value is not None)
+    outside = [v for v in dict.fromkeys(read) if v not in made and v not in region.constants]
+    boxes = {value: index for index, value in enumerate(outside)}
+    boxes |= {value: index + len(outside) for value, index in made.items()}
+    edges = [
+        (boxes[value], index)
+        for index, step in enumerate(steps, len(outside))
+        for value in dict.fromkeys(step.inputs)
+        if value in boxes
+    ]
+    labels = [value.name or "" for value in outside] + [
+        s.op.removeprefix("private.") for s in steps
+    ]
+    return Drawing(labels, edges, len(outside))

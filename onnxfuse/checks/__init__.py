@@ -1,0 +1,1 @@
+"""Checks that know about rewrites: each region against its replacement, and bisecting."""
