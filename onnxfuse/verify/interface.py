@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxfuse.files.stand_ins import restore_type
+
 Dim = int | str | None  # a size, a name, or nothing
 
 LISTED_NAMES = 6
-# Before this IR version, weights had to be listed as inputs, and cannot be overridden.
-OVERRIDABLE_FROM_IR = 4
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,13 @@ def list_names(names: Sequence[str]) -> str:
 
 def read_interface(model: ir.Model) -> Interface:
     inputs = [_read_port(value, value.is_initializer()) for value in model.graph.inputs]
-    if model.ir_version < OVERRIDABLE_FROM_IR:
-        inputs = [port for port in inputs if not port.has_default]
     outputs = [_read_port(value, False) for value in model.graph.outputs]
     return Interface({port.name: port for port in inputs}, {port.name: port for port in outputs})
 
 
 def _read_port(value: ir.Value, has_default: bool) -> Port:
     declared = ir.serde.serialize_value(value).type
+    restore_type(declared)  # onnx_ir holds a map only as a stand-in
     containers, key_dtype = [], None
     while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type", "map_type"):
         containers.append(kind.removesuffix("_type"))

@@ -107,9 +107,9 @@ def _sources(values: Iterable[ir.Value], stop: set[ir.Value]) -> set[ir.Value]:
 
 
 def _vouches_for_inputs(value: ir.Value, run: Trace) -> bool:
-    """A mean, a slice or a comparison can be right although its input is wrong."""
+    """A mean, a slice, a comparison or a product with zero can be right on a wrong input."""
     sketch = run.sketches[value]
-    has_rows = sketch.kind == "f" and sketch.shape[-1:] > (1,)
+    has_rows = sketch.kind == "f" and sketch.shape[-1:] > (1,) and bool(sketch.rows.any())
     return has_rows and not _node(value).op_type.startswith(_PARTIAL_READERS)
 
 

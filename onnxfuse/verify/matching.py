@@ -62,7 +62,7 @@ class Matcher:
         # Two exports may give the same numbered names to different values.
         if len(disagreeing) > max(len(agreeing), FEW):
             return Matches(old_equal, new_equal, {})
-        # A step that is left out makes its result equal to an earlier value, and wrong all the same.
+        # Leaving a step out makes its result equal to an earlier value, and wrong all the same.
         new_equal.difference_update(disagreeing)
         old_equal.difference_update(map(namesakes.__getitem__, disagreeing))
         return Matches(old_equal, new_equal, namesakes)
