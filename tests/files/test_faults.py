@@ -18,7 +18,8 @@ number, remaining = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def hook(event, arguments):
     global remaining
-    if event in ("os.rename", "os.remove") and "out.onnx" in str(arguments):
+    name = {"os.rename": "out.onnx", "os.remove": ".data"}.get(event)
+    if name and name in str(arguments):
         remaining -= 1
         if remaining == 0:
             os.kill(os.getpid(), number)
