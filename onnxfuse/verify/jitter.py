@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
@@ -38,15 +40,15 @@ _SUMMING = frozenset(
 )
 _QUANTIZING = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"])
 _AMPLITUDE = {
-    ir.DataType.FLOAT: 2.0**-22,
+    ir.DataType.FLOAT: 2.0**-20,
     ir.DataType.FLOAT16: 2.0**-10,
-    ir.DataType.DOUBLE: 2.0**-22,  # attributes such as epsilon are float32 in any model
+    ir.DataType.DOUBLE: 2.0**-20,  # attributes such as epsilon are float32 in any model
 }
 # A quantizer turns any change into a whole step, but seldom. With this, a few runs show it.
 _QUANTIZER_AMPLITUDE = 2.0**-11
 
 
-def add_jitter(model: ir.Model) -> int:
+def add_jitter(model: ir.Model, seed: int) -> int:
     """Multiply operands by random factors a few rounding steps from 1. Returns how many."""
     inline_functions(model)
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
@@ -58,7 +60,7 @@ def add_jitter(model: ir.Model) -> int:
         slot = next((i for i, value in enumerate(node.inputs[:2]) if value in computed), None)
         if slot is not None and (dtype := _float_type(node, slot)) in _AMPLITUDE:
             count += 1
-            _disturb(node, slot, dtype, count)
+            _disturb(node, slot, dtype, count, seed)
     return count
 
 
@@ -70,10 +72,11 @@ def _float_type(node: ir.Node, slot: int) -> ir.DataType:
     return ir.DataType.FLOAT if node.op_type in _QUANTIZING else ir.DataType.UNDEFINED
 
 
-def _disturb(node: ir.Node, slot: int, dtype: ir.DataType, number: int) -> None:
+def _disturb(node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: int) -> None:
     amplitude = max(_AMPLITUDE[dtype], _QUANTIZER_AMPLITUDE * (node.op_type in _QUANTIZING))
     value = node.inputs[slot]
-    limits = {"low": 1 - amplitude, "high": 1 + amplitude, "seed": float(number * 7919 % 2**23)}
+    own_seed = zlib.crc32(f"{seed} {number}".encode()) % 2**23
+    limits = {"low": 1 - amplitude, "high": 1 + amplitude, "seed": float(own_seed)}
     draw = ir.node("RandomUniformLike", [value], {**limits, "dtype": int(ir.DataType.FLOAT)})
     factor = ir.node("Cast", [draw.outputs[0]], {"to": int(dtype)})
     product = ir.node("Mul", [value, factor.outputs[0]])

@@ -116,6 +116,9 @@ def summarize(findings: Sequence[Finding]) -> list[OutputParity]:
 def _summary(name: str, findings: list[Finding]) -> OutputParity:
     differences = [finding.difference for finding in findings]
     closest_call = worst(findings)
+    # Each case has its own tolerance. Show the one that goes with the error that is shown.
+    largest = max(findings, key=lambda finding: finding.difference.max_abs_error)
+    tolerance = (largest if closest_call.passed else closest_call).tolerance
     return OutputParity(
         name=name,
         passed=all(finding.passed for finding in findings),
@@ -123,8 +126,8 @@ def _summary(name: str, findings: list[Finding]) -> OutputParity:
         max_rel_error=max(each.max_rel_error for each in differences),
         rel_l2_error=max(each.rel_l2_error for each in differences),
         cosine=min(each.cosine for each in differences),
-        rtol=closest_call.tolerance.rtol,
-        atol=closest_call.tolerance.atol,
+        rtol=tolerance.rtol,
+        atol=tolerance.atol,
         smallest_atol=max(each.smallest_atol for each in differences),
         tolerance_used=closest_call.difference.tolerance_used,
         problem=next((each.problem for each in differences if each.problem), None),

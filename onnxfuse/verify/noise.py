@@ -76,14 +76,15 @@ class Noise:
         return spreads
 
     def _jittered_runs(self) -> list[Results]:
-        model = self._original.load_seeded(self._original.path)
-        if not add_jitter(model):
-            return []
-        # A second pass would also advance the model's own random ops.
-        passes = 1 if self._original.random_ops else JITTERED_RUNS
-        with stage_model(model, None) as staged:
-            results = self._runner.run(staged.path, self._feeds * passes)
-        count = len(self._feeds)
+        # A second pass in one session would also advance the model's own random ops.
+        sessions = JITTERED_RUNS if self._original.random_ops else 1
+        feeds, count = self._feeds * (JITTERED_RUNS // sessions), len(self._feeds)
+        results: list[Outputs | Failure] = []
+        for seed in range(sessions):
+            model = self._original.load_seeded(self._original.path)
+            if add_jitter(model, seed):
+                with stage_model(model, None) as staged:
+                    results += self._runner.run(staged.path, feeds)
         return [results[start : start + count] for start in range(0, len(results), count)]
 
     def _spread(self, case: Case, name: str, runs: list[Results]) -> Spread:

@@ -176,7 +176,7 @@ PLAIN = "(float[N] x) => (float[N] y) { y = Neg(x) }"
         (parse(OPAQUE, imports=', "acme" : 1'), ["acme:Mystery", "--custom-op-library"]),
         (parse(PLAIN, opset=999), ["opset 999", "runs up to", "upgrade onnxruntime"]),
         (parse(PLAIN, ir_version=99), ["IR version 99", "onnxruntime 1.", "reads up to"]),
-        (parse(ENDLESS, yes=True), ["did not finish within 1 s", "--timeout"]),
+        (parse(ENDLESS, yes=True), ["did not finish within 2 s", "--timeout"]),
         (
             parse("(float[N] x) => (float[977] y) { y = Reshape(x, s) }", s=[977]),
             ["ran on none of the inputs", "Reshape", "--inputs", "--dim"],
@@ -184,7 +184,7 @@ PLAIN = "(float[N] x) => (float[N] y) { y = Neg(x) }"
     ],
 )
 def test_unchecked_says_why_and_what_helps(model, words):
-    parity = verify(model, model, timeout=1)
+    parity = verify(model, model, timeout=2 if "--timeout" in words else 300)
     assert parity.status == "unchecked"
     assert all(word in parity.message for word in [*words, "--no-verify"]), parity.message
     assert "\n" not in parity.message

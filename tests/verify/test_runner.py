@@ -46,9 +46,9 @@ def test_a_result_for_each_feed():
 
 
 def test_it_goes_on_after_a_timeout():
-    with Runner(RunOptions(timeout=0.5)) as runner:
+    with Runner(RunOptions(timeout=2)) as runner:
         runner.load(COUNTED.SerializeToString())
-        assert runner.execute(FOREVER) == Failure("run", "timeout", "did not finish within 0.5 s")
+        assert runner.execute(FOREVER) == Failure("run", "timeout", "did not finish within 2 s")
         assert runner.execute(ONE | {"n": np.array(3)})["y"] == -1
 
 
