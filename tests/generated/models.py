@@ -1,0 +1,84 @@
+"""Whole models of random blocks, with subgraphs, extra readers and extra outputs."""
+
+import numpy as np
+
+from tests.generated import layers, plumbing
+from tests.generated.attention import attention
+from tests.generated.spelling import Speller
+from tests.support.graphs import Value
+from tests.support.judge import Original
+
+# The past may be empty. No other axis may: onnxruntime's own kernels disagree about that.
+_SIZES = (
+    {"B": 2, "S": 5, "L": 3, "P": 2},
+    {"B": 1, "S": 1, "L": 1, "P": 0},
+    {"B": 3, "S": 1, "L": 4, "P": 3},
+    {"B": 1, "S": 3, "L": 1, "P": 0},
+)
+
+
+def _residual(g, x):
+    return g.plus(x, _block(g, x))
+
+
+def _branch(g, x):
+    condition = g.either(
+        lambda: g.Greater(g.size(x, 1), g.pick(0, 1, 3)),
+        lambda: g.const(g.chance(0.5)),
+        lambda: g.Equal(g.size(x, 2), g.width),
+        lambda: g.Equal(g.size(x, 0), 1),
+    )
+    return g.branch(condition, lambda: _block(g, x), lambda: _block(g, x) if g.chance(0.5) else x)
+
+
+def _loop(g, x):
+    return g.loop(g.pick(2, 1, 0), x, g.shape, lambda state: _block(g, g.pick(state, state, x)))
+
+
+def _scan(g, x):
+    stacked = g.scan(g.unsqueeze(x, 0), g.shape, lambda each: _block(g, each))
+    return g.squeeze(stacked, 0)
+
+
+_BLOCKS = (
+    *[layers.norm, layers.product, attention] * 4,
+    *[layers.activation, layers.convolution, plumbing.needless, _residual] * 2,
+    plumbing.layout,
+    plumbing.casts,
+    _branch,
+    _loop,
+    _scan,
+)
+
+
+def _block(g, x):
+    has_room = len(g.initializers) < 60 and g.depth < 2
+    g.depth += 1
+    y = g.pick(*_BLOCKS)(g, x) if has_room else layers.activation(g, x)
+    g.depth -= 1
+    return y
+
+
+def _taps(g):
+    """Values from inside the blocks, as outputs or with one more reader."""
+    interior = [name for node in g.nodes if node.op_type != "Constant" for name in node.output]
+    for _ in range(g.pick(0, 0, 0, 1, 2) if interior else 0):
+        value = Value(g, g.pick(*interior))
+        yield g.either(
+            lambda v=value: v, lambda v=value: g.Shape(v), lambda v=value: g.unsqueeze(v, 0)
+        )
+
+
+def generate(random):
+    """A valid model with its feeds and results. `random` is a `random.Random`."""
+    g = Speller(random)
+    x = g.input(*g.shape)
+    for _ in range(g.pick(1, 1, 2, 2, 3)):
+        x = _block(g, x)
+    ending = g.pick(
+        None, None, plumbing.head, plumbing.head, plumbing.layout_chain, plumbing.shape_arithmetic
+    )
+    results = [ending(g, x) if ending else g.Identity(x), *_taps(g)]
+    outputs = {value.name: value for value in results}.values()
+    model = g.model(*outputs, sizes=_SIZES)
+    return Original(model, g.feeds(_SIZES), np.dtype(g.dtype).name)
