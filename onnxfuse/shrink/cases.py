@@ -1,0 +1,32 @@
+"""Divides the inputs into those that guide the search and those that only test its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnxfuse.verify import Case, Reference
+
+_HELD_OUT_EVERY = 3
+
+
+class Cases:
+    def __init__(self, reference: Reference, *, given: bool) -> None:
+        own = reference.cases
+        # Invented inputs are unlike real ones, so they judge only where too few real ones exist.
+        self.invented = not given or len(own) < 2
+        if not self.invented:
+            self.held_out = own[::-_HELD_OUT_EVERY][::-1]
+            self.searched = [case for case in own if case not in self.held_out]
+        elif given:
+            further = reference.held_out_cases()
+            self.searched, self.held_out = own + further[1::2], further[::2]
+        else:
+            self.searched, self.held_out = own, reference.held_out_cases()
+        # The order is fixed, since a random op's numbers depend on the runs before it.
+        self.all = [*self.searched, *self.held_out]
+
+    def learn(self, fails: Callable[[Case], bool]) -> None:
+        """Hand the search a held-out input that fails, unless it is the last one."""
+        if len(self.held_out) > 1 and (case := next(filter(fails, self.held_out), None)):
+            self.held_out.remove(case)
+            self.searched.append(case)

@@ -1,0 +1,60 @@
+"""Drops what only a person who debugs the model reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxfuse.graph.nodes import graphs_in
+from onnxfuse.targets.functions import SIGNATURE
+
+
+def strip(model: ir.Model) -> int:
+    """Drop doc strings and metadata in place, and return the bytes of text that went.
+
+    The model's own metadata stays, since programs keep labels and sample rates there.
+    """
+    saved = _drop_doc_string(model)
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in graphs_in(root):
+            saved += sum(map(_drop_notes, _parts(graph)))
+    return saved
+
+
+def _parts(graph: ir.Graph) -> Iterator[Any]:
+    yield graph
+    for value in (*graph.inputs, *graph.initializers.values()):
+        yield value
+        if value.const_value is not None:
+            yield value.const_value
+    for node in graph:
+        yield node
+        yield from node.outputs
+        for found in node.attributes.values():
+            yield found
+            if found.type is ir.AttributeType.TENSOR and not found.is_ref():
+                yield found.value
+
+
+def _drop_notes(part: Any) -> int:
+    notes = getattr(part, "metadata_props", {})
+    size = sum(_size(key) + _size(text) for key, text in notes.items())
+    notes.clear()
+    return size + _drop_doc_string(part)
+
+
+def _drop_doc_string(part: Any) -> int:
+    text = part.doc_string
+    if not text or text == SIGNATURE:
+        return 0
+    if isinstance(part, ir.serde.TensorProtoTensor):
+        part.raw.ClearField("doc_string")  # its property is read-only
+    else:
+        part.doc_string = None
+    return _size(text)
+
+
+def _size(text: str | bytes) -> int:
+    return len(text if isinstance(text, bytes) else text.encode(errors="replace"))

@@ -1,0 +1,142 @@
+"""`--precision`: picks the mode, runs the search, and reports what came of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfuse.engine.target import CPU
+from onnxfuse.errors import InputError, ParityError, UnverifiableError
+from onnxfuse.files import stage_model
+from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.report.optimization import Shrink
+from onnxfuse.report.parity import Parity
+from onnxfuse.shrink.brittle import brittle_items
+from onnxfuse.shrink.cases import Cases
+from onnxfuse.shrink.editing import with_weights_gathered
+from onnxfuse.shrink.integer import IntegerProducts
+from onnxfuse.shrink.mixed import MixedHalf
+from onnxfuse.shrink.mode import Mode, Plan
+from onnxfuse.shrink.observe import Observer
+from onnxfuse.shrink.search import Search
+from onnxfuse.shrink.storage import Storage
+from onnxfuse.verify import Reference
+
+DEFAULT_BUDGETS = {"fp16": 0.005, "int8": 0.05, "int8-dynamic": 0.05, "mixed-fp16": 0.01}
+# Broadcasting came with opset 7, and DynamicQuantizeLinear with 11.
+_FIRST_OPSETS = {"fp16": 7, "int8": 7, "int8-dynamic": 11, "mixed-fp16": 9}
+
+
+@dataclass
+class Narrowed:
+    model: ir.Model
+    record: Shrink  # its error is NaN if it was not measured
+    notes: list[str]
+    _mode: Mode
+    _judges: tuple[Reference, Cases] | None
+
+    def check(self, path: Path) -> Parity:
+        """Judge the final file by the budget, on the search's inputs and on the held-out ones."""
+        if self._judges is None:
+            return Parity("unchecked", "there is no original to compare with (--no-verify)")
+        reference, cases = self._judges
+        with self._mode.as_measured(path) as measured:
+            budget = self.record.max_error
+            parity = reference.check(measured, locate=False, max_error=budget, cases=cases.all)
+        if parity.outputs:
+            error = max(output.rel_l2_error for output in parity.outputs)
+            self.record = replace(self.record, error=error)
+        held_out, count = len(cases.held_out), len(cases.all)
+        parity.notes.append(f"The search did not use {held_out} of these {count} inputs.")
+        return parity
+
+
+def narrow(
+    model: ir.Model, options: Options, reference: Reference | None, provider: str
+) -> Narrowed:
+    """Narrow a copy of a finished model as far as the budget allows.
+
+    Without a reference, everything is narrowed that the mode's policy allows.
+    """
+    precision, budget = _settings(model, options, provider)
+    cases = None if reference is None else _cases(model, reference, options)
+    observer = Observer(reference.runner, cases.searched) if reference and cases else None
+    options.progress(f"Preparing {precision}")
+    mode = _mode(precision, with_weights_gathered(model), observer, provider)
+    if not mode.items:
+        raise ParityError(f"--precision {precision} can save nothing: {mode.why_nothing}")
+    if reference is None or cases is None:
+        *_, plan = mode.attempts()
+        error, judges = math.nan, None
+    else:
+        outcome = Search(mode, reference, cases, budget, options.progress).run()
+        plan, error, judges = outcome.plan, outcome.error, (reference, cases)
+    result = mode.build(plan)
+    kept_wide = _kept_wide(mode, plan)
+    narrowed = sum(item.name not in kept_wide for item in plan) or len(plan)
+    notes = mode.notes(plan, result) + _caveats(mode, plan, cases, given=bool(options.inputs))
+    return Narrowed(
+        result, Shrink(precision, budget, error, narrowed, kept_wide), notes, mode, judges
+    )
+
+
+def _settings(model: ir.Model, options: Options, provider: str) -> tuple[str, float]:
+    precision = options.precision
+    if precision not in PRECISIONS:
+        raise InputError(f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    budget = DEFAULT_BUDGETS[precision] if options.max_error is None else options.max_error
+    if not 0 < budget < math.inf:
+        raise InputError(f"--max-error must be a number above 0, not {budget:g}")
+    if precision == "int8-dynamic" and provider != CPU:
+        raise InputError(f"--precision int8-dynamic is for the CPU; with {provider} use mixed-fp16")
+    opset, first = model.opset_imports.get(""), _FIRST_OPSETS[precision]
+    if opset is not None and opset < first:
+        raise InputError(f"--precision {precision} needs opset {first}, and the model has {opset}")
+    return precision, budget
+
+
+def _cases(model: ir.Model, reference: Reference, options: Options) -> Cases:
+    if not reference.cases:
+        # Only a check tells why the original does not run.
+        with stage_model(model, None) as staged:
+            cause = reference.check(staged.path, locate=False).message
+        raise UnverifiableError(f"The error could not be measured: {cause}")
+    return Cases(reference, given=bool(options.inputs))
+
+
+def _mode(precision: str, model: ir.Model, observer: Observer | None, provider: str) -> Mode:
+    if precision == "int8-dynamic":
+        return IntegerProducts(model, observer)
+    if precision == "mixed-fp16":
+        return MixedHalf(model, observer, force_rounding=provider == CPU)
+    return Storage(model, int8=precision == "int8")
+
+
+def _kept_wide(mode: Mode, plan: Plan) -> dict[str, str]:
+    """What the budget kept from its narrowest form, the largest first; then what the policy did."""
+    wider = [item for item in mode.items if item not in plan or plan[item] in item.forms[:-1]]
+    wider.sort(key=lambda item: -item.forms[-1].gain)
+    return {
+        item.name: plan[item].name if item in plan else item.wide for item in wider
+    } | mode.excluded
+
+
+def _caveats(mode: Mode, plan: Plan, cases: Cases | None, *, given: bool) -> list[str]:
+    notes = []
+    if cases is None:
+        notes.append("The error was not measured (--no-verify), so no budget was applied.")
+    elif cases.invented:
+        beside = "your one input and on " if given else ""
+        notes.append(
+            f"The error was measured on {beside}invented inputs. "
+            "With two or more --inputs, yours alone decide."
+        )
+    if not brittle_items(mode.model, mode.items).isdisjoint(plan):
+        notes.append(
+            f"Narrowed {mode.unit}s feed an op that rounds or picks, such as Ceil or ArgMax, "
+            "so on some inputs a result can jump by more than the budget."
+        )
+    return notes
