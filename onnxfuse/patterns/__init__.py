@@ -1,20 +1,8 @@
-"""Rules and ops that users add."""
+"""Rules and ops that users add. See docs/patterns.md."""
 
-from __future__ import annotations
+from onnxfuse.patterns.custom_op import CustomOp
+from onnxfuse.patterns.extensions import Extensions, load_extensions
+from onnxfuse.patterns.fusion import FusionPattern
+from onnxfuse.patterns.single import PatternMatch
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-from onnxfuse.engine.rule import Rule
-from onnxfuse.graph.shapes.registry import ShapeFunction
-
-
-@dataclass(frozen=True)
-class Extensions:
-    rules: tuple[Rule, ...] = ()
-    shape_functions: dict[str, ShapeFunction] = field(default_factory=dict)
-
-
-def load_extensions(patterns: Sequence[Any]) -> Extensions:
-    return Extensions()
+__all__ = ["CustomOp", "Extensions", "FusionPattern", "PatternMatch", "load_extensions"]

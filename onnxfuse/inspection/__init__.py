@@ -1,0 +1,47 @@
+"""Describes a model without running it: its interface, its cost, and what would fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from onnxfuse.files import load_model, model_stats
+from onnxfuse.inspection.cost import cost_of
+from onnxfuse.inspection.tensors import describe, largest_weights
+from onnxfuse.options import Options, StrPath
+from onnxfuse.phases import make_plan, rewrite
+from onnxfuse.report.inspection import Inspection
+
+
+def inspect(
+    source: StrPath | onnx.ModelProto,
+    *,
+    dims: Mapping[str, int] | None = None,
+    target: str = Options.target,
+    patterns: Sequence[Any] = (),
+    provider: str = Options.provider,
+) -> Inspection:
+    """A dynamic dimension that `dims` does not give is taken as 1."""
+    plan = make_plan(Options(target=target, patterns=patterns, provider=provider))
+    loaded = load_model(source)
+    graph, stats = loaded.model.graph, model_stats(loaded.model, loaded.size)
+    # Costing and rewriting each change the model that they are given.
+    weight_bytes = sum(stats.weight_bytes.values())
+    cost = cost_of(load_model(source).model, dims or {}, weight_bytes, plan.extensions)
+    inputs = [describe(value) for value in graph.inputs if value.const_value is None]
+    outputs = [describe(value) for value in graph.outputs]
+    opsets, weights = dict(graph.opset_imports), largest_weights(loaded.model)
+    journal = rewrite(loaded.model, plan)[0].journal
+    return Inspection(
+        model=loaded.label,
+        inputs=inputs,
+        outputs=outputs,
+        opsets=opsets,
+        stats=stats,
+        largest_weights=weights,
+        cost=cost,
+        fusions=dict(+journal.fusions),
+        declines=journal.declines,
+    )

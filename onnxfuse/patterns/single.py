@@ -1,0 +1,88 @@
+"""Finds or applies one match of a rule, outside `optimize`. The work is done on a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse.engine import driver
+from onnxfuse.engine.rule import Rule
+from onnxfuse.engine.target import CPU, Target
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
+from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.graph.shapes import infer_model
+from onnxfuse.patterns import earlier
+from onnxfuse.patterns.graphs import Graph, Model, copy_of, overwrite
+from onnxfuse.rules import SIMPLIFY
+from onnxfuse.targets import FALLBACKS, LOWERINGS, opset
+from onnxfuse.targets.finish import finish
+
+
+@dataclass(frozen=True)
+class PatternMatch:
+    """A region that a pattern can fuse."""
+
+    pattern: str
+    anchor: str  # the output of the node that it was found from
+    nodes: tuple[str, ...]  # by name, or by first output where a node has no name
+
+
+def find(rules: Sequence[Rule], graph: Model | Graph) -> PatternMatch | None:
+    found = _fuse_first(rules, graph, None)
+    return None if found is None else found[1]
+
+
+def apply(rules: Sequence[Rule], model: Model, match: PatternMatch) -> None:
+    if isinstance(model, onnx.GraphProto | ir.Graph):
+        raise InputError(
+            "apply_fusion needs the model and not its graph: "
+            "a fused node needs a function or an opset import, which belong to the model"
+        )
+    if not isinstance(match, PatternMatch) or match.pattern != rules[0].name:
+        raise InputError(f"{match!r} is not a match of the pattern '{rules[0].name}'")
+    found = _fuse_first(rules, model, match.anchor)
+    if found is None:
+        raise InputError(f"the match at '{match.anchor}' is not in this model; find a new one")
+    workspace = found[0]
+    refinements = [each for each in rules if all(op.startswith("private.") for op in each.roots)]
+    driver.run(workspace, refinements)
+    driver.run(workspace, (*LOWERINGS, *FALLBACKS), SIMPLIFY)
+    earlier.refuse_clashes(workspace)
+    finish(workspace)
+    earlier.merge_equal_functions(workspace)
+    overwrite(model, workspace.model)
+
+
+def _fuse_first(
+    rules: Sequence[Rule], graph: Model | Graph, anchor: str | None
+) -> tuple[Workspace, PatternMatch] | None:
+    workspace = _open(copy_of(graph))
+    # The rest of the model is left as it is, unless only simplifying uncovers the match.
+    for preparation in ((), SIMPLIFY):
+        driver.run(workspace, preparation)
+        labels = {node: label(node) for node in walk(workspace.graph)}
+        for node in labels:
+            name = node.outputs[0].name if node.outputs else None
+            for rule in rules if name and anchor in (None, name) else ():
+                if kind(node) in rule.roots and driver.attempt(rule, node, workspace) is not None:
+                    nodes = tuple(labels[each] for each in labels if not workspace.is_alive(each))
+                    workspace.tidy(reorder=True)
+                    return workspace, PatternMatch(rule.name, name or "", nodes)
+    return None
+
+
+def _open(model: ir.Model) -> Workspace:
+    ceiling = max(model.opset_imports.get("", 0), opset.HIGHEST)
+    workspace = Workspace(model, Target("fused", CPU, ceiling))
+    workspace.remove_dead(node for node in walk(model.graph) if kind(node) == "Constant")
+    workspace.tidy(reorder=False)
+    earlier.adopt_functions(workspace)
+    infer_model(model.graph, workspace.facts)
+    reach, cause = opset.reachable(workspace)
+    if reach < workspace.target.ceiling:
+        workspace.target = replace(workspace.target, ceiling=reach, ceiling_cause=cause)
+    return workspace
