@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx
@@ -49,6 +51,19 @@ class Candidate:
         report.suggestions += journal.suggestions
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The collector would scan the whole graph again and again, and find next to nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_garbage_collection()
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
     """`model` is the source where it is loaded already. It is changed in place."""
     options = plan.options

@@ -69,6 +69,9 @@ def optimize_file(
             if output is not None and not options.dry_run:
                 staged.publish()
                 report.written = True
+                report.notes += [
+                    f"{path} is no longer used by the model." for path in staged.left_behind
+                ]
     except OnnxFuseError as error:
         report.exit_code, report.verdict, error.report = error.exit_code, str(error), report
         raise

@@ -22,8 +22,8 @@ _TOLERANCE = {
 # How many times the region's own response to rounding is allowed on top.
 _NOISE_MARGIN = 30
 _MAX_WEIGHT_BYTES = 64 << 20
-# Sizes that differ find more faults, but a region may need two dimensions to agree.
-_SIZES = ((2, 3, 5, 4), (3,), (8,), (1,))
+# Sizes that differ find more faults, but a region may need two dimensions to agree, or a long axis.
+_SIZES = ((2, 3, 5, 4), (3,), (8,), (1,), (2, 64), (64,), (2, 512), (512,))
 _FEEDS = 3
 
 

@@ -89,7 +89,7 @@ class Builder:
     def const(self, value: Any, dtype: ir.DataType | None = ir.DataType.INT64) -> ir.Value:
         if dtype is None:
             raise DeclinedError("the element type is not known")
-        return self.workspace.constant(ir.Tensor(np.array(value).astype(dtype.numpy())), "const")
+        return self.workspace.small_constant(np.array(value).astype(dtype.numpy()), dtype)
 
     def like(self, value: Any, other: ir.Value) -> ir.Value:
         """A constant of another value's type."""
@@ -209,9 +209,23 @@ class Builder:
         dims = tuple(dims)
         if fixed(dims) is not None:
             return self.const(np.array(dims, np.int64))
-        if all(map(self.can_read, dims)):
-            sources = (self.facts.sources[name][0] for name in sorted(names_in(sum(dims))))
-            near = tuple(dict.fromkeys(sources))
+        if not all(map(self.can_read, dims)):
+            return self._read(dims, near)
+        known = self.workspace.sizes.get((self.graph, dims))
+        producer = known and known.producer()
+        if (
+            known
+            and producer
+            and producer.graph is self.graph
+            and self.workspace.is_alive(producer)
+        ):
+            return known
+        names = sorted({name for dim in dims for name in names_in(dim)})
+        sources = dict.fromkeys(self.facts.sources[name][0] for name in names)
+        known = self.workspace.sizes[self.graph, dims] = self._read(dims, list(sources))
+        return known
+
+    def _read(self, dims: Shape, near: Sequence[ir.Value]) -> ir.Value:
         for value in near:
             if self.facts.shape(value) == dims:
                 return self.op("Shape", value)

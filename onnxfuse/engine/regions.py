@@ -105,31 +105,32 @@ def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.No
     inside.update(filter(None, (value.producer() for value in replaced)))
 
     def leaves(results: Iterable[ir.Value]) -> list[ir.Value]:
+        """The outside values whose elements are needed. Sizes agree by their symbols anyway."""
         side = _side(list(results), inside)
-        values = [*side.results, *(v for step in side.steps for v in step.inputs if v is not None)]
+        read = (value for step in side.steps if step.op != "Shape" for value in step.inputs)
         return [
-            v for v in dict.fromkeys(values) if v.producer() not in inside and tensor_of(v) is None
+            value
+            for value in dict.fromkeys([*side.results, *filter(None, read)])
+            if value.producer() not in inside and tensor_of(value) is None
+            if build.facts[value].data is None
         ]
 
     # What only the old nodes needed dies with them.
-    pending = leaves(replaced)
-    shared = set(leaves(replaced.values()))
+    pending, shared = leaves(replaced), set(leaves(replaced.values()))
     for value in pending:
         node = value.producer()
-        if node is not None and value not in shared and len(pending) < _MAX_SEARCH:
-            if (
-                all(r in inside for v in node.outputs for r in links.readers(v))
-                and not value.is_graph_output()
-            ):
-                inside.add(node)
-                pending += operands(node)
+        if node is None or value in shared or value.is_graph_output() or len(pending) > _MAX_SEARCH:
+            continue
+        if all(reader in inside for each in node.outputs for reader in links.readers(each)):
+            inside.add(node)
+            pending += [] if kind(node) == "Shape" else operands(node)
     # Where one side looked through a node that stays, that node belongs to the region too.
     for _ in range(2):
         old, new = leaves(replaced), leaves(replaced.values())
         for own, other in ((old, new), (new, old)):
-            goals = {value for value in other if value not in own}
-            for value in own if goals else ():
-                inside.update(() if value in other else leading_to(value, *goals))
+            goals = set(other).difference(own)
+            for value in set(own).difference(other) if goals else ():
+                inside.update(leading_to(value, *goals))
     return inside
 
 

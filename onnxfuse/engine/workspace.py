@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.target import Target
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import Facts, tensor_of
+from onnxfuse.graph.facts import Array, Facts, tensor_of
 from onnxfuse.graph.nodes import (
     MICROSOFT,
     PRIVATE,
@@ -51,6 +51,8 @@ class Workspace:
         self.budget: int | None = None
         # Function bodies by the call's domain, op type and what else they depend on.
         self.bodies: dict[Hashable, ir.Function] = {}
+        # The tensors that hold sizes of the inputs, which every layer asks for again.
+        self.sizes: dict[Hashable, ir.Value] = {}
         self.defined: set[str] = set()
         self.owners: dict[ir.Graph, ir.Node] = {}
         self._dead: dict[ir.Node, None] = {}
@@ -125,7 +127,15 @@ class Workspace:
             self.graph.register_initializer(value)
         return value
 
+    def small_constant(self, array: Array, dtype: ir.DataType) -> ir.Value:
+        known = self._constants.get((dtype, array.shape, array.tobytes()))
+        if known is not None and known.is_initializer():
+            return known
+        return self.constant(ir.Tensor(array, dtype), "const")
+
     def ensure_facts(self, node: ir.Node) -> None:
+        if node.outputs and node.outputs[0] in self.facts:
+            return
         if node.graph in self.owners:
             declare_body_inputs(node.graph, self.owners[node.graph], self.facts)  # type: ignore[arg-type]
         infer(node, self.facts)
@@ -233,7 +243,7 @@ def _content(tensor: ir.TensorProtocol) -> Hashable:
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     for name, found in node.attributes.items():
         if name == "value" and found.type is ir.AttributeType.TENSOR:
-            return found.as_tensor()
+            return found.value  # type: ignore[no-any-return]
         if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
             return ir.Tensor(np.array(found.value, dtype))
     return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[str, ...]
@@ -93,6 +94,7 @@ def unwieldy(dim: Dim) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient, if long division leaves no remainder."""
     if divisor == 0:

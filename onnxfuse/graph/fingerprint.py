@@ -29,6 +29,11 @@ def _tensor(tensor: ir.TensorProtocol, name: str | None) -> object:
     return tensor.dtype, tensor.shape, bytes(tensor.tobytes()) if small else name
 
 
+def _stored(found: ir.Attr) -> bytes:
+    """The attribute as a file holds it, with floats rounded to 32 bits."""
+    return ir.serde.serialize_attribute(found).SerializeToString()
+
+
 def _graph(
     graph: ir.Graph,
     known: dict[ir.Value | None, bytes],
@@ -43,7 +48,9 @@ def _graph(
 
     def setting(found: ir.Attr) -> object:
         if found.is_ref() or found.type not in (ir.AttributeType.GRAPH, ir.AttributeType.TENSOR):
-            return found.ref_attr_name, found.value
+            return (
+                ir.serde.serialize_reference_attribute(found) if found.is_ref() else _stored(found)
+            )
         if found.type is ir.AttributeType.TENSOR:
             return _tensor(found.value, None)
         return _graph(found.value, known, functions, depth + 1)

@@ -35,6 +35,11 @@ def slices(node: ir.Node, facts: Facts) -> dict[int, tuple[Dim | None, Dim | Non
         return None
     if not count == len(starts) == len(ends) == len(steps):
         return None
+    # Going backwards, onnxruntime reads the largest end as "to the start", and the spec as empty.
+    ends = [
+        None if step < 0 and end in (2**31 - 1, 2**63 - 1) else end
+        for end, step in zip(ends, steps, strict=True)
+    ]
     bounds = zip(starts, ends, steps, strict=True)
     return {axis % rank: bound for axis, bound in zip(axes, bounds, strict=True)}
 

@@ -64,7 +64,7 @@ def split_kind(op: str) -> tuple[str, str]:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 
@@ -108,7 +108,7 @@ def label(node: ir.Node) -> str:
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     graphs: list[ir.Graph] = []
-    for found in node.attributes.values():
+    for found in node.attributes.data.values():
         if found.type is ir.AttributeType.GRAPH and not found.is_ref():
             graphs.append(found.value)
         elif found.type is ir.AttributeType.GRAPHS and not found.is_ref():

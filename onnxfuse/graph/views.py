@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 import onnx_ir as ir
@@ -77,17 +78,27 @@ class _Factors:
 
 def compose(chain: list[ir.Node], facts: Facts) -> View | None:
     """What the chain, first node first, does to its source; None if that cannot be told."""
-    source = facts.shape(chain[0].inputs[0])
+    source, transposes = facts.shape(chain[0].inputs[0]), []
     if source is None or 0 in source:
         return None
-    factors = _Factors(product(source))
     for node in chain:
         if kind(node) == "Transpose":
             shape = facts.shape(node.inputs[0])
-            groups = None if shape is None else factors.group(shape)
-            if groups is None or facts.rank(node.outputs[0]) != len(groups):
+            if shape is None or facts.rank(node.outputs[0]) != len(shape):
                 return None
-            factors.current = [f for axis in permutation(node, len(groups)) for f in groups[axis]]
+            transposes.append((shape, tuple(permutation(node, len(shape)))))
+    return _compose(source, tuple(transposes))
+
+
+# Every layer of a model asks the same question.
+@lru_cache(maxsize=1024)
+def _compose(source: Shape, transposes: tuple[tuple[Shape, tuple[int, ...]], ...]) -> View | None:
+    factors = _Factors(product(source))
+    for shape, order in transposes:
+        groups = factors.group(shape)
+        if groups is None or sorted(order) != list(range(len(groups))):
+            return None
+        factors.current = [factor for axis in order for factor in groups[axis]]
     return factors.view()
 
 

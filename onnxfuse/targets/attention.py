@@ -107,6 +107,8 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
             mask = build.reshape(
                 mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3])
             )
+    # Keys and values that are split into heads must be equally wide.
+    merged = merged or width != size
     key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
     inputs = _merge_heads(query, build), key, value, None, None, mask
     result = build.op(MULTI_HEAD, *inputs, num_heads=shared, scale=parts.scale)

@@ -33,7 +33,7 @@ def finish(workspace: Workspace) -> None:
                 node.domain, 1 if node.domain else workspace.facts.opset
             )
             graph.opset_imports[node.domain] = version
-    _forget_interior_shapes(workspace)
+    _restate_shapes(workspace)
     _raise_ir_version(workspace, functions)
 
 
@@ -68,12 +68,22 @@ def _embed_constants(graph: ir.Graph) -> None:
         value.type = value.shape = None
 
 
-def _forget_interior_shapes(workspace: Workspace) -> None:
-    """Stored shapes may be stale, and runtimes derive their own. An opaque op has no other."""
+def _restate_shapes(workspace: Workspace) -> None:
+    """Stored shapes may be stale, and runtimes derive their own.
+
+    onnx's inference stops at a contrib op, so there the type is written. An opaque op keeps its own.
+    """
     for node in walk(workspace.graph):
         for value in node.outputs if workspace.is_understood(node) else ():
-            if not value.is_graph_output() and isinstance(value.type, ir.TensorType):
+            if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):
+                continue
+            fact = workspace.facts[value]
+            if node.domain in ("", "ai.onnx.ml"):
                 value.type = value.shape = None
+            elif fact.dtype is not None:
+                sizes = [dim if isinstance(dim, int) else None for dim in fact.shape or ()]
+                value.type = ir.TensorType(fact.dtype)
+                value.shape = None if fact.shape is None else ir.Shape(sizes)
 
 
 def _raise_ir_version(workspace: Workspace, functions: list[ir.Function]) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfuse.graph.dims import Dim, symbol
 from onnxfuse.graph.facts import Fact, Facts
 from onnxfuse.graph.nodes import attribute, kind
-from onnxfuse.graph.shapes.registry import infers
+from onnxfuse.graph.shapes.registry import infers, need
 
 # Exporters write these for axes that need not be equal.
 _PLACEHOLDERS = frozenset({"none", "null", "unk", "unknown", "dyn", "dynamic", "any", "n/a"})
@@ -106,4 +106,25 @@ def loop(node: ir.Node, facts: Facts) -> list[Fact]:
                 a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs
             )
         results.append(Fact(last.dtype, shape))
+    return results
+
+
+@infers("Scan")
+def scan(node: ir.Node, facts: Facts) -> list[Fact]:
+    need(facts.opset > 8 or None)
+    states = len(node.inputs) - attribute(node, "num_scan_inputs")
+    scanned = facts.shape(node.inputs[states])
+    length = (
+        scanned[attribute(node, "scan_input_axes", [0])[0]] if scanned else facts.symbols.unknown()
+    )
+    results = [Fact(facts.dtype(value), facts.shape(value)) for value in node.inputs[:states]]
+    outputs = attribute(node, "body").outputs[states:]
+    for output, axis in zip(
+        outputs, attribute(node, "scan_output_axes", [0] * len(outputs)), strict=True
+    ):
+        shape = facts.shape(output)
+        if shape is not None:
+            place = axis % (len(shape) + 1)
+            shape = (*shape[:place], length, *shape[place:])
+        results.append(Fact(facts.dtype(output), shape))
     return results

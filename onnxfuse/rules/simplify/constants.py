@@ -11,6 +11,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.evaluate import evaluate
 from onnxfuse.graph.facts import Facts, fixed, tensor_of
+from onnxfuse.graph.movement import MOVING
 from onnxfuse.graph.nodes import RANDOM, attribute, kind, operands, subgraphs
 
 # Folding these would undo a quantization, or take the node out of a group that onnxruntime fuses.
@@ -23,6 +24,7 @@ _COSTLY = frozenset(
 )
 _MAX_COSTLY_BYTES = 1 << 22
 _MAX_SIBLINGS = 16
+_EXACT_IN_ANY_TYPE = MOVING | {"Cast", "ConstantOfShape", "Neg", "Where"}
 
 
 @rule("shape-arithmetic", ANY_OP)
@@ -75,6 +77,17 @@ def _freed_bytes(value: ir.Value, node: ir.Node, build: Builder) -> int:
     return size if None not in parts and sum(part or 0 for part in parts) <= size else 0
 
 
+def _would_round_midway(node: ir.Node, facts: Facts) -> bool:
+    """The CPU computes a float16 chain in float32, where folding would round at every step."""
+    result = node.outputs[0]
+    if facts.dtype(result) != ir.DataType.FLOAT16 or node.op_type in _EXACT_IN_ANY_TYPE:
+        return False
+    return any(
+        all(value is result or tensor_of(value) is not None for value in operands(reader))
+        for reader in links.readers(result)
+    )
+
+
 @rule("constant-folding", ANY_OP)
 def constant_folding(node: ir.Node, build: Builder) -> Replacement:
     """A node with constant inputs becomes a constant, unless the file would grow."""
@@ -89,6 +102,8 @@ def constant_folding(node: ir.Node, build: Builder) -> Replacement:
     if node.op_type == "Identity" and node.outputs[0].is_graph_output():
         return None
     if size > _NODE_BYTES + sum(_freed_bytes(value, node, build) for value in inputs):
+        return None
+    if _would_round_midway(node, build.facts):
         return None
     tensors = evaluate(node, build.facts)
     if tensors is None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph import links
-from onnxfuse.graph.dims import Shape
+from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import scalar_of, tensor_of
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import (
@@ -21,26 +21,33 @@ from onnxfuse.graph.nodes import (
     made_by,
     operands,
 )
-from onnxfuse.graph.views import View, compose, transposition
+from onnxfuse.graph.views import compose, transposition
 
 _MAX_CHAIN = 8
 
 
+def _written_target(root: ir.Node, build: Builder) -> list[Dim]:
+    return (build.facts.dims(root.inputs[1]) if kind(root) == "Reshape" else None) or []
+
+
+def _constant_target(x: ir.Value, root: ir.Node, build: Builder) -> list[int] | None:
+    written = _written_target(root, build)
+    free = written.index(-1) if -1 in written else None
+    return build.fixed_target(x, build.shape(root.outputs[0]), free)
+
+
 def _reshape(x: ir.Value, root: ir.Node, build: Builder) -> ir.Value:
     """`x` in the shape of the chain's result, in the cheapest spelling."""
-    facts = build.facts
     source, dims = build.shape(x), build.shape(root.outputs[0])
     if source == dims:
         return x
-    written = facts.dims(root.inputs[1]) if kind(root) == "Reshape" else None
-    target = build.fixed_target(x, dims, written.index(-1) if written and -1 in written else None)
-    if target is not None:
+    if (target := _constant_target(x, root, build)) is not None:
         return build.op("Reshape", x, build.const(target))
     if (axes := _extra_ones(dims, source)) is not None:
         return build.unsqueeze(x, *axes)
     if (axes := _extra_ones(source, dims)) is not None:
         return build.squeeze(x, *axes)
-    if written and 0 not in written:
+    if (written := _written_target(root, build)) and 0 not in written:
         return build.copy(root, [x, root.inputs[1]]).outputs[0]
     return build.reshape(x, dims)
 
@@ -55,15 +62,28 @@ def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     return axes if same else None
 
 
-def _spell(view: View, x: ir.Value, root: ir.Node, build: Builder) -> tuple[ir.Value, int]:
-    """The view as nodes, and how many."""
-    source, result = build.shape(x), build.shape(root.outputs[0])
+def _merged(part: list[ir.Node], cost: tuple[int, int], build: Builder) -> ir.Value | None:
+    """The chain in fewer Transposes, or else in fewer nodes, than `cost` counts."""
+    x, root, view = operands(part[0])[0], part[-1], compose(part, build.facts)
+    source, result = build.facts.shape(x), build.facts.shape(root.outputs[0])
+    if view is None or source is None or result is None:
+        return _two_transposes(part, build) if cost > (1, 1) else None
     before, order = source, list(range(len(source)))
     if view.moves_data:
         before, order = transposition(view, source, result)
-    moved = build.transpose(build.reshape(x, before), order)
-    done = _reshape(moved, root, build)
-    return done, (before != source) + view.moves_data + (done is not moved)
+    count = (before != source) + view.moves_data + (tuple(before[i] for i in order) != result)
+    if (view.moves_data, count) < cost:
+        return _reshape(build.transpose(build.reshape(x, before), order), root, build)
+    computed = len(part) == 1 and kind(root) == "Reshape" and tensor_of(root.inputs[1]) is None
+    return _reshape(x, root, build) if computed and _constant_target(x, root, build) else None
+
+
+def _two_transposes(chain: list[ir.Node], build: Builder) -> ir.Value | None:
+    """These merge even where no shape is known."""
+    orders = [attribute(node, "perm") if kind(node) == "Transpose" else None for node in chain]
+    if len(chain) != 2 or None in orders or len(orders[0]) != len(orders[1]):
+        return None
+    return build.transpose(operands(chain[0])[0], [orders[0][axis] for axis in orders[1]])
 
 
 @rule("layout-chain", LAYOUT)
@@ -74,32 +94,14 @@ def layout_chain(node: ir.Node, build: Builder) -> Replacement:
         dying += dying == len(chain) and links.only_reader(previous.outputs[0]) is chain[0]
         chain.insert(0, previous)
     for start in range(len(chain)):
-        part = chain[start:]
-        x, freed = operands(part[0])[0], part[-dying:]
+        freed = chain[start:][-dying:]
         cost = sum(kind(each) == "Transpose" for each in freed), len(freed)
-        view = compose(part, build.facts)
         try:
-            new, count = _spell(view, x, node, build) if view else _transposes(part, build)
+            if (new := _merged(chain[start:], cost, build)) is not None:
+                return new
         except DeclinedError:
             build.abandon()
-            continue
-        moves = view is None or view.moves_data
-        constant = made_by(new, "Reshape") and tensor_of(new.producer().inputs[1]) is not None  # type: ignore[union-attr]
-        now_constant = kind(node) == "Reshape" and tensor_of(node.inputs[1]) is None and constant
-        if (moves, count) < cost or (len(part) == 1 and now_constant):
-            return new
-        build.abandon()
     return None
-
-
-def _transposes(chain: list[ir.Node], build: Builder) -> tuple[ir.Value, int]:
-    """Two Transposes merge even where no shape is known."""
-    if len(chain) != 2 or not all(kind(n) == "Transpose" and attribute(n, "perm") for n in chain):
-        raise DeclinedError
-    first, second = (permutation(each, len(attribute(each, "perm"))) for each in chain)
-    if len(first) != len(second):
-        raise DeclinedError
-    return build.transpose(operands(chain[0])[0], [first[axis] for axis in second]), 1
 
 
 @rule("undone-transpose", "Transpose")

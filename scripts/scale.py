@@ -1,0 +1,107 @@
+"""Measure how the optimizer's time and memory grow with the number of nodes.
+
+python scripts/scale.py
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+SIZES = (10_000, 100_000)
+BLOCK_NODES = 10
+
+
+def block(x: str, tag: int) -> list[onnx.NodeProto]:
+    """Ten nodes with something for every phase: a dense layer, a GELU and a Reshape to fold."""
+    steps = [
+        ("MatMul", [x, "w"]),
+        ("Add", ["0", f"bias{tag}"]),
+        ("Div", ["1", "root2"]),
+        ("Erf", ["2"]),
+        ("Add", ["3", "one"]),
+        ("Mul", ["1", "4"]),
+        ("Mul", ["5", "half"]),
+        ("Shape", ["6"]),
+        ("Reshape", ["6", "7"]),
+        ("Identity", ["8"]),
+    ]
+    return [
+        helper.make_node(
+            op, [f"{tag}.{name}" if name.isdigit() else name for name in inputs], [f"{tag}.{index}"]
+        )
+        for index, (op, inputs) in enumerate(steps)
+    ]
+
+
+def make_model(nodes: int, *, deep: bool) -> onnx.ModelProto:
+    count, rng = nodes // BLOCK_NODES, np.random.default_rng(0)
+    ends = [f"{tag}.{BLOCK_NODES - 1}" for tag in range(count)]
+    sources = ["x", *ends] if deep else ["x"] * count
+    body = [node for tag in range(count) for node in block(sources[tag], tag)]
+    weights = {"root2": np.sqrt(2), "one": 1, "half": 0.5}
+    for tag, node in enumerate(body[::BLOCK_NODES]):
+        node.input[1] = f"w{tag}"
+        weights |= {f"w{tag}": rng.normal(size=(4, 4)), f"bias{tag}": rng.normal(size=4)}
+    # A wide graph has both of what is costly to edit: many outputs, and a node with many inputs.
+    body.append(helper.make_node("Sum", ends[-1:] if deep else ends, ["total"]))
+    outputs = ["total"] if deep else ["total", *ends[::2]]
+    graph = helper.make_graph(
+        body,
+        "scale",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["batch", 4])],
+        [
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", 4])
+            for name in outputs
+        ],
+        [
+            numpy_helper.from_array(np.asarray(array, np.float32), name)
+            for name, array in weights.items()
+        ],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def measure(path: Path) -> tuple[float, float]:
+    """CPU seconds and peak megabytes of one run."""
+    command = [
+        sys.executable,
+        "-m",
+        "onnxfuse",
+        "optimize",
+        str(path),
+        str(path),
+        "--no-verify",
+        "--quiet",
+    ]
+    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+    if status:
+        sys.exit(f"optimize failed on {path.name}")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def main() -> None:
+    print(
+        "| Graph | 10,000 nodes | 100,000 nodes | Ratio of time | Ratio of memory |\n|---|---|---|---|---|"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("deep", "wide"):
+            figures = []
+            for nodes in SIZES:
+                path = Path(folder, f"{name}{nodes}.onnx")
+                onnx.save(make_model(nodes, deep=name == "deep"), path)
+                figures.append(measure(path))
+            cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in figures]
+            ratios = [f"{large / small:.1f}" for small, large in zip(*figures, strict=True)]
+            print("|", " | ".join([name, *cells, *ratios]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

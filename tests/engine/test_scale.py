@@ -1,0 +1,45 @@
+"""Work is counted in function calls here, since a test must not depend on the clock."""
+
+import cProfile
+import pstats
+import sys
+
+import onnx
+import pytest
+
+import onnxfuse
+from scripts.scale import make_model
+
+
+def calls(model):
+    with cProfile.Profile() as profile:
+        report = onnxfuse.optimize(model, verify=False).report
+    return pstats.Stats(profile).total_calls, report
+
+
+@pytest.mark.parametrize("deep", [True, False])
+def test_work_grows_linearly(deep):
+    calls(make_model(20, deep=deep))
+    small, _ = calls(make_model(200, deep=deep))
+    large, report = calls(make_model(2000, deep=deep))
+    assert report.fusions == {"gemm-bias-gelu": 200}
+    assert large < 11 * small
+
+
+def test_a_chain_deeper_than_the_recursion_limit():
+    depth = 2 * sys.getrecursionlimit()
+    steps = "\n".join(f"v{index + 1} = Add (v{index}, v0)" for index in range(depth))
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[N] v0) => (float[N] v{depth}) {{ {steps} }}'
+    assert (
+        onnxfuse.optimize(onnx.parser.parse_model(text), verify=False).report.after.nodes == depth
+    )
+
+
+def test_a_constant_of_terabytes_is_not_folded():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g () => (float y) <int64[3] size = {100000, 100000, 1000}> {
+            huge = ConstantOfShape <value = float[1] {2}> (size)
+            y = ReduceMax <keepdims = 0> (huge)
+        }""")
+    assert onnxfuse.optimize(model, verify=False).report.after.ops["ConstantOfShape"] == 1
