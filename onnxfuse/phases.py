@@ -47,7 +47,7 @@ def make_plan(options: Options) -> Plan:
     if options.max_error is not None and options.precision is None:
         raise InputError("--max-error is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
-    known = [each.name for each in (*rules.catalog(), *extensions.rules)]
+    known = [each.name for each in rules.catalog()] + [each.name for each in extensions.rules]
     for name in (*options.disable, *options.require):
         if name not in known:
             guesses = "".join(
@@ -142,5 +142,6 @@ def _require_standard_ops(workspace: Workspace) -> None:
             ]
             cause = reasons[0] if reasons else "onnxfuse knows no standard form of it"
             raise InputError(
-                f"--target onnx cannot decompose {node.domain}::{node.op_type} '{label(node)}': {cause}"
+                f"--target onnx cannot decompose {node.domain}::{node.op_type} "
+                f"'{label(node)}': {cause}"
             )

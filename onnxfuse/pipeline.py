@@ -126,7 +126,7 @@ def _checked_result(
     report.after = model_stats(model, staged.size)
     if reference is not None:
         report.parity = (narrowed or reference).check(staged.path)
-        report.shrink = narrowed and narrowed.record
+        report.shrink = narrowed.record if narrowed else None
         if report.parity.status == "unchecked":
             raise UnverifiableError(f"Parity could not be checked: {report.parity.message}")
         if report.parity.status == "failed":
@@ -169,4 +169,5 @@ def _bisect(
 def _advice(fault: RewriteFault | None) -> str:
     if fault is None:
         return ""
-    return f". Rule {fault.rule} at node '{fault.node}': {fault.detail}; --disable {fault.rule} avoids it"
+    place = f"Rule {fault.rule} at node '{fault.node}'"
+    return f". {place}: {fault.detail}; --disable {fault.rule} avoids it"

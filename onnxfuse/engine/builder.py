@@ -234,7 +234,8 @@ class Builder:
             return self._size(dims[0], near)
         parts: list[ir.Value] = []
         for is_fixed, run in groupby(dims, lambda dim: isinstance(dim, int)):
-            parts += [self.dims(list(run))] if is_fixed else [self.dims([d], *near) for d in run]
+            sizes = list(run)
+            parts += [self.dims(sizes)] if is_fixed else [self.dims([d], *near) for d in sizes]
         return self.op("Concat", *parts, axis=0)
 
     def _size(self, dim: Poly, near: Sequence[ir.Value]) -> ir.Value:

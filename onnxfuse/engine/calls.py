@@ -102,7 +102,7 @@ def _rotated(concat: ir.Node | None, facts: Facts, *, interleaved: bool) -> Read
     pairs = (range(0, width, 2), range(1, width, 2))
     if width % 2 or (first[1], second[1]) != (pairs if interleaved else halves):
         return None
-    helpers += [negation, *filter(None, (part and part.producer() for part in cut))]
+    helpers += [negation, *filter(None, (part.producer() for part in cut if part))]
     return Reading(first[0], helpers=(concat, *helpers))
 
 

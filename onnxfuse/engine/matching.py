@@ -120,7 +120,8 @@ class _Matcher:
             for chosen in permutations(atoms) if len(free) == len(atoms) else ():
                 numbers = self._solve(wanted, found, dict(zip(free, chosen, strict=True)))
                 if numbers is not None:
-                    values = {**match.values, **dict(zip(free, chosen, strict=True))}
+                    values = dict(match.values)
+                    values.update(zip(free, chosen, strict=True))
                     yield Match(
                         values, match.numbers | numbers, match.stops, (*match.nodes, *nodes), value
                     )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 # The value that replaces the node's output, a mapping from old values to new, or no match.
 Replacement: TypeAlias = ir.Value | Mapping[ir.Value, ir.Value] | None
 Rewrite: TypeAlias = Callable[[ir.Node, "Builder"], Replacement]
-# Fusions and prunings are reported with their declines. A lowering is needed, so it cannot be switched off.
+# Fusions and prunings are reported with their declines. A lowering cannot be switched off.
 Role: TypeAlias = Literal["simplification", "fusion", "pruning", "lowering"]
 
 ANY_OP = "*"

@@ -40,7 +40,8 @@ class Target:
         opset = 1 if domain else first_opset(op_type, self.ceiling)
         if not domain and opset != self.ceiling:
             since = first_opset(op_type, 1)
-            return f"{op_type} needs opset {since}, and {self.ceiling_cause} holds it at {self.ceiling}"
+            held = f"{self.ceiling_cause} holds it at {self.ceiling}"
+            return f"{op_type} needs opset {since}, and {held}"
         # Other runtimes may expand a standard op into its definition, as onnxruntime does.
         portable = self.name == "onnx" and dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
         if portable or dtype in kernel_types(self.provider, domain, op_type):

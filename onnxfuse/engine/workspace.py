@@ -137,7 +137,7 @@ class Workspace:
         if node.outputs and node.outputs[0] in self.facts:
             return
         if node.graph in self.owners:
-            declare_body_inputs(node.graph, self.owners[node.graph], self.facts)  # type: ignore[arg-type]
+            declare_body_inputs(node.graph, self.owners[node.graph], self.facts)
         infer(node, self.facts)
 
     def is_alive(self, node: ir.Node) -> bool:
@@ -208,7 +208,7 @@ class Workspace:
         self._dead[node] = None
 
     def tidy(self, *, reorder: bool) -> None:
-        """Take dead nodes and unused weights out of their graphs. One batch costs as much as one."""
+        """Take dead nodes and unused weights out of their graphs, which is cheap only in bulk."""
         by_graph: dict[Any, list[ir.Node]] = {}
         for node in self._dead:
             by_graph.setdefault(node.graph, []).append(node)
@@ -237,7 +237,7 @@ _INCOMPARABLE: Sequence[ir.AttributeType] = (
 def _content(tensor: ir.TensorProtocol) -> Hashable:
     if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SHARED_BYTES:
         return None
-    return tensor.dtype, tuple(tensor.shape), bytes(tensor.tobytes())
+    return tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes())
 
 
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:

@@ -24,7 +24,7 @@ _SELECTING = LAYOUT | {"Identity", "Expand", "Tile", "Slice", "Gather", "GatherN
 
 def lowest(dtype: ir.DataType) -> float:
     """The most negative finite number of a floating type."""
-    return float(ml_dtypes.finfo(dtype.numpy()).min)
+    return float(ml_dtypes.finfo(dtype.numpy()).min)  # type: ignore[no-untyped-call]
 
 
 def bounds(value: ir.Value, facts: Facts, depth: int = 0) -> Interval:
@@ -99,7 +99,9 @@ def _derive(value: ir.Value, facts: Facts, depth: int) -> Interval:
     return _combine(op, [bounds(each, facts, depth) for each in operands(node)], facts.dtype(value))
 
 
-_COMBINING = COMPARISONS | {*"Cast Where Concat Not And Or Range Neg Add Sub Mul".split()}
+_COMBINING = COMPARISONS | {
+    *["Cast", "Where", "Concat", "Not", "And", "Or", "Range", "Neg", "Add", "Sub", "Mul"]
+}
 
 
 def _combine(op: str, parts: list[Interval], dtype: ir.DataType | None) -> Interval:

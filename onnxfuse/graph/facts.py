@@ -1,4 +1,4 @@
-"""What holds for a value on every input: its type, its shape and, for shape arithmetic, its data."""
+"""What holds for a value on every input: its type, its shape and, for sizes, its data."""
 
 from __future__ import annotations
 
@@ -75,9 +75,9 @@ class Facts:
         """The size of a value whose shape is fixed."""
         fact = self[value]
         shape = fixed(fact.shape)
-        if shape is None or fact.dtype in (None, ir.DataType.STRING):
+        if shape is None or fact.dtype is None or fact.dtype == ir.DataType.STRING:
             return None
-        return math.ceil(math.prod(shape) * fact.dtype.itemsize)  # type: ignore[union-attr]
+        return math.ceil(math.prod(shape) * fact.dtype.itemsize)
 
     def dims(self, value: ir.Value | None) -> list[Dim] | None:
         """The elements of a small integer tensor."""

@@ -31,7 +31,7 @@ def _tensor(tensor: ir.TensorProtocol, name: str | None) -> object:
 
 def _stored(found: ir.Attr) -> bytes:
     """The attribute as a file holds it, with floats rounded to 32 bits."""
-    return ir.serde.serialize_attribute(found).SerializeToString()
+    return bytes(ir.serde.serialize_attribute(found).SerializeToString())
 
 
 def _graph(

@@ -86,7 +86,8 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 def leading_to(value: ir.Value, *sources: ir.Value) -> list[ir.Node]:
     """The nodes on short paths from any of `sources` to `value`."""
-    goals, found = set(sources), []
+    goals = set(sources)
+    found: list[ir.Node] = []
     trails: dict[ir.Value, tuple[ir.Node, ...]] = {value: ()}
     queue = [value]
     for current in queue:

@@ -91,7 +91,7 @@ def gemm_bias(node: ir.Node, build: Builder) -> Replacement:
 def _epilogue(activation: str) -> Rule:
     def fuse(node: ir.Node, build: Builder) -> Replacement:
         chain = _biased_product(node.inputs[0], build.facts)
-        return chain and _fuse(chain, build, activation).outputs[0]
+        return _fuse(chain, build, activation).outputs[0] if chain else None
 
     name = activation.lower()
     return Rule(

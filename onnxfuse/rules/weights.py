@@ -35,18 +35,17 @@ def _per_channel(node: ir.Node, x: ir.Value, axis: int, channels: int, rank: int
         node.inputs
     ):
         return None
+    shapes = [
+        tensor.shape.numpy() for value in constants if (tensor := tensor_of(value)) is not None
+    ]
     if kind(node) == "BatchNormalization":
         training = attribute(node, "training_mode") or len(node.outputs) > 1
-        if (
-            training
-            or axis != 1
-            or any(tuple(tensor_of(v).shape) != (channels,) for v in constants)
-        ):  # type: ignore[union-attr]
+        if training or axis != 1 or any(each != (channels,) for each in shapes):
             return None
         scale, shift, mean, variance = (np.asarray(array_of(v), np.float64) for v in constants)
         scale = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return _Affine(scale, shift - mean * scale)
-    shape = padded(tuple(tensor_of(constants[0]).shape), rank)  # type: ignore[union-attr,arg-type]
+    shape = padded(shapes[0], rank)
     allowed = ((1,) * rank, tuple(channels if each == axis else 1 for each in range(rank)))
     if shape not in allowed or (kind(node) == "Div" and node.inputs[0] is not x):
         return None
@@ -154,7 +153,11 @@ def fold_input_scale(layer: ir.Node, build: Builder) -> Replacement:
         operands(layer)[1],
         operand(layer, 2),
     )
-    x = node and next((value for value in operands(node) if tensor_of(value) is None), None)
+    x = (
+        next((value for value in operands(node) if tensor_of(value) is None), None)
+        if node
+        else None
+    )
     tensor, shape = tensor_of(weight), build.facts.shape(x)
     if node is None or x is None or tensor is None or shape != build.facts.shape(layer.inputs[0]):
         return None

@@ -71,7 +71,7 @@ def _embed_constants(graph: ir.Graph) -> None:
 def _restate_shapes(workspace: Workspace) -> None:
     """Stored shapes may be stale, and runtimes derive their own.
 
-    onnx's inference stops at a contrib op, so there the type is written. An opaque op keeps its own.
+    onnx's inference stops at a contrib op, so there the type is written. Opaque ops keep theirs.
     """
     for node in walk(workspace.graph):
         for value in node.outputs if workspace.is_understood(node) else ():

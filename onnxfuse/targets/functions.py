@@ -54,12 +54,12 @@ def call_function(
 
 
 def _formal(name: str, fact: Fact, names: dict[Dim, str]) -> ir.Value:
-    dims = fact.shape and [
+    dims = [
         dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
-        for dim in fact.shape
+        for dim in fact.shape or ()
     ]
     dtype = None if fact.dtype is None else ir.TensorType(fact.dtype)
-    return ir.Value(name=name, type=dtype, shape=None if dims is None else ir.Shape(dims))
+    return ir.Value(name=name, type=dtype, shape=None if fact.shape is None else ir.Shape(dims))
 
 
 def _refer_to_attributes(graph: ir.Graph, settings: Sequence[ir.Attr]) -> None:

@@ -42,7 +42,7 @@ def inline_functions(model: ir.Model) -> None:
     }
     OutputFixPass()(model)
     InlinePass(lambda function: function.identifier() in inlinable)(model)
-    RemoveUnusedFunctionsPass()(model)
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
 
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
@@ -69,4 +69,4 @@ def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
 
 def _version(op_type: str, opset: int) -> int | None:
     schema = schema_at(op_type, opset)
-    return schema and schema.since_version
+    return None if schema is None else schema.since_version

@@ -88,7 +88,7 @@ def matmul(node: ir.Node, facts: Facts) -> Fact:
 
 @infers("Gemm ms.FusedGemm ms.FusedMatMul private.Linear")
 def gemm(node: ir.Node, facts: Facts) -> list[Fact]:
-    need(not attribute(node, "transBatchA") and not attribute(node, "transBatchB") or None)
+    need((not attribute(node, "transBatchA") and not attribute(node, "transBatchB")) or None)
     a, b = (
         (*dims[:-2], *dims[:-3:-1]) if attribute(node, flag) else dims
         for dims, flag in ((shape_of(node, facts), "transA"), (shape_of(node, facts, 1), "transB"))
@@ -113,7 +113,7 @@ def _windows(node: ir.Node, facts: Facts, kernel: Shape) -> list[Dim]:
     for i, (size, width) in enumerate(zip(sizes, need(fixed(kernel)), strict=True)):
         reach = dilations[i] * (width - 1) + 1 - pads[i] - pads[i + count]
         if node.op_type == "ConvTranspose":
-            need(padding in ("NOTSET", "VALID") and "output_shape" not in node.attributes or None)
+            need((padding in ("NOTSET", "VALID") and "output_shape" not in node.attributes) or None)
             result.append(strides[i] * (size - 1) + reach + extra[i])
         else:
             reach = 1 if padding.startswith("SAME") else reach
@@ -132,7 +132,7 @@ def convolution(node: ir.Node, facts: Facts) -> Fact:
 
 @infers("MaxPool AveragePool")
 def pool(node: ir.Node, facts: Facts) -> Fact:
-    need(not attribute(node, "ceil_mode") and len(node.outputs) == 1 or None)
+    need((not attribute(node, "ceil_mode") and len(node.outputs) == 1) or None)
     spatial = _windows(node, facts, tuple(attribute(node, "kernel_shape")))
     return like_input(node, facts, (*shape_of(node, facts)[:2], *spatial))
 

@@ -35,7 +35,7 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
         return need(divide(a, b))
 
     def smaller(a: Dim, b: Dim) -> Dim:
-        need(nonnegative(a) and nonnegative(b) or None)
+        need((nonnegative(a) and nonnegative(b)) or None)
         return facts.symbols.minimum(a, b)
 
     def larger(a: Dim, b: Dim) -> Dim:

@@ -26,7 +26,8 @@ def infer_standard(node: ir.Node, facts: Facts) -> list[Fact]:
             continue
         fact, tensor = facts[value], tensor_of(value)
         dims.update((str(dim), dim) for dim in fact.shape or ())
-        shape = fact.shape and [dim if isinstance(dim, int) else str(dim) for dim in fact.shape]
+        sizes = [dim if isinstance(dim, int) else str(dim) for dim in fact.shape or ()]
+        shape = None if fact.shape is None else sizes
         types[name] = onnx.helper.make_tensor_type_proto(need(fact.dtype), shape)
         if tensor is not None and tensor.size <= MAX_DATA:
             data[name] = ir.serde.serialize_tensor(tensor)
@@ -48,7 +49,7 @@ def infer_standard(node: ir.Node, facts: Facts) -> list[Fact]:
     results = []
     for name in outputs:
         found = inferred.get(name, onnx.TypeProto()).tensor_type
-        sizes = tuple(size(*each) for each in enumerate(found.shape.dim))
+        known = tuple(size(*each) for each in enumerate(found.shape.dim))
         dtype = ir.DataType(found.elem_type) if found.elem_type else None
-        results.append(Fact(dtype, sizes if found.HasField("shape") else None))
+        results.append(Fact(dtype, known if found.HasField("shape") else None))
     return results

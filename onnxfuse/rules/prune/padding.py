@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.driver import attempt
 from onnxfuse.engine.guards import in_quantized_group
-from onnxfuse.engine.rule import DeclinedError, Replacement, Rule
+from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import FLOATS
@@ -133,7 +133,7 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, li
     """Apply the rewrite. With `skip`, returns the mask and the outputs that it zeroes."""
     journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
     mask = find_padding_mask(graph, facts)
-    plan = mask and _plan(mask, workspace, skip=skip)
+    plan = _plan(mask, workspace, skip=skip) if mask else None
     if plan is None:
         if mask and not skip and _plan(mask, workspace, skip=True):
             journal.suggestions.append(
@@ -147,7 +147,7 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, li
         return None
     workspace.tidy(reorder=True)
     journal.notes.append(
-        "Padded tokens are skipped, so inner shapes depend on the data; --disable padding avoids that."
+        "Padded tokens are skipped, so inner shapes depend on the data (--disable padding)."
     )
     zeroed = [value.name or "" for value in plan.zeroed]
     if zeroed:

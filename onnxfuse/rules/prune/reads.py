@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -14,10 +14,12 @@ from onnxfuse.graph.positions import WEIGHT_PRODUCTS, is_plain_attention, operan
 
 @dataclass(frozen=True)
 class Read:
-    """Only the positions that `selection` names along these axes are read."""
+    """Only the positions that the selector names along these axes are read."""
 
     axes: tuple[int, ...]
-    selection: Hashable
+    selector: str
+    # The indices of a Gather, or the start, end and step of a Slice.
+    numbers: tuple[int, ...] = ()
 
 
 @dataclass
@@ -43,7 +45,7 @@ def find_reads(
             if value.is_graph_output():
                 wanted.add(partial_outputs.get(value))
         read = wanted.pop() if len(wanted) == 1 else None
-        needs, passed = dict(seeds(node)), read and _passed_on(node, read, facts)
+        needs, passed = dict(seeds(node)), _passed_on(node, read, facts) if read else None
         if read is not None and passed is not None and not needs.keys() & passed.keys():
             reads.nodes[node] = read
             needs |= passed
@@ -62,7 +64,7 @@ def _passed_on(node: ir.Node, read: Read, facts: Facts) -> dict[int, Read] | Non
         mappings.append(mapping)
     # An input that spans only some of the axes is shared between positions, so it is read whole.
     spanning = set.intersection(*map(set, mappings))
-    return {i: Read(tuple(each[i] for each in mappings), read.selection) for i in sorted(spanning)}
+    return {i: replace(read, axes=tuple(each[i] for each in mappings)) for i in sorted(spanning)}
 
 
 def weight_work(nodes: Iterable[ir.Node]) -> int:

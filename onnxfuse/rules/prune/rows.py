@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
@@ -12,7 +11,7 @@ from onnxfuse.engine.driver import attempt
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.graph.facts import Facts, fixed
+from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import slices
 from onnxfuse.graph.nodes import RESHAPES, attribute, graphs_in, kind, operands
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
@@ -26,31 +25,29 @@ def selection(node: ir.Node, facts: Facts) -> dict[int, Read]:
     op = kind(node)
     source = facts.shape(node.inputs[0]) if op in ("Gather", "Slice") else None
     result = facts.shape(node.outputs[0]) if source else None
-    if not source or result is None:
+    if not source or result is None or len(result) > len(source):
         return {}
     if op == "Gather":
-        axis, indices = attribute(node, "axis", 0) % len(source), facts.ints(node.inputs[1])
-        fewer = indices and (not isinstance(source[axis], int) or len(indices) < source[axis])  # type: ignore[operator]
-        return (
-            {0: Read((axis,), ("Gather", *(indices or ())))}
-            if fewer and len(result) <= len(source)
-            else {}
-        )
+        axis = attribute(node, "axis", 0) % len(source)
+        size, indices = source[axis], facts.ints(node.inputs[1])
+        if not indices or (isinstance(size, int) and len(indices) >= size):
+            return {}
+        return {0: Read((axis,), op, tuple(indices))}
     cuts = slices(node, facts) or {}
     cuts = {axis: cut for axis, cut in cuts.items() if result[axis] != source[axis] or cut[2] < 0}
     if len(cuts) != 1:
         return {}
-    ((axis, cut),) = cuts.items()
-    bounds = None if None in cut else fixed(list(cut))  # type: ignore[arg-type]
-    return {0: Read((axis,), ("Slice", *bounds))} if bounds and result[axis] != source[axis] else {}
+    ((axis, (start, end, step)),) = cuts.items()
+    if not isinstance(start, int) or not isinstance(end, int) or result[axis] == source[axis]:
+        return {}
+    return {0: Read((axis,), op, (start, end, step))}
 
 
 def take(x: ir.Value, read: Read, build: Builder) -> ir.Value:
     """The read positions of `x`, at its own rank."""
-    op, *numbers = read.selection  # type: ignore[misc]
-    if op == "Slice":
-        return build.slice(x, read.axes[0], *numbers)
-    return build.op("Gather", x, build.const(np.array(numbers)), axis=read.axes[0])
+    if read.selector == "Slice":
+        return build.slice(x, read.axes[0], *read.numbers)
+    return build.op("Gather", x, build.const(read.numbers), axis=read.axes[0])
 
 
 def _regions(reads: Reads, facts: Facts) -> list[list[ir.Node]]:
@@ -60,7 +57,7 @@ def _regions(reads: Reads, facts: Facts) -> list[list[ir.Node]]:
     for node, read in reads.nodes.items():
         if is_costly(node) or any(value.producer() in useful for value in operands(node)):
             useful.add(node)
-            by_selection.setdefault(read.selection, []).append(node)
+            by_selection.setdefault((read.selector, read.numbers), []).append(node)
     return [nodes for nodes in by_selection.values() if not any(map(in_quantized_group, nodes))]
 
 
@@ -69,7 +66,7 @@ def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder
     narrowed: dict[ir.Value, ir.Value] = {}
     for node in region:
         read = reads.nodes[node]
-        inputs = []
+        inputs: list[ir.Value | None] = []
         for index, value in enumerate(node.inputs):
             needed = reads.inputs.get((node, index))
             if value is not None and value in narrowed:

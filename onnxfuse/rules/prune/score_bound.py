@@ -40,7 +40,7 @@ def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
         dense, constant = sorted(operands(added), key=lambda each: tensor_of(each) is not None)
         bias = array_of(constant)  # type: ignore[assignment]
     product = made_by(dense, "MatMul")
-    weight = product and array_of(product.inputs[1])
+    weight = array_of(product.inputs[1]) if product else None
     if product is None or weight is None or bias is None or bias.ndim > 1:
         return None
     norm = _norm_behind(operands(product)[0], facts)

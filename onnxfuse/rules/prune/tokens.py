@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import onnx_ir as ir
@@ -28,6 +29,7 @@ _UNDERFLOW = -750.0
 
 FLOAT = ir.DataType.FLOAT
 _MAX_MASK_NODES = 400
+_FIRST_TOKEN = Read((1,), "Slice", (0, 1, 1))
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,9 @@ def _masked_keys(node: ir.Node, facts: Facts) -> Shape | None:
     key = facts.shape(operand(node, 1)) if is_plain_attention(node) else None
     if key is None or len(key) != 4 or facts.shape(operand(node, 3)) is None:
         return None
-    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and facts.shape(node.inputs[2])[
-        ::2
-    ] == key[::2]  # type: ignore[index]
+    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and (
+        facts.shape(node.inputs[2]) or ()
+    )[::2] == key[::2]
     return key[::2] if alike else None
 
 
@@ -118,8 +120,10 @@ class TokenReaders:
     def seeds(self, node: ir.Node) -> dict[int, Read]:
         facts, tokens, inputs = self.facts, self.mask.tokens, operands(node)
         by_token = [
-            i for i, v in enumerate(inputs) if facts.rank(v) == 3 and facts.shape(v)[:2] == tokens
-        ]  # type: ignore[index]
+            i
+            for i, v in enumerate(inputs)
+            if facts.rank(v) == 3 and (facts.shape(v) or ())[:2] == tokens
+        ]
         if _masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
             if not self._is_hidden_by(node):
                 return {}
@@ -127,13 +131,13 @@ class TokenReaders:
             return dict.fromkeys((1, 2), Read((0, 2), TOKENS))
         read = selection(node, facts).get(0) if 0 in by_token else None
         if read is not None and read.axes == (1,):
-            if read.selection not in (("Gather", 0), ("Slice", 0, 1, 1)):
+            if read not in (_FIRST_TOKEN, Read((1,), "Gather", (0,))):
                 self._wanted[read] = lambda build: self._selected(read, build)
             return {0: Read((0, 1), TOKENS)}
         for index in by_token:
             gate = self._gate(node, index)
             if gate is not None and gate is not inputs[index] and self._comes_from_mask(gate):
-                self._wanted[node] = lambda build, i=index, g=gate: self._gated(node, i, g, build)  # type: ignore[misc]
+                self._wanted[node] = partial(self._gated, node, index, gate)
                 return {index: Read((0, 1), TOKENS)}
         return {}
 
@@ -179,13 +183,13 @@ class TokenReaders:
     def _selected(self, read: Read, build: Builder) -> ir.Value:
         length = build.squeeze(build.dims(self.mask.tokens[1:], self.mask.input), 0)
         positions = build.op("Range", build.const(0), length, build.const(1))
-        taken = build.unsqueeze(take(positions, Read((0,), read.selection), build), 1)
+        taken = build.unsqueeze(take(positions, replace(read, axes=(0,)), build), 1)
         return build.reduce("ReduceMax", build.cast(build.op("Equal", taken, positions), FLOAT), 0)
 
     def kept(self, build: Builder, *, real_too: bool) -> ir.Value:
         """[batch, length], above 0 for each token that is read. Each row's first token is."""
         wanted = [each(build) for each in self._wanted.values()]
-        wanted.append(self._selected(Read((1,), ("Slice", 0, 1, 1)), build))
+        wanted.append(self._selected(_FIRST_TOKEN, build))
         if real_too:
             wanted.append(build.cast(self.mask.real(build), FLOAT))
         union = build.op("Sum", *dict.fromkeys(wanted))

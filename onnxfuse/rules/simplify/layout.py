@@ -80,8 +80,8 @@ def _merged(part: list[ir.Node], cost: tuple[int, int], build: Builder) -> ir.Va
 
 def _two_transposes(chain: list[ir.Node], build: Builder) -> ir.Value | None:
     """These merge even where no shape is known."""
-    orders = [attribute(node, "perm") if kind(node) == "Transpose" else None for node in chain]
-    if len(chain) != 2 or None in orders or len(orders[0]) != len(orders[1]):
+    orders = [attribute(node, "perm") if kind(node) == "Transpose" else () for node in chain]
+    if len(chain) != 2 or not all(orders) or len(orders[0]) != len(orders[1]):
         return None
     return build.transpose(operands(chain[0])[0], [orders[0][axis] for axis in orders[1]])
 
