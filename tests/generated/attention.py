@@ -74,8 +74,14 @@ def _kept(g, query, key, own_keys):
 
 def _masked(g, scores, keep):
     lowest = float(np.finfo(g.dtype).min)
-    fill = g.pick(lowest, lowest, -np.inf, -1e4, -1e4 if g.dtype == np.float16 else -1e9, -3.0)
+    fill = g.pick(lowest, lowest, -np.inf, -1e4, -1e9, -3.0)
     finite = max(fill, lowest)
+    if g.dtype == np.float16:
+        # Whether a large fill absorbs a score depends on where onnxruntime puts its own Casts.
+        fill, finite = fill if fill == -np.inf else -8.0, -8.0
+    elif fill == -1e4 or (fill == -1e9 and g.is_double):
+        # In a row that is all masked, such a fill rounds away the last digits of the scores.
+        g.precision = "float32" if g.is_double and g.precision != "float16" else "float16"
     return g.either(
         lambda: g.plus(scores, g.Where(keep, 0.0, fill)),
         lambda: g.plus(scores, (1.0 - g.cast(keep)) * finite),

@@ -1,7 +1,5 @@
 """Whole models of random blocks, with subgraphs, extra readers and extra outputs."""
 
-import numpy as np
-
 from tests.generated import layers, plumbing
 from tests.generated.attention import attention
 from tests.generated.spelling import Speller
@@ -81,4 +79,4 @@ def generate(random):
     results = [ending(g, x) if ending else g.Identity(x), *_taps(g)]
     outputs = {value.name: value for value in results}.values()
     model = g.model(*outputs, sizes=_SIZES)
-    return Original(model, g.feeds(_SIZES), np.dtype(g.dtype).name)
+    return Original(model, g.feeds(_SIZES), g.precision)

@@ -17,6 +17,7 @@ class Speller(Graph):
         self.width = self.pick(8, 8, 4, 16)
         self._constant_nodes = self.chance(0.2)
         self._padding = None
+        self.precision = self.dtype.name
         self.depth = 0  # of the block that is being built, inside others
 
     @property

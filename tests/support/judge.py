@@ -41,14 +41,17 @@ class Original:
     def _survives_onnxruntime(self):
         """onnxruntime's own optimizer has faults too, and they are not ours."""
         try:
-            return not self._difference(runtime.run(self.model, self.feeds, optimised=True))
+            return not self._difference(model=self.model, optimised=True)
         except Exception:
             return False
 
-    def _difference(self, actual):
-        return runtime.first_difference(
-            self.expected, actual, None, self.precision
-        ) and runtime.first_difference(self.expected, actual, self._noise, self.precision)
+    def _difference(self, *, model, optimised):
+        actual = runtime.run(model, self.feeds, optimised=optimised)
+        # onnxruntime's own fusions keep their constants in float32.
+        precision = "float32" if optimised and self.precision == "float64" else self.precision
+        if runtime.first_difference(self.expected, actual, None, precision) is None:
+            return None
+        return runtime.first_difference(self.expected, actual, self._noise, precision)
 
     def optimize(self, **options):
         """The optimized model and the report. Raises FaultError if anything is wrong with them."""
@@ -83,11 +86,11 @@ class Original:
 
     def _check_results(self, model):
         with _blamed("does not run"):
-            actual = runtime.run(model, self.feeds)
-        if problem := self._difference(actual):
+            problem = self._difference(model=model, optimised=False)
+        if problem:
             raise FaultError("wrong result", problem)
         try:
-            problem = self._difference(runtime.run(model, self.feeds, optimised=True))
+            problem = self._difference(model=model, optimised=True)
         except Exception as error:
             problem = str(error)
         if problem and self._survives_onnxruntime:

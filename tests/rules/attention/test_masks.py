@@ -1,0 +1,117 @@
+"""Each padding mask here has a row that is padded on the left, and one that is all padding."""
+
+import numpy as np
+import pytest
+
+from tests.support.blocks import LOWEST, cases, every_target, scores_of
+from tests.support.check import check
+from tests.support.graphs import Graph
+
+FUSED = {"Softmax": 0, "IsNaN": 0}
+
+fills = pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e9, -1e4])
+
+
+def attend(g, masked, *, guarded=False, loudness=1.0):
+    query, key, value = (g.input("B", 2, "S", 4) for _ in range(3))
+    weights = g.Softmax(masked(scores_of(g, query * loudness, key)))
+    return (g.Where(g.IsNaN(weights), 0.0, weights) if guarded else weights) @ value
+
+
+def real_keys(g):
+    return g.cast(g.unsqueeze(g.mask("B", "S"), 1, 2), bool)
+
+
+def earlier_keys(g, scores):
+    positions = g.Range(0, g.size(scores, 3), 1)
+    return g.LessOrEqual(positions, g.unsqueeze(positions, 1))
+
+
+@every_target
+@fills
+@pytest.mark.parametrize("guarded", [False, True])
+@cases(
+    added=lambda g, s, fill: s + g.Where(real_keys(g), 0.0, fill),
+    where=lambda g, s, fill: g.Where(real_keys(g), s, fill),
+    causal_and_padding=lambda g, s, fill: (
+        g.Where(g.And(real_keys(g), earlier_keys(g, s)), 0.0, fill) + s
+    ),
+)
+def test_rows_that_are_all_masked(case, guarded, fill, target):
+    g = Graph()
+    y = attend(g, lambda scores: case(g, scores, fill), guarded=guarded)
+    check(g, y, "attention", FUSED, target=target)
+
+
+@every_target
+@cases(
+    masked_fill=lambda g, s: g.Where(g.Not(real_keys(g)), LOWEST, s),
+    subtracted=lambda g, s: s - g.cast(g.Not(real_keys(g))) * 1e4,
+    scaled_afterwards=lambda g, s: (s + g.input("B", 1, 1, "S")) * 0.5,
+    negated_afterwards=lambda g, s: g.Where(real_keys(g), s, -1e4) * -1e-3,
+    two_that_overflow=lambda g, s: (
+        s + g.Where(real_keys(g), 0.0, LOWEST) + g.Where(earlier_keys(g, s), 0.0, LOWEST)
+    ),
+    floored=lambda g, s: g.Max(s + g.Where(real_keys(g), 0.0, -np.inf), LOWEST),
+    switched=lambda g, s: s * (keep := g.cast(real_keys(g))) + (1.0 - keep) * -1e4,
+    causal_fill=lambda g, s: g.Where(earlier_keys(g, s), s, -1e9),
+    fill_then_bias=lambda g, s: g.Where(real_keys(g), s + g.input("S"), -2.0) + g.input("S", "S"),
+    computed_fill=lambda g, s: g.Where(real_keys(g), s, g.input("S")),
+    relative_bias=lambda g, s: s + g.input(2, "S", "S"),
+    for_each_query=lambda g, s: s + g.input("B", 1, "S", 1),
+    scalar=lambda g, s: s + g.input(),
+    widens_the_rank=lambda g, s: s + g.input(3, 1, 1, 1, "S"),
+    positive_infinity=lambda g, s: s + g.Where(real_keys(g), 0.0, np.inf),
+)
+def test_other_masks(case, target):
+    g = Graph()
+    check(g, attend(g, lambda scores: case(g, scores)), "attention", FUSED, target=target)
+
+
+@every_target
+@cases(
+    positive_infinity=lambda g, s: s + g.Where(real_keys(g), 0.0, np.inf),
+    zero_times_infinity=lambda g, s: s + g.cast(g.Not(real_keys(g))) * -np.inf,
+)
+def test_the_guard_also_clears_rows_that_the_mask_makes_nan(case, target):
+    g = Graph()
+    y = attend(g, lambda scores: case(g, scores), guarded=True)
+    _, report = check(g, y, None, target=target)
+    assert "attention" in report.fusions or report.declines
+
+
+@every_target
+def test_large_scores_do_not_show_through_a_weak_fill(target):
+    g = Graph()
+    y = attend(g, lambda scores: g.Where(real_keys(g), scores, -1e4), loudness=3e4)
+    check(g, y, "attention", FUSED, target=target)
+
+
+def test_a_weak_fill_that_differs_by_row_is_declined():
+    g = Graph()
+    y = attend(g, lambda scores: g.Where(earlier_keys(g, scores), scores, -3.0))
+    check(g, y, "attention", declined="real scores can fall below")
+
+
+def test_a_strong_fill_that_is_scaled_down_again_hides_nothing():
+    g = Graph()
+    y = attend(g, lambda s: g.Where(earlier_keys(g, s), s, -1e9) * 1e-9, loudness=1e9)
+    _, report = check(g, y, None)
+    assert "attention" in report.fusions or report.declines
+
+
+@every_target
+@cases(lowest=float(np.finfo(np.float16).min), infinity=-np.inf, weak=-1e4)
+def test_float16_masks(case, target):
+    g = Graph(dtype=np.float16)
+    y = attend(g, lambda scores: g.Where(real_keys(g), scores, case))
+    check(g, y, "attention", FUSED, target=target)
+
+
+@every_target
+def test_a_mask_may_widen_the_batch(target):
+    g = Graph()
+    query, key, value = (g.input("B", 2, 3, 4) for _ in range(3))
+    y = g.Softmax(scores_of(g, query, key) + g.input("M", 1, 1, 3)) @ value
+    sizes = [{"B": 1, "M": 3}, {"B": 3, "M": 1}, {"B": 2, "M": 2}]
+    check(g, y, "attention", FUSED, sizes=sizes, target=target)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+
+from tests.support.blocks import cases, gelu, with_special_values
+from tests.support.check import check
+from tests.support.graphs import Graph
+
+SPATIAL = [0, 0, 1, 2, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize("opset", [9, 18])
+@cases(
+    plain={},
+    padded={"pads": [1, 0, 0, 2]},
+    valid={"auto_pad": "VALID"},
+    strided={"strides": [2, 3], "dilations": [2, 1]},
+)
+def test_zeros_fold_into_the_pads(case, opset):
+    g = Graph(opset)
+    y = g.Conv(g.pad(g.input("B", 2, "H", "W"), SPATIAL), g.weight(3, 2, 2, 2), **case)
+    check(g, y, "fold-pad", {"Pad": 0, "Conv": 1})
+
+
+@cases(depthwise=(16, 1, 1, 1), pointwise=(16, 16, 1, 1), usual=(16, 16, 3, 3))
+def test_pads_may_exceed_the_kernel(case):
+    g = Graph()
+    padded = g.pad(g.input("B", 16, "H", "W"), [0, 0, 4, 4, 0, 0, 4, 4])
+    y = g.Conv(padded, g.weight(*case), g.weight(16), group=16 // case[1])
+    check(g, y, "fold-pad", {"Pad": 0})
+
+
+def test_a_pad_may_name_its_axes():
+    g = Graph(18)
+    y = g.Conv(g.Pad(g.input("B", 2, 4, 4), [1, 2, 0, 3], None, [-1, 2]), g.weight(3, 2, 2, 2))
+    check(g, y, "fold-pad", {"Pad": 0})
+
+
+@cases(plain={}, output_padding={"output_padding": [1]})
+def test_zeros_fold_into_the_crop_of_a_transposed_convolution(case):
+    g = Graph()
+    padded = g.pad(g.input("B", 2, "L"), [0, 0, 1, 0, 0, 1])
+    y = g.ConvTranspose(padded, g.weight(2, 3, 4), g.weight(3), strides=[2], pads=[2, 3], **case)
+    check(g, y, "fold-pad", {"Pad": 0})
+
+
+@cases(
+    ones=lambda g, x, w: g.Conv(g.pad(x, SPATIAL, 1.0), w),
+    reflection=lambda g, x, w: g.Conv(g.pad(x, SPATIAL, mode="reflect"), w),
+    crop=lambda g, x, w: g.Conv(g.pad(x, [0, 0, -1, 0, 0, 0, 1, 0]), w),
+    batch=lambda g, x, w: g.Conv(g.pad(x, [1, 0, 1, 1, 0, 0, 0, 0]), w),
+    same=lambda g, x, w: g.Conv(g.pad(x, SPATIAL), w, auto_pad="SAME_UPPER"),
+    overridable_fill=lambda g, x, w: g.Conv(g.pad(x, SPATIAL, g.overridable(0.0)), w),
+    nothing_to_crop=lambda g, x, w: g.ConvTranspose(g.pad(x, SPATIAL), w),
+)
+def test_pad_near_misses(case):
+    g = Graph()
+    check(g, case(g, g.input("B", 2, 5, 5), g.weight(2, 2, 2, 2)), "fold-pad")
+
+
+activations = cases(
+    relu=lambda g, x: g.Relu(x),
+    tanh=lambda g, x: g.Tanh(x),
+    sigmoid=lambda g, x: g.Sigmoid(x),
+    leaky=lambda g, x: g.LeakyRelu(x),
+    steep=lambda g, x: g.LeakyRelu(x, alpha=-2.0),
+    clip=lambda g, x: g.clip(x, -0.3, 0.4),
+    floor_alone=lambda g, x: g.Clip(x, 0.1),
+    ceiling_alone=lambda g, x: g.Clip(x, None, 0.1),
+    crossed_limits=lambda g, x: g.clip(x, 0.5, -0.5),
+    hard_sigmoid=lambda g, x: g.HardSigmoid(x, beta=0.3),
+    hard_swish=lambda g, x: g.HardSwish(x),
+    spelled_hard_swish=lambda g, x: x * g.clip(x + 3.0, 0.0, 6.0) / 6.0,
+)
+
+
+@pytest.mark.parametrize("target", ["fused", "ort"])
+@activations
+def test_activations_join_the_convolution(case, target):
+    g = Graph()
+    y = case(g, g.Conv(g.input("B", 2, "H", "W"), g.weight(3, 2, 3, 3), pads=[1] * 4))
+    check(g, y, "conv-activation", {"ms.FusedConv": 1, "Conv": 0}, target=target)
+
+
+@activations
+def test_a_fused_convolution_keeps_nan_and_infinity(case):
+    g = Graph()
+    y = case(g, g.Conv(g.input(1, 1, 4, 4, fill=with_special_values), g.weight(2, 1, 1, 1)))
+    check(g, y, "conv-activation", {"ms.FusedConv": 1})
+
+
+@cases(gelu=gelu, computed_limit=lambda g, x: g.Clip(x, g.input()), elu=lambda g, x: g.Elu(x))
+def test_other_activations_stay(case):
+    g = Graph()
+    check(g, case(g, g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3))), "conv-activation")
+
+
+@cases(onnx=(np.float32, "onnx", "not a standard op"), float16=(np.float16, "ort", "no FusedConv"))
+def test_a_missing_kernel_is_declined(case):
+    dtype, target, reason = case
+    g = Graph(dtype=dtype)
+    y = g.Relu(g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3)))
+    check(g, y, "conv-activation", declined=reason, target=target)
