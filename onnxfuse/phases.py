@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
+import onnx
 import onnx_ir as ir
 
 from onnxfuse import rules
@@ -21,6 +22,9 @@ from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.targets import FALLBACKS, LOWERINGS, decompose, inline, opset
 from onnxfuse.verify import Padding, resolve_provider
+
+# Before 7, arithmetic broadcasts by other rules.
+_OPSETS = range(7, onnx.defs.onnx_opset_version() + 1)
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,12 @@ def rewrite(
     narrow_interface(model, options)
     workspace = _open(model, plan, recorder)
 
+    if not _is_known(model):
+        workspace.journal.notes.append(
+            f"No rule ran: onnxfuse knows opsets {_OPSETS[0]} to {_OPSETS[-1]}."
+        )
+        return workspace, None
+
     options.progress("Simplifying")
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
     driver.run(workspace, plan.extensions.rules)
@@ -88,6 +98,10 @@ def rewrite(
     return workspace, padding
 
 
+def _is_known(model: ir.Model) -> bool:
+    return model.opset_imports.get("", _OPSETS[0]) in _OPSETS
+
+
 def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
     """A workspace on the model, with its functions inlined and its fused ops taken apart."""
     options = plan.options
@@ -105,7 +119,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         workspace.tidy(reorder=False)
         takers = decompose.rules_for(workspace)
         present = {kind(node) for node in nodes}
-        if any(present & each.roots for each in takers):
+        if _is_known(model) and any(present & each.roots for each in takers):
             driver.run(workspace, (*takers, *rules.SIMPLIFY))
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}

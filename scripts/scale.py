@@ -89,7 +89,7 @@ def measure(path: Path) -> tuple[float, float]:
 
 def main() -> None:
     print(
-        "| Graph | 10,000 nodes | 100,000 nodes | Ratio of time | Ratio of memory |\n|---|---|---|---|---|"
+        "| Graph | 10,000 nodes | 100,000 nodes | Time ratio | Memory ratio |\n" + "|---" * 5 + "|"
     )
     with tempfile.TemporaryDirectory() as folder:
         for name in ("deep", "wide"):

@@ -35,6 +35,7 @@ def test_standard_output_in_openvino(path, tmp_path):
 @each_model
 def test_default_output_in_nxrt(path, tmp_path):
     nxrt = pytest.importorskip("nxrt")
-    onnxfuse.optimize(path, tmp_path / "out.onnx", verify=False)
+    # nxrt cannot run a node whose shape depends on the data.
+    onnxfuse.optimize(path, tmp_path / "out.onnx", disable=["padding"], verify=False)
     session = nxrt.InferenceSession(str(tmp_path / "out.onnx"))
     assert_same_results(path, lambda feed: session.run(None, feed))

@@ -82,6 +82,11 @@ class Workspace:
             if value.name and holders.setdefault(value.name, value) is not value:
                 value.name = self.fresh_name(value.name)
         for graph in graphs:
+            for index, value in enumerate(graph.outputs if graph is not self.graph else ()):
+                if value.is_initializer():
+                    graph.append(ir.node("Identity", [value]))
+                    graph.outputs[index] = result = graph[-1].outputs[0]
+                    result.name, result.type = self.fresh_name("result"), value.type
             for value in list(graph.initializers.values()):
                 if tensor_of(value) is not None:
                     self._share(value, movable=graph is not self.graph)

@@ -71,6 +71,9 @@ def conv_activation(node: ir.Node, build: Builder) -> Replacement:
     conv, parameters = made_by(node.inputs[0], "Conv"), _parameters(node)
     if conv is None or None in parameters:
         return None
+    # onnxruntime joins the others by itself at load, and other runtimes may have no FusedConv.
+    if build.target.name == "fused" and node.op_type != "HardSwish":
+        return None
     build.claim(conv, node)
     kernel = build.target.choose(build.facts.dtype(node.outputs[0]), "ms.FusedConv")
     settings = {name: found.value for name, found in conv.attributes.items()}

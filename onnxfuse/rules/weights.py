@@ -36,7 +36,9 @@ def _per_channel(node: ir.Node, x: ir.Value, axis: int, channels: int, rank: int
     ):
         return None
     shapes = [
-        tensor.shape.numpy() for value in constants if (tensor := tensor_of(value)) is not None
+        tuple(tensor.shape.numpy())
+        for value in constants
+        if (tensor := tensor_of(value)) is not None
     ]
     if kind(node) == "BatchNormalization":
         training = attribute(node, "training_mode") or len(node.outputs) > 1

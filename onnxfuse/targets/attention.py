@@ -104,6 +104,7 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
         if mask is not None and build.shape(mask)[1] == 1:
             mask = build.op("Tile", mask, build.const([1, 1, groups, 1]))
         elif mask is not None:
+            mask = build.expand(mask, (heads, 1, 1))
             mask = build.reshape(
                 mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3])
             )

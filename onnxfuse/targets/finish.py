@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import PRIVATE, walk
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, walk
 from onnxfuse.targets import opset as opsets
 from onnxfuse.targets.downgrade import lower_to
 
@@ -25,6 +25,10 @@ def finish(workspace: Workspace) -> None:
     for function in functions:
         _embed_constants(function.graph)
         model.functions[function.identifier()] = function
+    if not model.functions:
+        for domain in (MICROSOFT, ONNXFUSE):
+            if all(key[0] != domain for key in called):
+                model.opset_imports.pop(domain, None)
     for graph in (model.graph, *(function.graph for function in functions)):
         for node in walk(graph):
             if node.domain == PRIVATE:

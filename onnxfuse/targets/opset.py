@@ -54,9 +54,10 @@ def _is_upsampling(node: ir.Node) -> bool:
 def _barrier(node: ir.Node, opset: int, workspace: Workspace) -> int | None:
     """The first opset above `opset` that this node cannot be carried to."""
     op, dtype = node.op_type, workspace.facts.dtype(operand(node, 0))
-    if opset < 7 or schema_at(op, opset) is None:
-        # An op that a lowering chose, or that is decomposed, is no obstacle.
-        return opset + 1 if opset < 7 else None
+    if schema_at(op, opset) is None:
+        return None  # A lowering chose this op, or will replace it.
+    if op == "AveragePool" and opset < 19 and attribute(node, "ceil_mode"):
+        return 19  # onnxruntime's newer kernel weighs the last window differently.
     if op in ("Upsample", "Resize") and opset < 11 and _is_upsampling(node):
         return None
     if opset < _BARRIERS.get(op, 0):

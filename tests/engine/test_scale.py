@@ -29,7 +29,8 @@ def test_work_grows_linearly(deep):
 def test_a_chain_deeper_than_the_recursion_limit():
     depth = 2 * sys.getrecursionlimit()
     steps = "\n".join(f"v{index + 1} = Add (v{index}, v0)" for index in range(depth))
-    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[N] v0) => (float[N] v{depth}) {{ {steps} }}'
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N] v0) => (float[N] v{depth}) {{ {steps} }}"""
     assert (
         onnxfuse.optimize(onnx.parser.parse_model(text), verify=False).report.after.nodes == depth
     )

@@ -77,7 +77,8 @@ def test_an_overridable_initializer_is_no_constant():
 
 def test_shapes_survive_torchscripts_expand():
     facts, values = infer("""
-        g (float[A,1,4] x, float[B] z) => (float[A,B,4] y) <int64[1] keep = {-1}, int64 minus = {-1}> {
+        g (float[A,1,4] x, float[B] z) => (float[A,B,4] y)
+        <int64[1] keep = {-1}, int64 minus = {-1}> {
             length = Shape (z)
             wanted = Concat <axis = 0> (keep, length, keep)
             rank = Shape (wanted)

@@ -64,6 +64,7 @@ class Scores:
         self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
         self.scale = a * b
         self.mask: ir.Value | None = None
+        self._filled = False
 
     def apply(self, step: Step) -> None:
         op = kind(step.node)
@@ -102,6 +103,8 @@ class Scores:
         factor = build.cast(factor, self.dtype)
         if number is not None and 0 < number < math.inf:
             self.scale *= number if op == "Mul" else 1 / number
+        elif self._filled:
+            raise DeclinedError("its masked scores are scaled by a factor that may not be positive")
         else:
             self.query = build.op(op, self.query, factor)
         if self.mask is not None:
@@ -154,6 +157,7 @@ class Scores:
 
     def _drop_scores(self, keep: ir.Value, highest: float, step: Step) -> None:
         """Make sure that no score shows through a fill of at most `highest`, outside `keep`."""
+        self._filled = True
         if highest <= _ABSORBING:
             return
         build = self.build

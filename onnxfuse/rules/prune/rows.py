@@ -93,12 +93,10 @@ def _rebuilt(
     if kind(node) not in (*RESHAPES, "Expand"):
         return list(build.copy(node, inputs).outputs)
     assert x is not None
-    shape, source = list(build.shape(node.outputs[0])), reads.inputs.get((node, 0))
-    if source is None:
-        return [take(node.outputs[0], read, build)]
+    shape, source = list(build.shape(node.outputs[0])), reads.inputs[node, 0]
     shape[axis] = build.shape(x)[source.axes[0]]
     resize = build.expand if kind(node) == "Expand" else build.reshape
-    return [resize(x, shape, *operands(node)[:1])]
+    return [resize(x, shape)]
 
 
 def remove_unread_rows(workspace: Workspace) -> None:
