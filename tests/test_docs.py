@@ -3,14 +3,14 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 import onnxfuse
+from onnxfuse.cli import main
 from onnxfuse.options import Options
 
 ROOT = Path(__file__).parents[1]
@@ -60,9 +60,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
             missing = [each for each in files_read(arguments) if not Path(each).exists()]
             assert not any(each.startswith("models/") for each in missing)
             if not missing:
-                command = [sys.executable, "-m", "onnxfuse", *arguments]
-                done = subprocess.run(command, capture_output=True, text=True, check=False)
-                assert done.returncode == 0, f"onnxfuse {shlex.join(arguments)}\n{done.stderr}"
+                done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+                assert done.exit_code == 0, f"onnxfuse {shlex.join(arguments)}\n{done.stderr}"
                 ran += 1
     if not ran:
         pytest.skip("its commands are on the reader's own files")

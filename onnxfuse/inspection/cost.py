@@ -6,16 +6,17 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
 from onnxfuse.engine.target import CPU, Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.facts import Fact, Facts
-from onnxfuse.graph.shapes import infer
 from onnxfuse.inspection.estimates import ESTIMATES
 from onnxfuse.inspection.flops import flops
 from onnxfuse.inspection.memory import activations, peak_bytes
 from onnxfuse.patterns import Extensions
 from onnxfuse.report.inspection import Cost
+from onnxfuse.rules.simplify.constants import constant_folding, constant_if, shape_arithmetic
 from onnxfuse.targets import opset
 from onnxfuse.targets.inline import inline_functions
 from onnxfuse.verify.inputs.shapes import axis_key
@@ -26,11 +27,12 @@ def cost_of(
 ) -> Cost:
     """The model is changed: its functions are inlined, as a runtime would."""
     inline_functions(model)
-    graph, facts = model.graph, Workspace(model, Target("onnx", CPU, opset.HIGHEST)).facts
+    workspace = Workspace(model, Target("onnx", CPU, opset.HIGHEST))
+    graph, facts = model.graph, workspace.facts
     facts.custom_ops = ESTIMATES | extensions.shape_functions
     assumed = _pin_inputs(graph, facts, dims)
-    for node in graph:
-        infer(node, facts)
+    # This infers every shape. Some need constants folded, and a branch not taken is free.
+    driver.run(workspace, (shape_arithmetic, constant_folding, constant_if))
     fed = [value for value in graph.inputs if value.const_value is None]
     made = activations(graph)
     return Cost(

@@ -95,7 +95,8 @@ def rules_of(pattern: FusionPattern) -> list[Rule]:
 
 def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
-        raise DeclarationError(f"the name '{name}' must be letters, digits, - _ and .", "name")
+        allowed = "letters, digits, '-', '_' and '.', with no spaces"
+        raise DeclarationError(f"the name '{name}' must be {allowed}", "name")
     if any(each.name == name for each in rules.catalog()):
         raise DeclarationError(f"'{name}' is the name of a built-in rule", "name")
 

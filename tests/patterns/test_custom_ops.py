@@ -1,12 +1,12 @@
 import json
-import subprocess
-import sys
 
 import onnx
 import onnx_ir as ir
 import pytest
+from click.testing import CliRunner
 
 from onnxfuse import CustomOp, FusionPattern, InputError, optimize
+from onnxfuse.cli import main
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.shapes import infer_model
 from onnxfuse.patterns import load_extensions
@@ -88,7 +88,8 @@ def signs():
     )
 
 
-def test_a_real_library_runs_the_op_for_parity(library, tmp_path):
+def test_a_real_library_runs_the_op_for_parity(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     onnx.save(signs(), tmp_path / "in.onnx")
     (tmp_path / "ops.toml").write_text("""
         [[op]]
@@ -97,9 +98,7 @@ def test_a_real_library_runs_the_op_for_parity(library, tmp_path):
         outputs = ["float[...]", "float[...]"]
     """)
     command = "optimize in.onnx out.onnx --patterns ops.toml --report r.json --custom-op-library"
-    subprocess.run(
-        [sys.executable, "-m", "onnxfuse", *command.split(), library], cwd=tmp_path, check=True
-    )
+    assert CliRunner().invoke(main, [*command.split(), library]).exit_code == 0
     report = json.loads((tmp_path / "r.json").read_text(encoding="utf-8"))
     assert report["parity"]["status"] == "passed"
     assert report["fusions"] == {"layernorm": 1}
