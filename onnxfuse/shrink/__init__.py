@@ -1,4 +1,4 @@
-"""Makes a finished model smaller: without loss, or within an error budget. See docs/shrinking.md."""
+"""Makes a finished model smaller, without loss or within an error budget. See docs/shrinking.md."""
 
 from onnxfuse.shrink.lossless import compact
 from onnxfuse.shrink.metadata import strip

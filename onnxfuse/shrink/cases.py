@@ -11,7 +11,7 @@ _HELD_OUT_EVERY = 3
 
 class Cases:
     def __init__(self, reference: Reference, *, given: bool) -> None:
-        own = reference.cases
+        self._reference, own = reference, reference.cases
         # Invented inputs are unlike real ones, so they judge only where too few real ones exist.
         self.invented = not given or len(own) < 2
         if not self.invented:
@@ -25,8 +25,14 @@ class Cases:
         # The order is fixed, since a random op's numbers depend on the runs before it.
         self.all = [*self.searched, *self.held_out]
 
-    def learn(self, fails: Callable[[Case], bool]) -> None:
-        """Hand the search a held-out input that fails, unless it is the last one."""
-        if len(self.held_out) > 1 and (case := next(filter(fails, self.held_out), None)):
-            self.held_out.remove(case)
+    def learn(self, fails: Callable[[Case], bool]) -> Case | None:
+        """Hand the search a held-out input that fails, as long as another is left to test with."""
+        spare = self._reference.held_out_cases() if len(self.held_out) == 1 else []
+        spare = [case for case in spare if case not in self.all]
+        case = next(filter(fails, self.held_out), None) if len(self.held_out + spare) > 1 else None
+        if case is not None:
             self.searched.append(case)
+            self.held_out = [other for other in self.held_out if other is not case] + spare
+            self.all += spare
+            self.invented |= bool(spare)
+        return case

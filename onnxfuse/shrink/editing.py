@@ -26,18 +26,12 @@ class Editor:
 
     @cached_property
     def _names(self) -> set[str | None]:
-        graphs = list(graphs_in(self.graph))
-        return {
-            each.name
-            for graph in graphs
-            for group in (
-                graph,
-                graph.inputs,
-                graph.initializers.values(),
-                *(n.outputs for n in graph),
-            )
-            for each in group
-        }
+        names: set[str | None] = set()
+        for graph in graphs_in(self.graph):
+            names.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                names.update([node.name], (value.name for value in node.outputs))
+        return names
 
     def fresh_name(self, hint: str) -> str:
         name = hint

@@ -45,15 +45,13 @@ def _lookalikes(graph: ir.Graph) -> list[list[Weight]]:
             dims = dims_of(tensor)
             form = tuple(sorted(dims)) if len(dims) == 2 else dims
             by_form[tensor.dtype, form].append((value, tensor))
-    by_sample: dict[Hashable, list[Weight]] = defaultdict(list)
+    by_sample: dict[tuple[Hashable, tuple[bytes, ...]], list[Weight]] = defaultdict(list)
     for key, weights in by_form.items():
         for value, tensor in weights:
             if len(weights) > 1 or _may_fill(tensor):
                 by_sample[key, _sample(tensor)].append((value, tensor))
     return [
-        group
-        for (_, sample), group in by_sample.items()  # type: ignore[misc]
-        if len(group) > 1 or len(set(sample)) == 1  # type: ignore[has-type]
+        group for (_, sample), group in by_sample.items() if len(group) > 1 or len(set(sample)) == 1
     ]
 
 

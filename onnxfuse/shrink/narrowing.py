@@ -129,10 +129,10 @@ def _caveats(mode: Mode, plan: Plan, cases: Cases | None, *, given: bool) -> lis
     if cases is None:
         notes.append("The error was not measured (--no-verify), so no budget was applied.")
     elif cases.invented:
-        beside = "your one input and on " if given else ""
         notes.append(
-            f"The error was measured on {beside}invented inputs. "
-            "With two or more --inputs, yours alone decide."
+            "Too few --inputs were left to hold some back, so invented inputs count too."
+            if given
+            else "The error was measured on invented inputs; --inputs gives real ones."
         )
     if not brittle_items(mode.model, mode.items).isdisjoint(plan):
         notes.append(

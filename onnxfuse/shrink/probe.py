@@ -34,21 +34,20 @@ class Probe:
         mode.wire(board)
         self._input = board.input_name
         self._path = cleanup.enter_context(stage_model(board.editor.model, None)).path
-        self._wide: dict[Case, Outputs | Failure] = {}
+        self._wide: dict[Case, Outputs] = {}
 
     def load(self) -> None:
         """Call this again after the runner has run another model."""
         if failure := self._runner.load(self._path, optimize=True):
-            raise UnverifiableError(
-                f"the search for what to keep wide could not run: {failure.message}; "
-                "raise --max-error, or skip the search with --no-verify"
-            )
+            raise _cannot_search(failure)
 
     def error(self, narrowed: Collection[Item], case: Case) -> float:
         if case not in self._wide:
-            self._wide[case] = self._run((), case)
+            if isinstance(result := self._run((), case), Failure):
+                raise _cannot_search(result)
+            self._wide[case] = result
         wide, narrow = self._wide[case], self._run(narrowed, case)
-        if isinstance(wide, Failure) or isinstance(narrow, Failure):
+        if isinstance(narrow, Failure):
             return math.inf
         return max(compare(wide[name], narrow[name], rtol=0, atol=0).rel_l2_error for name in wide)
 
@@ -69,3 +68,10 @@ class Probe:
     def _run(self, narrowed: Collection[Item], case: Case) -> Outputs | Failure:
         flags = np.array([item in narrowed for item in self._items])
         return self._runner.execute({**feed_for(self._model, case), self._input: flags})
+
+
+def _cannot_search(failure: Failure) -> UnverifiableError:
+    return UnverifiableError(
+        f"the search for what to keep wide could not run: {failure.message}; "
+        "raise --max-error, or skip the search with --no-verify"
+    )

@@ -15,7 +15,7 @@ from onnxfuse.shrink.brittle import brittle_items
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.mode import Form, Item, Mode, Plan
 from onnxfuse.shrink.probe import Probe
-from onnxfuse.verify import Reference
+from onnxfuse.verify import Case, Reference
 
 # The share of the budget that the search spends. The rest is for inputs that it has not seen.
 MARGIN = 0.85
@@ -45,11 +45,12 @@ class Search:
         self._mode, self._reference, self._cases = mode, reference, cases
         self._budget, self._progress = budget, progress
         self._misses: list[Outcome] = []
+        self._barred: set[tuple[Item, Form]] = set()
 
     def run(self) -> Outcome:
         for plan in self._mode.attempts():
             self._progress(f"Trying every {self._mode.unit} narrow")
-            outcome = self._measure(plan, searching=False)
+            outcome, _ = self._measure(plan, learn=False)
             if outcome.error <= self._budget:
                 return outcome
         with ExitStack() as cleanup:
@@ -57,30 +58,33 @@ class Search:
             return self._search(Probe(self._mode, self._reference.runner, cleanup))
 
     def _search(self, probe: Probe) -> Outcome:
+        items, unit = self._mode.items, self._mode.unit
         probe.load()
-        ranked = probe.worst_first(set(self._mode.items), self._cases.searched)
-        steps = _steps(probe.harm(ranked, self._progress, self._mode.unit))
-        allowance, rounds = MARGIN * self._budget, 0
+        harm = probe.harm(probe.worst_first(set(items), self._cases.searched), self._progress, unit)
+        steps, allowance, rounds = _steps(harm), MARGIN * self._budget, 0
         while steps:
-            if rounds and rounds < GUIDED_ROUNDS:
-                probe.load()
-            count = self._affordable(probe, steps, allowance) if rounds < GUIDED_ROUNDS else 0
-            count = count or (math.ceil(len(steps) / 2) if rounds >= GUIDED_ROUNDS else 1)
+            guided = rounds < GUIDED_ROUNDS
+            count = self._affordable(probe, steps, allowance) if guided else len(steps) // 2
+            count = max(count, 1)  # even if it misses, it is the nearest result
             plan = _plan(steps[:count])
-            self._progress(
-                f"Trying {len(plan)} of {len(self._mode.items)} {self._mode.unit}s narrow"
-            )
-            seen = len(self._cases.searched)
-            outcome = self._measure(plan, searching=True)
+            self._progress(f"Trying {len(plan)} of {len(items)} {unit}s narrow")
+            outcome, learnt = self._measure(plan, learn=guided)
             if outcome.error <= self._budget:
                 return outcome
             rounds += 1
+            if rounds <= GUIDED_ROUNDS:
+                probe.load()
             if math.isinf(outcome.error) and (safer := self._without_brittle(steps, plan)):
                 steps = safer
-                continue
-            steps = steps[: count - 1]
-            # A new input explains the miss by itself; otherwise the estimates were too low.
-            if len(self._cases.searched) == seen:
+            elif learnt:
+                further = probe.harm([learnt], self._progress, unit)
+                harm = {item: max(harm[item], further[item]) for item in items}
+                steps = [
+                    step for step in _steps(harm) if (step.item, step.form) not in self._barred
+                ]
+            else:
+                # The estimates were too low.
+                steps = steps[: count - 1]
                 allowance *= max(MARGIN * self._budget / outcome.error, 0.25)
         raise ParityError(self._nothing_saved())
 
@@ -103,39 +107,40 @@ class Search:
         return bisect_left(range(1, len(steps) + 1), True, key=exceeds)
 
     def _without_brittle(self, steps: Sequence[_Step], plan: Plan) -> list[_Step]:
-        """A shape that changes on one input in ten shows in no single item's measurement."""
-        brittle = brittle_items(self._mode.model, self._mode.items)
-        taken = [plan[item] for item in brittle if item in plan]
-        if not taken or len(brittle) == len(self._mode.items):
-            return []
-        gentlest = {item for item in brittle if item in plan and plan[item] is not item.forms[0]}
-        return [
-            step
-            for step in steps
-            if step.item not in brittle or (gentlest and step.form is not step.item.forms[-1])
-        ]
+        """The steps that are left once the items that can change a shape are one form wider.
 
-    def _measure(self, plan: Plan, *, searching: bool) -> Outcome:
-        """The error of a real file, on all inputs."""
+        A shape that changes on one input in ten shows in no single item's measurement.
+        """
+        brittle = brittle_items(self._mode.model, self._mode.items)
+        if brittle.isdisjoint(plan) or len(brittle) == len(self._mode.items):
+            return []
+        narrowest = max(item.forms.index(plan[item]) for item in brittle if item in plan)
+        self._barred |= {(item, form) for item in brittle for form in item.forms[narrowest:]}
+        return [step for step in steps if (step.item, step.form) not in self._barred]
+
+    def _measure(self, plan: Plan, *, learn: bool) -> tuple[Outcome, Case | None]:
+        """The error of a real file on all inputs, and the held-out one that it failed on."""
         with (
             stage_model(self._mode.build(plan), None) as staged,
             self._mode.as_measured(staged.path) as path,
         ):
-            error = max(self._reference.errors(path, self._cases.all).values(), default=0.0)
-            if searching and error > self._budget:
-                self._cases.learn(
-                    lambda case: max(self._reference.errors(path, [case]).values()) > self._budget
-                )
-            outcome = Outcome(plan, error, staged.size)
-        if error > self._budget:
+
+            def error_on(cases: Sequence[Case]) -> float:
+                return max(self._reference.errors(path, cases).values(), default=0.0)
+
+            outcome = Outcome(plan, error_on(self._cases.all), staged.size)
+            if outcome.error <= self._budget:
+                return outcome, None
             self._misses.append(outcome)
-        return outcome
+            if not learn or error_on(self._cases.searched) > self._budget:
+                return outcome, None
+            return outcome, self._cases.learn(lambda case: error_on([case]) > self._budget)
 
     def _nothing_saved(self) -> str:
         nearest, unit = min(self._misses, key=lambda each: each.error), self._mode.unit
         head = f"nothing can be narrowed within an error of {self._budget:g}"
         if math.isinf(nearest.error):
-            return f"{head}: every choice changes an output's shape or its NaN positions, or fails to run"
+            return f"{head}: every choice tried changes an output's shape or its NaN positions"
         return (
             f"{head}; the nearest result, with {len(nearest.plan)} of {len(self._mode.items)} "
             f"{unit}s narrow, has an error of {nearest.error:.3g} at {nearest.size:,} bytes; "

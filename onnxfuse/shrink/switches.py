@@ -31,7 +31,7 @@ class Switchboard:
             for index, item in enumerate(items)
         }
         for node in self.copies.values():
-            _mute_randomness(node)
+            _mute_randomness(node, editor)
 
     def switch(self, node: ir.Node, item: Item, narrow: Callable[[ir.Node], None]) -> None:
         """Put a node of the copy into both branches of an If, and let `narrow` rewrite one."""
@@ -85,10 +85,16 @@ def _replace_operand(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
             links.set_input(node, index, new)
 
 
-def _mute_randomness(node: ir.Node) -> None:
-    """Two runs must differ by their switches alone, so each draw gives its mean."""
+def _mute_randomness(node: ir.Node, editor: Editor) -> None:
+    """Two runs must differ by their switches alone, so each draw gives a fixed number."""
     if kind(node) in ("RandomNormal", "RandomNormalLike"):
-        node.attributes["scale"] = ir.AttrFloat32("scale", 1e-30)
+        # A scale of 0 would abort onnxruntime.
+        drawn = node.outputs[0]
+        nothing = editor.after(drawn).node("Sub", [None, None])
+        spare = nothing.outputs[0]
+        links.swap_producers(drawn, spare)
+        for index in (0, 1):
+            links.set_input(nothing, index, spare)
     elif kind(node) in ("RandomUniform", "RandomUniformLike"):
         middle = (attribute(node, "low", 0.0) + attribute(node, "high", 1.0)) / 2
         node.attributes.update({name: ir.AttrFloat32(name, middle) for name in ("low", "high")})

@@ -18,6 +18,7 @@ from onnxfuse.shrink.mixed import rounding
 from onnxfuse.shrink.mixed.audit import disagreements
 from onnxfuse.shrink.mixed.convert import clamped, convert, narrow_nodes
 from onnxfuse.shrink.mixed.policy import ARITHMETIC, MASK_OPERANDS, Policy, Role, element_types
+from onnxfuse.shrink.mixed.unfuse import unfuse_float32_kernels
 from onnxfuse.shrink.mode import Form, Item, Mode, Plan
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.switches import Switchboard
@@ -28,6 +29,8 @@ class MixedHalf(Mode):
     why_nothing = "the model has no float32 product or convolution within float16's range"
 
     def __init__(self, model: ir.Model, observer: Observer | None, *, force_rounding: bool) -> None:
+        model = model.clone()
+        unfuse_float32_kernels(model)
         super().__init__(model)
         self._force_rounding = force_rounding
         facts = element_types(model)
