@@ -4,7 +4,7 @@
     python scripts/shrink_benchmark.py CORPUS time    # records speed; wants a quiet machine
 
 Both keep their results in the work folder and rewrite the tables. `build` goes on from where it
-stopped, and needs the `tokenizers` package for the text.
+stopped, and needs `tokenizers` 1.0 or later for the text.
 """
 
 import argparse
@@ -115,14 +115,13 @@ def build_subject(
 def tokenized(sentences: Sequence[str]) -> Feed:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_pretrained(TOKENIZER)
-    tokenizer.enable_padding()
-    rows = tokenizer.encode_batch(list(sentences))
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {
-        name: np.array([getattr(row, field) for row in rows], np.int64)
-        for name, field in fields.items()
-    }
+    tokenizer = Tokenizer.from_pretrained(TOKENIZER).compile()
+    encoded = [tokenizer.encode(sentence) for sentence in sentences]
+    # The tokenizer pads to a fixed length with id 0; a batch needs only its longest row's.
+    rows = [np.trim_zeros(np.array(each.ids, np.int64), "b") for each in encoded]
+    ids = np.stack([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+    mask = (ids != 0).astype(np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
 def build_text(work: Work, source: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -43,15 +44,24 @@ class Narrowed:
         if self._judges is None:
             return Parity("unchecked", "there is no original to compare with (--no-verify)")
         reference, cases = self._judges
-        with self._mode.as_measured(path) as measured:
-            budget = self.record.max_error
-            parity = reference.check(measured, locate=False, max_error=budget, cases=cases.all)
+        judge = partial(
+            reference.check, locate=False, max_error=self.record.max_error, cases=cases.all
+        )
+        parity = judge(path)
+        if parity.status == "passed":
+            with self._mode.as_measured(path) as measured:
+                if measured != path:
+                    parity = max(judge(measured), parity, key=_severity)
         if parity.outputs:
-            error = max(output.rel_l2_error for output in parity.outputs)
-            self.record = replace(self.record, error=error)
+            self.record = replace(self.record, error=_severity(parity)[1])
         held_out, count = len(cases.held_out), len(cases.all)
         parity.notes.append(f"The search did not use {held_out} of these {count} inputs.")
         return parity
+
+
+def _severity(parity: Parity) -> tuple[bool, float]:
+    error = max((output.rel_l2_error for output in parity.outputs), default=math.inf)
+    return parity.status != "passed", error
 
 
 def narrow(

@@ -83,6 +83,20 @@ def test_an_observed_overflow_keeps_its_node_wide():
     assert shrink.kept_wide == {"loud": "float32: outside float16's range"}
 
 
+@pytest.mark.parametrize("activation", ["Relu", "HardSwish"])
+def test_a_kernel_without_float16_is_taken_apart(activation):
+    proto = parse(
+        f"""g (float[1, 16, 5, 5] x) => (float[1, 16, 3, 3] y) {{
+            y = com.microsoft.FusedConv<activation = "{activation}",
+                activation_params = [0.16666667, 0.5]>(x, w) }}""",
+        opset=13,
+        w=normal(16, 16, 3, 3, scale=0.1),
+    )
+    model, x = unmeasured(proto, "mixed-fp16").model, normal(1, 16, 5, 5)
+    assert "Conv" in in_float16(model)
+    assert error(run(proto, x=x), run(to_proto(model), x=x)) < 0.002
+
+
 def test_forced_rounding_equals_real_float16():
     model = to_ir(
         parse(

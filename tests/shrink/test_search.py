@@ -117,7 +117,8 @@ def test_weights_that_decide_a_shape_stay_wide_in_a_model_with_noise(tmp_path):
             total = ReduceSum<keepdims = 0>(c)  few = Mod<fmod = 1>(total, many)
             more = Add(few, many)  n = Cast<to = 7>(more)  zero = Constant<value_ints = [0]>()
             rows = Unsqueeze(n, zero)  shape = Concat<axis = 0>(rows, columns)
-            base = ConstantOfShape(shape)  noise = RandomNormalLike(base)  y = MatMul(noise, voice) }""",
+            base = ConstantOfShape(shape)  noise = RandomNormalLike(base)
+            y = MatMul(noise, voice) }""",
         durations=normal(64, 64, seed=1),
         voice=normal(64, 64, seed=2),
     )

@@ -84,7 +84,8 @@ def test_a_weight_outside_the_range_stays_and_is_listed(extreme):
 def test_int8_keeps_added_weights_in_float16_and_a_tied_table_single():
     proto = parse(
         """g (int64[32] ids) => (float[32, 100] y) {
-            e = Gather(table, ids)  h = Add(e, positions)  t = Transpose(table)  y = MatMul(h, t) }""",
+            e = Gather(table, ids)  h = Add(e, positions)
+            t = Transpose(table)  y = MatMul(h, t) }""",
         table=normal(100, 64),
         positions=normal(32, 64),
     )
