@@ -14,7 +14,7 @@ def op_counts(model):
     return Counter(_PREFIXES.get(n.domain, f"{n.domain}.") + n.op_type for n in nodes)
 
 
-def check(graph, outputs, rule, ops=None, *, declined=None, sizes=None, **options):
+def check(graph, outputs, rule, ops=None, /, *, declined=None, sizes=None, **options):
     """Optimize the graph, and check its interface, validity, results and a second run.
 
     With `ops`, `rule` must apply, and the result must hold each of those ops that many times.
