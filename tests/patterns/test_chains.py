@@ -153,11 +153,7 @@ def test_a_body_whose_meaning_depends_on_rank_holds_the_opset():
     [
         (scaled_tanh, ["Mul", "Tanh", "Sub"]),
         (old_squeeze, ["Tanh", "Squeeze"]),
-        pytest.param(
-            lambda: example("bert"),
-            ["Reshape", "Transpose"],
-            marks=pytest.mark.xfail(reason="a second run simplifies before it matches chains"),
-        ),
+        (lambda: example("bert"), ["Reshape", "Transpose"]),
         (lambda: example("bert"), ["MatMul", "Add"]),
         (lambda: example("classifier"), ["Gemm", "Tanh"]),
         (lambda: example("convnet"), ["Conv", "BatchNormalization", "Relu"]),
