@@ -79,6 +79,10 @@ def rewrite(
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
     driver.run(workspace, plan.extensions.rules)
     driver.run(workspace, rules.SIMPLIFY)
+    if workspace.journal.simplifications["constant-if"]:
+        # What follows an If was inferred for both its branches.
+        workspace.facts.forget_computed()
+        driver.run(workspace, rules.SIMPLIFY)
     _limit_opset(workspace)
 
     options.progress("Recognising")
@@ -92,6 +96,8 @@ def rewrite(
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
     driver.run(workspace, (*LOWERINGS, *FALLBACKS), rules.SIMPLIFY)
+    if workspace.facts.opset < 13 <= max(opset.needs_of(workspace).values(), default=0):
+        driver.run(workspace, [opset.softmax_over_last_axis])
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
     if options.target == "onnx":
         _require_standard_ops(workspace)
@@ -120,7 +126,10 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         takers = decompose.rules_for(workspace)
         present = {kind(node) for node in nodes}
         if _is_known(model) and any(present & each.roots for each in takers):
-            driver.run(workspace, (*takers, *rules.SIMPLIFY))
+            driver.run(workspace, takers)
+            # Simplifying may uncover the shapes that the remaining ones need.
+            if any(workspace.is_alive(n) and kind(n) in r.roots for n in nodes for r in takers):
+                driver.run(workspace, (*takers, *rules.SIMPLIFY))
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
         needed = [function for function in contracts if function.identifier() in left]

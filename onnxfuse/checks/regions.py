@@ -52,9 +52,8 @@ def _precondition(region: Region, facts: Facts) -> None:
     steps = (*region.before.steps, *region.after.steps)
     if any(each.type is ir.AttributeType.GRAPH for step in steps for each in step.attributes):
         raise _UncheckedError("it holds a subgraph")
-    for value in region.inputs:
-        dtype = facts.dtype(value)
-        if dtype is None or facts.shape(value) is None:
+    for fact, _ in region.inputs.values():
+        if fact.dtype is None or fact.shape is None:
             raise _UncheckedError("the type or the rank of one of its inputs is not known")
     plain = (*FLOATS, ir.DataType.BOOL)
     types = [*map(facts.dtype, region.inputs), *(each.dtype for each in region.constants.values())]

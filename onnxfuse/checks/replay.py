@@ -42,8 +42,7 @@ class Sizes(dict[str, int]):
 def invent_feed(region: Region, facts: Facts, sizes: Sizes, rng: np.random.Generator) -> Feed:
     """Values that the region's inputs can have in the model: sizes agree, masks stay masks."""
     feed = {}
-    for index, (value, (low, high)) in enumerate(region.inputs.items()):
-        fact = facts[value]
+    for index, (fact, (low, high)) in enumerate(region.inputs.values()):
         assert fact.dtype is not None and fact.shape is not None
         shape = [facts.symbols.evaluate(dim, sizes) for dim in fact.shape]
         if math.prod(shape) > _MAX_ELEMENTS:

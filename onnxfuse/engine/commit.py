@@ -11,7 +11,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError, Rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import RANDOM, kind, made_by, operands, subgraphs
+from onnxfuse.graph.nodes import RANDOM, kind, label, made_by, operands, subgraphs
 
 _MAX_CONSTANT_NODE_BYTES = 1 << 16
 # With more readers than this, losing one does not let a rule apply to another.
@@ -26,7 +26,7 @@ def commit(
     Raises DeclinedError before anything is touched.
     """
     workspace = build.workspace
-    replaced = {old: new for old, new in replacement.items() if _is_change(old, new)}
+    replaced = {old: new for old, new in replacement.items() if _is_change(old, new, build)}
     if not replaced:
         return None
     _check(rule, build, replaced)
@@ -42,6 +42,8 @@ def commit(
             replaced[old] = _alias(new, build)
 
     fresh, producers = set(build.nodes), [n for old in replaced if (n := old.producer())]
+    for node in producers:
+        node.name = label(node)  # An unnamed node goes by its output, which it is about to lose.
     build.graph.insert_before(root, build.nodes)
     for node in build.nodes:
         workspace.owners.update(dict.fromkeys(subgraphs(node), node))
@@ -72,7 +74,7 @@ def commit(
     return added + touched
 
 
-def _is_change(old: ir.Value, new: ir.Value) -> bool:
+def _is_change(old: ir.Value, new: ir.Value, build: Builder) -> bool:
     if old is new or not links.is_used(old):
         return False
     identity = made_by(old, "Identity")
@@ -80,12 +82,12 @@ def _is_change(old: ir.Value, new: ir.Value) -> bool:
         return True
     # An output needs a node of its own when its value already goes by another name.
     producer = new.producer()
-    return producer is not None and _is_renamable(new, producer, old.graph)
+    return producer is not None and _is_renamable(new, producer, old.graph, build)
 
 
-def _is_renamable(value: ir.Value, producer: ir.Node, graph: object) -> bool:
+def _is_renamable(value: ir.Value, producer: ir.Node, graph: object, build: Builder) -> bool:
     # Parity finds a random op by the name of its output, and an opaque op stays as it is.
-    settled = kind(producer) in RANDOM or producer.domain not in ("", "onnxfuse.private")
+    settled = kind(producer) in RANDOM or not build.workspace.is_understood(producer)
     return producer.graph is graph and not value.is_graph_output() and not settled
 
 
@@ -95,7 +97,7 @@ def _can_take_name(
     producer = new.producer()
     if producer is None or sum(each is new for each in replaced.values()) > 1:
         return False
-    return producer.graph is None or _is_renamable(new, producer, old.graph)
+    return producer.graph is None or _is_renamable(new, producer, old.graph, build)
 
 
 def _alias(value: ir.Value, build: Builder) -> ir.Value:

@@ -86,7 +86,9 @@ def attempt(rule: Rule, node: ir.Node, workspace: Workspace) -> list[ir.Node] | 
         if rule.role == "fusion":
             workspace.journal.forget(rule.name, node)
     except DeclinedError as reason:
-        if rule.role != "simplification":
+        if rule.role == "lowering":
+            workspace.journal.lowering_failed(rule.name, node, str(reason))
+        elif rule.role != "simplification":
             workspace.journal.decline(rule.name, node, str(reason))
     if touched is None:
         build.abandon()

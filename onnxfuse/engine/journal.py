@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxfuse.engine.rule import Rule
-from onnxfuse.graph.nodes import LAYOUT, kind, label
+from onnxfuse.graph.nodes import LAYOUT, PRIVATE, kind, label
 from onnxfuse.report.optimization import Decline
 
 _MAX_NAMES = 32
@@ -50,6 +50,12 @@ class Journal:
         """The name in the user's model of the node that this one stands for."""
         return self.origins[node].nodes[-1] if node in self.origins else label(node)
 
+    def lowering_failed(self, rule: str, node: ir.Node, reason: str) -> None:
+        """A private op that no kernel takes goes back to its parts, so it was not fused."""
+        self.decline(self.origins[node].rule if node in self.origins else rule, node, reason)
+        if node.domain == PRIVATE and (origin := self.origins.pop(node, None)):
+            self.fusions[origin.rule] -= 1
+
     def forget(self, rule: str, node: ir.Node) -> None:
         self.declined.get(node, {}).pop(rule, None)
 
@@ -65,7 +71,8 @@ class Journal:
             return
         if rule.role == "fusion":
             # A longer fusion takes the place of those that it swallows.
-            self.fusions.subtract(origin.rule for origin in inherited)
+            swallowed = (self.origins.get(node) for node in old if node.domain == PRIVATE)
+            self.fusions.subtract(origin.rule for origin in swallowed if origin)
             self.fusions[rule.name] += 1
             for node in old:
                 self.declined.pop(node, None)

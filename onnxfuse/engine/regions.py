@@ -11,7 +11,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Rule
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import Interval, bounds
-from onnxfuse.graph.facts import MAX_DATA, Facts, tensor_of
+from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, tensor_of
 from onnxfuse.graph.nodes import kind, leading_to, operands
 
 # How far back the two sides are followed to find the values that they share.
@@ -39,8 +39,8 @@ class Side:
 class Region:
     rule: str
     node: str
-    # Each with the interval that its elements lie in.
-    inputs: dict[ir.Value, Interval]
+    # Each with what was known of it, and the interval that its elements lie in.
+    inputs: dict[ir.Value, tuple[Fact, Interval]]
     before: Side
     after: Side
     # The constants as they were. A later rewrite may turn another value into one.
@@ -72,7 +72,11 @@ class Recorder:
         used = (v for side in (before, after) for s in side.steps for v in s.inputs)
         outside = [v for v in dict.fromkeys([*used, *old, *new]) if v is not None and v not in made]
         constants = {value: tensor for value in outside if (tensor := tensor_of(value)) is not None}
-        inputs = {value: bounds(value, facts) for value in outside if value not in constants}
+        inputs = {
+            value: (facts[value], bounds(value, facts))
+            for value in outside
+            if value not in constants
+        }
         read_before = {value for step in before.steps for value in step.inputs}
         read_after = {*new, *(v for step in after.steps if step.op != "Shape" for v in step.inputs)}
         contained = all(v in read_before or v not in read_after or facts.dims(v) for v in inputs)

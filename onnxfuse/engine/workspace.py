@@ -172,7 +172,7 @@ class Workspace:
 
     def _identity(self, node: ir.Node, graph: object) -> Hashable:
         op = kind(node)
-        if op in RANDOM or op == "Constant" or not self.is_understood(node):
+        if op in RANDOM or op in ("Constant", "Identity") or not self.is_understood(node):
             return None
         present = tuple(value.name != "" for value in node.outputs)
         if op in REDUCTIONS and (axes := self.facts.reduced_axes(node)) is not None:

@@ -61,6 +61,13 @@ class Facts:
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._known
 
+    def forget_computed(self) -> None:
+        """Keep only the facts of the main graph's inputs, and of values that are gone."""
+        for value in list(self._known):
+            node = value.producer()
+            if node is not None and node.graph is not None:
+                del self._known[value]
+
     def shape(self, value: ir.Value | None) -> Shape | None:
         return self[value].shape
 

@@ -19,7 +19,7 @@ RECOGNISE = (
 SCHEDULE = (speed.RULES, (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
 SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
-FINAL = (redundant.neutral_parameter,)
+FINAL = (redundant.neutral_parameter, *weights.RULES)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ def _biased_product(value: ir.Value | None, facts: Facts) -> _Chain | None:
     if node is None or facts.dtype(value) not in FLOATS:
         return None
     if kind(node) != "Add":
-        whole = operand(node, 2) is not None and not attribute(node, "activation")
+        biased = operand(node, 2) is not None and attribute(node, "beta", 1) != 0
+        whole = biased and not attribute(node, "activation")
         return _Chain(Linear.of(node), (node,)) if whole else None
     a, b = operands(node)
     chain = _with_bias(a, b, facts) or _with_bias(b, a, facts)

@@ -17,6 +17,8 @@ from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _ARITHMETIC = "Mul Div Add Sub"
+# A larger shift may be what centres the input, and moving it past the sum would lose digits.
+_MAX_INPUT_SHIFT = 16
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,9 @@ def _output_factors(layer: ir.Node, shape: tuple[int, ...], scale: Array) -> Arr
 
 def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
     bias_add = made_by(x, "Add")
-    product = bias_add and next((v for v in operands(bias_add) if made_by(v, "MatMul")), None)
+    product = bias_add and next(
+        (v for v in operands(bias_add) if made_by(v, "MatMul", "Gemm")), None
+    )
     layer = made_by(product or x, *_CONVOLUTIONS, "Gemm", "MatMul")
     shape = build.facts.shape(x)
     if layer is None or not shape or tensor_of(layer.inputs[1]) is None:
@@ -114,7 +118,9 @@ def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
         before = _Affine(np.ones(channels), np.zeros(channels))
         if bias_add and product:
             before = _per_channel(bias_add, product, axis, channels, len(shape))  # type: ignore[assignment]
-    bias = operand(layer, 2)
+    bias = operand(layer, 2) if attribute(layer, "beta", 1) else None
+    if product and operand(layer, 2):
+        return None
     if affine is None or before is None or (bias is not None and tensor_of(bias) is None):
         return None
     if dense and kind(node) != "BatchNormalization" and links.only_reader(x) is not node:
@@ -181,7 +187,7 @@ def fold_input_scale(layer: ir.Node, build: Builder) -> Replacement:
     if affine.shift.any():
         # The border is padded with zeros, not with the shift.
         pads = any(attribute(layer, "pads", ())) or "SAME" in attribute(layer, "auto_pad", "")
-        if transposed or pads:
+        if transposed or pads or np.abs(affine.shift).max() > _MAX_INPUT_SHIFT:
             return None
         added = (tensor.numpy() * spread(affine.shift)).reshape(dims[0], -1).sum(1)
         bias = build.like(added + (0 if bias is None else array_of(bias)), weight)

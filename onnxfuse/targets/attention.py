@@ -43,14 +43,23 @@ class _Operands:
     groups: int = 1
 
 
-def _spread(parts: _Operands, lead: Shape, build: Builder) -> _Operands:
+def _spread(parts: _Operands, build: Builder) -> _Operands:
     """The kernels broadcast nothing but the mask's first two axes, so the rest is written out."""
-    near = [parts.query, parts.key, parts.value, *filter(None, [parts.mask])]
-    query = build.expand(parts.query, (*lead, 1, 1), *near)
-    shared = (*lead[:-1], 1) if parts.groups > 1 else lead
-    key, value = (build.expand(each, (*shared, 1, 1), *near) for each in (parts.key, parts.value))
+
+    def leading(x: ir.Value, *, heads: bool) -> Shape:
+        lead = build.shape(x)[:-2]
+        return (*lead, 1, 1) if heads else (*lead[:-1], 1, 1, 1)
+
+    query, ungrouped = parts.query, parts.groups == 1
+    for other in filter(None, (parts.key, parts.value, parts.mask)):
+        query = build.expand(query, leading(other, heads=ungrouped or other is parts.mask), other)
+    key, value = (
+        build.expand(x, leading(query, heads=ungrouped), query) for x in (parts.key, parts.value)
+    )
     sizes = build.shape(query)[-2], build.shape(key)[-2]
-    mask = parts.mask and build.expand(build.with_rank(parts.mask, len(lead) + 2), sizes, *near)
+    mask = parts.mask and build.expand(
+        build.with_rank(parts.mask, len(build.shape(query))), sizes, query, key
+    )
     return replace(parts, query=query, key=key, value=value, mask=mask)
 
 
@@ -183,8 +192,11 @@ def _function(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
     def body(
         inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
     ) -> ir.Value:
+        # The tiled path needs merged keys and values, and takes no mask.
         formal = _Operands(q, inner.swap(k) if transposed else k, v, mask, parts.scale)
-        return _kernel(formal, inner, standard=standard, merged=merged and not standard)
+        return _kernel(
+            formal, inner, standard=standard, merged=merged and mask is None and not standard
+        )
 
     key = swap.inputs[0] if swap and transposed else parts.key
     inputs = {"Q": parts.query, "K": key, "V": parts.value, "mask": parts.mask}
@@ -209,7 +221,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
     merged = len(lead) == 2 and _comes_merged(key) and _comes_merged(value)
-    parts = _spread(parts, lead, build)
+    parts = _spread(parts, build)
     if target.name == "fused" and not standard and groups == 1 and not _has_cache(key, build):
         return _function(parts, build, merged=merged)
     return _kernel(parts, build, standard=standard, merged=merged)

@@ -43,8 +43,7 @@ def finish(workspace: Workspace) -> None:
 
 def _raise_opset(workspace: Workspace, functions: list[ir.Function]) -> None:
     old = workspace.facts.opset
-    graphs = [workspace.graph, *(function.graph for function in functions)]
-    needs = {op: first for graph in graphs for op, first in opsets.needed(graph, old).items()}
+    needs = opsets.needs_of(workspace)
     if workspace.target.ceiling < old:
         bodies = [Workspace(ir.Model(f.graph, ir_version=10), workspace.target) for f in functions]
         for each in (workspace, *bodies):

@@ -32,6 +32,8 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     stored = float(np.float32(epsilon))
     if build.facts.dtype(x) == ir.DataType.DOUBLE and stored != epsilon:
         # The attribute is a float32. Scaling x makes up for the digits that it drops.
+        # The factor is about 2, since onnxruntime would remove one that rounds to 1.
+        stored = float(np.float32(4 * epsilon))
         if not stored or math.isinf(stored):
             return None
         x = build.op("Mul", x, build.like(math.sqrt(stored / epsilon), x))

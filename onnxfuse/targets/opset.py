@@ -105,6 +105,17 @@ def needed(graph: ir.Graph, opset: int) -> dict[str, int]:
     return {op: first for op, first in found.items() if first is not None and first > opset}
 
 
+def needs_of(workspace: Workspace) -> dict[str, int]:
+    """The same for a lowered graph, with the bodies of the functions that it calls."""
+    called = {node.op_identifier() for node in walk(workspace.graph)}
+    bodies = (each.graph for each in workspace.bodies.values() if each.identifier() in called)
+    return {
+        op: first
+        for graph in (workspace.graph, *bodies)
+        for op, first in needed(graph, workspace.facts.opset).items()
+    }
+
+
 @rule("softmax-axis", _SOFTMAXES, role="lowering")
 def softmax_over_last_axis(node: ir.Node, build: Builder) -> Replacement:
     """Before opset 13 these ops flatten from their axis on; after it they take that axis alone."""

@@ -105,7 +105,7 @@ def loop(node: ir.Node, facts: Facts) -> list[Fact]:
             shape = tuple(
                 a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs
             )
-        results.append(Fact(last.dtype, shape))
+        results.append(Fact(last.dtype or facts.dtype(node.inputs[index + 2]), shape))
     return results
 
 

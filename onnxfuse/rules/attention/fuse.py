@@ -11,7 +11,7 @@ from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, operands
-from onnxfuse.rules.attention.scores import Scores, may_hide_a_row, regrouped
+from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
 from onnxfuse.targets.attention import kernel_type
 
@@ -46,6 +46,11 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     scores = Scores(product, dtype, build)
     for step in steps:
         scores.apply(step)
+
+    if not 1e-30 < scores.scale < 1e30:
+        # The kernels hold the scale as a float32, and read 0 as "the default".
+        scores.query = build.op("Mul", scores.query, build.const(scores.scale, dtype))
+        scores.scale = 1.0
 
     # The probabilities may be regrouped once more. The values then take the Softmax's grouping.
     weights = build.shape(tail[-1].inputs[0])
@@ -84,10 +89,10 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
         query = build.expand(query, (rows, 1), mask)
         if build.shape(key)[-2] != build.shape(values)[-2]:
             key = build.expand(key, (columns, 1), mask)
-        if guarded and may_hide_a_row(mask, build):
+        if guarded and may_be_infinite(mask, build):
             # The guard turns such a row into zeros. Doing that to the output is far less work.
             best = build.reduce("ReduceMax", mask, -1)
-            visible = build.op("Greater", best, build.like(-math.inf, mask))
+            visible = build.op("Less", build.op("Abs", best), build.like(math.inf, mask))
             mask = build.op("Where", visible, mask, build.like(0, mask))
     attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
     return (

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.graph import links
-from onnxfuse.graph.bounds import bounds, bounds_given, lowest
+from onnxfuse.graph.bounds import bounds, bounds_given
 from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import scalar_of
 from onnxfuse.graph.nodes import (
@@ -64,7 +64,8 @@ class Scores:
         self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
         self.scale = a * b
         self.mask: ir.Value | None = None
-        self._filled = False
+        # How much further the scores may be scaled down before a fill stops hiding them.
+        self._slack = math.inf
 
     def apply(self, step: Step) -> None:
         op = kind(step.node)
@@ -103,7 +104,12 @@ class Scores:
         factor = build.cast(factor, self.dtype)
         if number is not None and 0 < number < math.inf:
             self.scale *= number if op == "Mul" else 1 / number
-        elif self._filled:
+            self._slack *= number if op == "Mul" else 1 / number
+            if self._slack < 1:
+                raise DeclinedError(
+                    "its fill is scaled down so far that real scores can fall below it"
+                )
+        elif self._slack < math.inf:
             raise DeclinedError("its masked scores are scaled by a factor that may not be positive")
         else:
             self.query = build.op(op, self.query, factor)
@@ -157,7 +163,6 @@ class Scores:
 
     def _drop_scores(self, keep: ir.Value, highest: float, step: Step) -> None:
         """Make sure that no score shows through a fill of at most `highest`, outside `keep`."""
-        self._filled = True
         if highest <= _ABSORBING:
             return
         build = self.build
@@ -166,9 +171,10 @@ class Scores:
         if build.shape(keep)[-2] == 1:
             # A key of zeros scores 0, so that the fill alone remains.
             self.key = build.op("Mul", self.key, build.swap(keep))
-        elif highest <= (_FLOAT16_HIDING if narrow else HIDING):
+        elif highest <= (limit := _FLOAT16_HIDING if narrow else HIDING):
             # The fill counts only in a row that is all fill, and there the query can be zeros.
             self.query = build.op("Mul", self.query, build.reduce("ReduceMax", keep, -1))
+            self._slack = min(self._slack, 64 * highest / limit)
         else:
             raise DeclinedError(
                 f"'{label(step.node)}' replaces scores with a value that real scores can fall "
@@ -184,6 +190,6 @@ def regrouped(
     return build.reshape(full, after[:-2] + build.shape(full)[-2:], *near)
 
 
-def may_hide_a_row(mask: ir.Value, build: Builder) -> bool:
-    """Whether a row of the mask can be all −inf, which makes its Softmax NaN."""
-    return bounds(mask, build.facts)[0] < lowest(build.facts.dtype(mask) or ir.DataType.FLOAT)
+def may_be_infinite(mask: ir.Value, build: Builder) -> bool:
+    """Whether the mask can make the Softmax of a row NaN."""
+    return any(map(math.isinf, bounds(mask, build.facts)))

@@ -11,6 +11,7 @@ from onnxfuse.engine.driver import attempt
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph.dims import ENDLESS, nonnegative
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import slices
 from onnxfuse.graph.nodes import RESHAPES, attribute, graphs_in, kind, operands
@@ -39,6 +40,10 @@ def selection(node: ir.Node, facts: Facts) -> dict[int, Read]:
         return {}
     ((axis, (start, end, step)),) = cuts.items()
     if not isinstance(start, int) or not isinstance(end, int) or result[axis] == source[axis]:
+        return {}
+    # Some kernels refuse an empty operand, so a Slice that may leave nothing stays where it is.
+    has_an_end = step > 0 and ((start == 0 and end > 0) or (start < 0 and end >= ENDLESS))
+    if not (nonnegative(result[axis] - 1) or has_an_end):
         return {}
     return {0: Read((axis,), op, (start, end, step))}
 
