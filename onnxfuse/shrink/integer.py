@@ -111,6 +111,9 @@ class _Writer:
 class IntegerProducts(Mode):
     """Weights that take part in no integer product are stored narrow, as far as the budget goes."""
 
+    # A batch shares one scale, so the error grows on batches larger than those searched.
+    spent_share = 0.75
+
     def __init__(self, model: ir.Model, observer: Observer | None) -> None:
         super().__init__(model)
         self._storage = Storage(model, int8=True, worth=_WORTH_OF_STORAGE)

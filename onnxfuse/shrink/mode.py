@@ -41,6 +41,8 @@ class Mode:
     """A precision, applied to one model, which it never changes."""
 
     unit = "weight"
+    # How much of the budget the search spends. The rest is for inputs that it has not seen.
+    spent_share = 0.85
     why_nothing = "the model has no large constant weight that is wider, outside quantized ops"
 
     def __init__(self, model: ir.Model) -> None:

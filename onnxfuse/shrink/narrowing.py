@@ -86,10 +86,9 @@ def narrow(
         plan, error, judges = outcome.plan, outcome.error, (reference, cases)
     result = mode.build(plan)
     kept_wide = _kept_wide(mode, plan)
-    narrowed = sum(item.name not in kept_wide for item in plan) or len(plan)
     notes = mode.notes(plan, result) + _caveats(mode, plan, cases, given=bool(options.inputs))
     return Narrowed(
-        result, Shrink(precision, budget, error, narrowed, kept_wide), notes, mode, judges
+        result, Shrink(precision, budget, error, len(plan), kept_wide), notes, mode, judges
     )
 
 

@@ -17,8 +17,6 @@ from onnxfuse.shrink.mode import Form, Item, Mode, Plan
 from onnxfuse.shrink.probe import Probe
 from onnxfuse.verify import Case, Reference
 
-# The share of the budget that the search spends. The rest is for inputs that it has not seen.
-MARGIN = 0.85
 # After this many files over the budget, the estimates are given up and each round halves the plan.
 GUIDED_ROUNDS = 5
 
@@ -61,7 +59,8 @@ class Search:
         items, unit = self._mode.items, self._mode.unit
         probe.load()
         harm = probe.harm(probe.worst_first(set(items), self._cases.searched), self._progress, unit)
-        steps, allowance, rounds = _steps(harm), MARGIN * self._budget, 0
+        aim = self._mode.spent_share * self._budget
+        steps, allowance, rounds = _steps(harm), aim, 0
         while steps:
             guided = rounds < GUIDED_ROUNDS
             count = self._affordable(probe, steps, allowance) if guided else len(steps) // 2
@@ -85,7 +84,7 @@ class Search:
             else:
                 # The estimates were too low.
                 steps = steps[: count - 1]
-                allowance *= max(MARGIN * self._budget / outcome.error, 0.25)
+                allowance *= max(aim / outcome.error, 0.25)
         raise ParityError(self._nothing_saved())
 
     def _affordable(self, probe: Probe, steps: Sequence[_Step], allowance: float) -> int:
