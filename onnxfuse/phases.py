@@ -81,16 +81,18 @@ def rewrite(
     driver.run(workspace, rules.SIMPLIFY)
     if workspace.journal.simplifications["constant-if"]:
         # What follows an If was inferred for both its branches.
-        workspace.facts.forget_computed()
+        workspace.facts.forget(value for node in walk(model.graph) for value in node.outputs)
         driver.run(workspace, rules.SIMPLIFY)
     _limit_opset(workspace)
 
     options.progress("Recognising")
-    for stage in (plan.extensions.rules, *rules.RECOGNISE):
-        driver.run(workspace, stage, rules.SIMPLIFY)
+    _recognise(workspace, plan)
 
     options.progress("Removing unread work")
-    padding = _prune(workspace, options)
+    while remove_unread_rows(workspace):
+        driver.run(workspace, rules.SIMPLIFY)
+        _recognise(workspace, plan)
+    padding = _remove_padding(workspace, options)
 
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
@@ -145,8 +147,12 @@ def _limit_opset(workspace: Workspace) -> None:
         workspace.target = replace(workspace.target, ceiling=reach, ceiling_cause=obstacle)
 
 
-def _prune(workspace: Workspace, options: Options) -> Padding | None:
-    remove_unread_rows(workspace)
+def _recognise(workspace: Workspace, plan: Plan) -> None:
+    for stage in (plan.extensions.rules, *rules.RECOGNISE):
+        driver.run(workspace, stage, rules.SIMPLIFY)
+
+
+def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
     if not (workspace.target.is_cpu_runtime or options.skip_padding):
         return None
     removed = remove_padding(workspace, skip=options.skip_padding)

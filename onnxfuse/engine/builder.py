@@ -225,6 +225,18 @@ class Builder:
         known = self.workspace.sizes[self.graph, dims] = self._read(dims, list(sources))
         return known
 
+    def size(self, dim: Dim, *near: ir.Value) -> ir.Value:
+        """The same for one size, as a scalar."""
+        if isinstance(dim, int):
+            return self.const(dim)
+        if dim == symbol(str(dim)) and self.can_read(dim):
+            source, axis = self.facts.sources[str(dim)]
+            return self.op("Gather", self.op("Shape", source), self.const(axis), axis=0)
+        return self.squeeze(self.dims([dim], *near), 0)
+
+    def arange(self, start: Dim, end: Dim, *near: ir.Value) -> ir.Value:
+        return self.op("Range", self.size(start, *near), self.size(end, *near), self.const(1))
+
     def _read(self, dims: Shape, near: Sequence[ir.Value]) -> ir.Value:
         for value in near:
             if self.facts.shape(value) == dims:

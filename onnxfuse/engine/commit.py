@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -123,8 +124,13 @@ def _hand_over(old: ir.Value, new: ir.Value, fresh: set[ir.Node], build: Builder
     for node, index in wrapping:
         links.set_input(node, index, new)
     old.const_value, new.const_value = new.const_value, None
-    if build.facts.shape(old) is None or old.const_value is not None:
+    if old.const_value is not None or _vagueness(new, build) < _vagueness(old, build):
         build.facts[old] = build.facts[new]
+
+
+def _vagueness(value: ir.Value, build: Builder) -> float:
+    shape = build.facts.shape(value)
+    return math.inf if shape is None else sum(not build.can_read(dim) for dim in shape)
 
 
 def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.graph.nodes import split_kind
-from onnxfuse.graph.schemas import first_opset
+from onnxfuse.graph.schemas import first_opset, schema_at
 
 CPU = "CPUExecutionProvider"
 
@@ -69,13 +69,20 @@ def _kernels(provider: str) -> dict[tuple[str, str], list[tuple[range, frozenset
     for kernel in get_all_opkernel_def():
         if kernel.provider == provider:
             constraints = kernel.type_constraints
-            main = next((name for name in ("T", "T1") if name in constraints), None)
+            main = next((name for name in ("T", "T1", "V") if name in constraints), None)
             types = frozenset(constraints[main] if main else ())
             first, last = kernel.version_range
             table.setdefault((kernel.domain, kernel.op_name), []).append(
                 (range(first, last + 1), types)
             )
     return table
+
+
+def _serves(opsets: range, op_type: str, opset: int) -> bool:
+    """A kernel with an open end serves only the version of the op that it was written for."""
+    schema = schema_at(op_type, opset)
+    since = opset if schema is None else schema.since_version
+    return since == opsets.start or (since in opsets and opsets.stop < 2**31)
 
 
 @cache
@@ -86,7 +93,7 @@ def kernel_types(
     names = {
         name
         for opsets, types in _kernels(provider).get((domain, op_type), ())
-        if opset is None or opset in opsets
+        if opset is None or _serves(opsets, op_type, opset)
         for name in types
     }
     return frozenset(dtype for dtype in ir.DataType if f"tensor({dtype.name.lower()})" in names)

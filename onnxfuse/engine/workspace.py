@@ -25,8 +25,8 @@ from onnxfuse.graph.nodes import (
     walk,
 )
 from onnxfuse.graph.schemas import first_opset
-from onnxfuse.graph.shapes import infer
-from onnxfuse.graph.shapes.control import declare_body_inputs, declare_inputs
+from onnxfuse.graph.shapes import enter, infer
+from onnxfuse.graph.shapes.control import declare_inputs
 from onnxfuse.graph.shapes.registry import SHAPE_FUNCTIONS
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Workspace:
         if node.outputs and node.outputs[0] in self.facts:
             return
         if node.graph in self.owners:
-            declare_body_inputs(node.graph, self.owners[node.graph], self.facts)
+            enter(node.graph, self.owners[node.graph], self.facts)
         infer(node, self.facts)
 
     def is_alive(self, node: ir.Node) -> bool:

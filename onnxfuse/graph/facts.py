@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -61,12 +62,9 @@ class Facts:
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._known
 
-    def forget_computed(self) -> None:
-        """Keep only the facts of the main graph's inputs, and of values that are gone."""
-        for value in list(self._known):
-            node = value.producer()
-            if node is not None and node.graph is not None:
-                del self._known[value]
+    def forget(self, values: Iterable[ir.Value]) -> None:
+        for value in values:
+            self._known.pop(value, None)
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         return self[value].shape

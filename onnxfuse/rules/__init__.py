@@ -19,7 +19,7 @@ RECOGNISE = (
 SCHEDULE = (speed.RULES, (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
 SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
-FINAL = (redundant.neutral_parameter, *weights.RULES)
+FINAL = (redundant.neutral_parameter, *weights.RULES, speed.residual_sum)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def catalog() -> list[RuleInfo]:
     found: dict[str, RuleInfo] = {}
     for each in SIMPLIFY:
         found.setdefault(each.name, RuleInfo(each.name, "simplify", each.summary))
-    for each in (each for stage in (*RECOGNISE, *SCHEDULE) for each in stage):
+    for each in (each for stage in (*RECOGNISE, *SCHEDULE, FINAL) for each in stage):
         phase = "fuse" if each.role == "fusion" else "simplify"
         found.setdefault(each.name, RuleInfo(each.name, phase, each.summary))
     pruning = [RuleInfo(module.NAME, "prune", module.SUMMARY) for module in (rows, padding)]

@@ -32,9 +32,7 @@ def residual_sum(node: ir.Node, build: Builder) -> Replacement:
         or build.facts.opset < 8
     ):
         return None
-    normed = any(
-        each.op_type in ("LayerNorm", "LayerNormalization") for each in links.readers(result)
-    )
+    normed = any(each.op_type == "LayerNormalization" for each in links.readers(result))
     residual = all(build.facts.rank(value) == 3 for value in node.inputs)
     return build.op("Sum", *node.inputs) if normed and residual else None
 
@@ -112,4 +110,4 @@ def sibling_products(node: ir.Node, build: Builder) -> Replacement:
     return {each.outputs[0]: part for each, part in zip(siblings, parts, strict=True)}
 
 
-RULES = (residual_sum, conv_2d, stay_2d, sibling_products)
+RULES = (conv_2d, stay_2d, sibling_products)

@@ -10,6 +10,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.engine.target import CPU, kernel_types
 from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph import links
 from onnxfuse.graph.facts import array_of, tensor_of
 from onnxfuse.graph.nodes import REDUCTIONS, attribute, operand, operands, walk
 from onnxfuse.graph.schemas import first_opset, schema_at
@@ -56,6 +57,8 @@ def _barrier(node: ir.Node, opset: int, workspace: Workspace) -> int | None:
     op, dtype = node.op_type, workspace.facts.dtype(operand(node, 0))
     if schema_at(op, opset) is None:
         return None  # A lowering chose this op, or will replace it.
+    if op == "Dropout" and opset < 12 and any(map(links.is_used, node.outputs[1:])):
+        return 10 if opset < 10 else 12  # Its mask changes type, and then value.
     if op == "AveragePool" and opset < 19 and attribute(node, "ceil_mode"):
         return 19  # onnxruntime's newer kernel weighs the last window differently.
     if op in ("Upsample", "Resize") and opset < 11 and _is_upsampling(node):

@@ -28,8 +28,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     else:
         # This kernel looks its angles up by position, so each token gets a row of its own.
         cos, sin = (build.op("Flatten", table, axis=2) for table in (cos, sin))
-        count = build.squeeze(build.dims([batch * length], x), 0)
-        rows = build.op("Range", build.const(0), count, build.const(1))
+        rows = build.arange(0, batch * length, x)
         rotated = build.op(
             kernel, merged, build.reshape(rows, (batch, length), x), cos, sin, **settings
         )

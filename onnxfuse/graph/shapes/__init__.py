@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import unwieldy
+from onnxfuse.graph.dims import Dim, Shape, unwieldy
 from onnxfuse.graph.facts import INDEX_TYPES, MAX_DATA, Fact, Facts, fixed, tensor_of
-from onnxfuse.graph.nodes import kind, subgraphs
+from onnxfuse.graph.nodes import LAYOUT, REDUCTIONS, UNARY, graphs_in, kind, operands, subgraphs
 from onnxfuse.graph.shapes import compute, control, layout  # noqa: F401 - they register themselves
 from onnxfuse.graph.shapes.data import follow
 from onnxfuse.graph.shapes.registry import SHAPE_FUNCTIONS, NotInferableError
@@ -17,6 +17,14 @@ from onnxfuse.graph.shapes.standard import infer_standard
 
 # A branch that no input takes may hold nodes that are invalid for the shapes that reach them.
 _UNKNOWABLE = (NotInferableError, IndexError, ValueError, TypeError, ZeroDivisionError)
+
+
+# Each Loop is inferred a few times over, and so is every Loop inside it.
+_MAX_GUESSED_NESTING = 3
+_OF_ONE_TYPE = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "MatMul", "Gemm", "Conv"}
+)
+_LIKE_FIRST = (UNARY | REDUCTIONS | LAYOUT | {"Pow", "Softmax"}) - {"Cast", "IsNaN", "IsInf"}
 
 
 def infer_model(graph: ir.Graph, facts: Facts) -> None:
@@ -30,7 +38,7 @@ def infer(node: ir.Node, facts: Facts) -> None:
     if not node.outputs or node.outputs[0] in facts:
         return
     for body in subgraphs(node):
-        control.declare_body_inputs(body, node, facts)
+        enter(body, node, facts)
         for inner in body:
             infer(inner, facts)
     results = _with_data(node, _results(node, facts), facts)
@@ -45,10 +53,75 @@ def infer(node: ir.Node, facts: Facts) -> None:
             shape = tuple(facts.symbols.unknown() if _unusable(d) else d for d in fact.shape)
             fact = Fact(fact.dtype, shape)
         facts[value] = fact
+    _learn_types(node, facts)
 
 
-def _unusable(dim: object) -> bool:
-    return not 0 <= dim < 2**63 if isinstance(dim, int) else unwieldy(dim)  # type: ignore[arg-type]
+def enter(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
+    """Record the facts of a subgraph's inputs, unless they are known."""
+    if not body.inputs or body.inputs[0] in facts:
+        return
+    control.declare_body_inputs(body, owner, facts)
+    if kind(owner) == "Loop" and _nesting(body) <= _MAX_GUESSED_NESTING:
+        _settle_loop_states(body, owner, facts)
+
+
+def _nesting(graph: ir.Graph) -> int:
+    return 1 + max((_nesting(inner) for node in graph for inner in subgraphs(node)), default=0)
+
+
+def _settle_loop_states(body: ir.Graph, loop: ir.Node, facts: Facts) -> None:
+    """Guess that each carried value keeps its shape, and give up each size that a turn changes."""
+    states = list(zip(body.inputs[2:], body.outputs[1:], loop.inputs[2:], strict=False))
+    guesses = [facts.shape(initial) for _, _, initial in states]
+    free: set[Dim] = set()
+    while True:
+        for (state, _, _), guess in zip(states, guesses, strict=True):
+            facts[state] = Fact(facts.dtype(state), guess)
+        for node in body:
+            infer(node, facts)
+        weaker = [
+            _weakened(guess, facts.shape(result), free, facts)
+            for guess, (_, result, _) in zip(guesses, states, strict=True)
+        ]
+        for graph in graphs_in(body):
+            facts.forget(
+                [
+                    *(graph.inputs if graph is not body else ()),
+                    *(v for n in graph for v in n.outputs),
+                ]
+            )
+        if weaker == guesses:
+            return
+        guesses = weaker
+
+
+def _weakened(
+    guess: Shape | None, result: Shape | None, free: set[Dim], facts: Facts
+) -> Shape | None:
+    if guess is None or result is None or len(guess) != len(result):
+        return None
+    sizes = []
+    for size, after in zip(guess, result, strict=True):
+        if size != after and size not in free:
+            free.add(size := facts.symbols.unknown())
+        sizes.append(size)
+    return tuple(sizes)
+
+
+def _learn_types(node: ir.Node, facts: Facts) -> None:
+    """After an opaque op, a typed operand tells the type of the other, and of what made that."""
+    dtype, pending = facts.dtype(node.outputs[0]), [node]
+    while dtype is not None and pending:
+        current = pending.pop()
+        op = kind(current)
+        for value in operands(current)[: None if op in _OF_ONE_TYPE else int(op in _LIKE_FIRST)]:
+            if facts.dtype(value) is None:
+                facts[value] = replace(facts[value], dtype=dtype)
+                pending += filter(None, [value.producer()])
+
+
+def _unusable(dim: Dim) -> bool:
+    return not 0 <= dim < 2**63 if isinstance(dim, int) else unwieldy(dim)
 
 
 def _results(node: ir.Node, facts: Facts) -> list[Fact]:

@@ -41,13 +41,12 @@ def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
 
 
 def declare_body_inputs(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
-    if not body.inputs or body.inputs[0] in facts:
-        return
+    """A Loop's carried values get their type alone: each turn may change their shapes."""
     for value in body.inputs:
         facts[value] = declared(value, facts)
     if kind(owner) == "Loop":
         for inner, initial in zip(body.inputs[2:], owner.inputs[2:], strict=False):
-            facts[inner] = _loop_state(inner, facts[initial], facts)
+            facts[inner] = Fact(facts.dtype(inner) or facts.dtype(initial))
     elif kind(owner) == "Scan" and facts.opset > 8:
         states = len(owner.inputs) - attribute(owner, "num_scan_inputs")
         axes = attribute(owner, "scan_input_axes", [0] * len(owner.inputs))
@@ -60,52 +59,30 @@ def declare_body_inputs(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
                 facts[inner] = Fact(facts.dtype(outer), tuple(dims))
 
 
-def _loop_state(inner: ir.Value, initial: Fact, facts: Facts) -> Fact:
-    """A carried value may change shape, except on axes that the body declares as they start."""
-    fact = facts[inner]
-    if fact.shape is None or initial.shape is None or len(fact.shape) != len(initial.shape):
-        return Fact(fact.dtype or initial.dtype)
-    columns = zip(inner.shape or (), initial.shape, fact.shape, strict=True)
-    shape = tuple(
-        first if isinstance(d, int) and d == first else free for d, first, free in columns
-    )
-    return Fact(fact.dtype, shape)
+def common(a: Fact, b: Fact, facts: Facts) -> Fact:
+    """What holds for a value that is either of two."""
+    shape = None
+    if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+        sizes = zip(a.shape, b.shape, strict=True)
+        shape = tuple(x if x == y else facts.symbols.unknown() for x, y in sizes)
+    return Fact(a.dtype or b.dtype, shape)
 
 
 @infers("If")
 def branches(node: ir.Node, facts: Facts) -> list[Fact]:
-    results = []
     outputs = (attribute(node, name).outputs for name in ("then_branch", "else_branch"))
-    for pair in zip(*outputs, strict=True):
-        a, b = (facts[value] for value in pair)
-        shape = None
-        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
-            sizes = zip(a.shape, b.shape, strict=True)
-            shape = tuple(x if x == y else facts.symbols.unknown() for x, y in sizes)
-        results.append(Fact(a.dtype or b.dtype, shape))
-    return results
+    return [common(facts[a], facts[b], facts) for a, b in zip(*outputs, strict=True)]
 
 
 @infers("Loop")
 def loop(node: ir.Node, facts: Facts) -> list[Fact]:
-    body = attribute(node, "body")
-    results = []
-    for index, output in enumerate(body.outputs[1:]):
-        last = facts[output]
-        if index + 2 >= len(body.inputs):
-            # With no iteration, the runtime picks the sizes of a scan output.
-            rank = None if last.shape is None else len(last.shape) + 1
-            sizes = None if rank is None else tuple(facts.symbols.unknown() for _ in range(rank))
-            results.append(Fact(last.dtype, sizes))
-            continue
-        state = facts.shape(body.inputs[index + 2])
-        shape = None
-        if state is not None and last.shape is not None and len(state) == len(last.shape):
-            pairs = zip(state, last.shape, strict=True)
-            shape = tuple(
-                a if isinstance(a, int) and a == b else facts.symbols.unknown() for a, b in pairs
-            )
-        results.append(Fact(last.dtype or facts.dtype(node.inputs[index + 2]), shape))
+    outputs, initial = attribute(node, "body").outputs[1:], node.inputs[2:]
+    results = [common(facts[a], facts[b], facts) for a, b in zip(initial, outputs, strict=False)]
+    for output in outputs[len(initial) :]:
+        # With no turn at all, the runtime picks the sizes of a scan output.
+        rank = facts.rank(output)
+        sizes = None if rank is None else tuple(facts.symbols.unknown() for _ in range(rank + 1))
+        results.append(Fact(facts.dtype(output), sizes))
     return results
 
 

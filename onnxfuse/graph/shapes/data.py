@@ -8,11 +8,13 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import ENDLESS, Dim, divide, nonnegative, product, unwieldy
+from onnxfuse.graph.dims import ENDLESS, Dim, divide, nonnegative, product, terms_of, unwieldy
 from onnxfuse.graph.facts import Array, Fact, Facts, as_data, fixed
 from onnxfuse.graph.movement import MOVING, move
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.graph.shapes.registry import need
+
+_LONG_AXIS = 1 << 16
 
 
 def _less(a: Dim, b: Dim) -> int:
@@ -83,7 +85,9 @@ def follow(node: ir.Node, results: list[Fact], facts: Facts) -> list[Array] | No
         return None
     limit = ENDLESS if results[0].dtype == ir.DataType.INT32 else 2**63 - 1
     for dim in (dim for output in outputs for dim in output.flat):
-        if unwieldy(dim) or (isinstance(dim, int) and not -limit - 1 <= dim <= limit):
+        # A size times a large factor can wrap around.
+        factors = (abs(factor) * (_LONG_AXIS if names else 1) for names, factor in terms_of(dim))
+        if unwieldy(dim) or sum(factors) > limit + (dim == -limit - 1):
             return None
     return outputs
 

@@ -104,11 +104,14 @@ def _rebuilt(
     return [resize(x, shape)]
 
 
-def remove_unread_rows(workspace: Workspace) -> None:
+def remove_unread_rows(workspace: Workspace) -> bool:
+    changed = False
     for graph in list(graphs_in(workspace.graph)):
         # Each rewrite makes the analysis stale, and its new selections may move on in turn.
         while _remove_one(graph, workspace):
             workspace.tidy(reorder=True)
+            changed = True
+    return changed
 
 
 def _remove_one(graph: ir.Graph, workspace: Workspace) -> bool:

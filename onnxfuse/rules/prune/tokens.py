@@ -181,8 +181,7 @@ class TokenReaders:
         )
 
     def _selected(self, read: Read, build: Builder) -> ir.Value:
-        length = build.squeeze(build.dims(self.mask.tokens[1:], self.mask.input), 0)
-        positions = build.op("Range", build.const(0), length, build.const(1))
+        positions = build.arange(0, self.mask.tokens[1], self.mask.input)
         taken = build.unsqueeze(take(positions, replace(read, axes=(0,)), build), 1)
         return build.reduce("ReduceMax", build.cast(build.op("Equal", taken, positions), FLOAT), 0)
 

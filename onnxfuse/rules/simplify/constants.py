@@ -44,8 +44,7 @@ def shape_arithmetic(node: ir.Node, build: Builder) -> Replacement:
             and fact.data.ndim < 2
             and all(map(build.can_read, dims))
         ):
-            sizes = build.dims(dims)
-            replaced[value] = sizes if fact.data.ndim else build.squeeze(sizes, 0)
+            replaced[value] = build.dims(dims) if fact.data.ndim else build.size(dims[0])
     return replaced or None
 
 

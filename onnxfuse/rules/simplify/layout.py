@@ -47,8 +47,16 @@ def _reshape(x: ir.Value, root: ir.Node, build: Builder) -> ir.Value:
         return build.unsqueeze(x, *axes)
     if (axes := _extra_ones(source, dims)) is not None:
         return build.squeeze(x, *axes)
-    if (written := _written_target(root, build)) and 0 not in written:
+    written = _written_target(root, build)
+    respellable = build.facts.opset >= 14 and all(map(build.can_read, dims))
+    if written and 0 not in written and (attribute(root, "allowzero") or not respellable):
         return build.copy(root, [x, root.inputs[1]]).outputs[0]
+    return _exact_reshape(x, dims, build)
+
+
+def _exact_reshape(x: ir.Value, dims: Shape, build: Builder) -> ir.Value:
+    if build.facts.opset < 14 and dims != build.shape(x) and build.fixed_target(x, dims) is None:
+        raise DeclinedError("before opset 14, a computed size of 0 would copy another axis")
     return build.reshape(x, dims)
 
 
@@ -73,7 +81,7 @@ def _merged(part: list[ir.Node], cost: tuple[int, int], build: Builder) -> ir.Va
         before, order = transposition(view, source, result)
     count = (before != source) + view.moves_data + (tuple(before[i] for i in order) != result)
     if (view.moves_data, count) < cost:
-        return _reshape(build.transpose(build.reshape(x, before), order), root, build)
+        return _reshape(build.transpose(_exact_reshape(x, before, build), order), root, build)
     computed = len(part) == 1 and kind(root) == "Reshape" and tensor_of(root.inputs[1]) is None
     return _reshape(x, root, build) if computed and _constant_target(x, root, build) else None
 

@@ -38,20 +38,13 @@ def merged(x: ir.Value, build: Builder) -> ir.Value:
     return build.reshape(build.transpose(x, (0, 2, 1, 3)), (batch, rows, heads * size))
 
 
-def _range(build: Builder, start: Dim, end: Dim, *near: ir.Value) -> ir.Value:
-    ends = (build.squeeze(build.dims([each], *near), 0) for each in (start, end))
-    return build.op("Range", *ends, build.const(1))
-
-
 def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Builder) -> ir.Value:
     """Lengths, or ones and zeros for each key, as an added mask."""
     rank, mask = len(build.shape(mask)), build.cast(mask, INT64)
     if rank > 3 or (rank == 1 and build.shape(mask)[0] != build.shape(key)[0]):
         raise DeclinedError("its mask is neither lengths nor ones and zeros")
     if rank == 1:
-        keep = build.op(
-            "Less", _range(build, 0, build.shape(key)[2], key), build.unsqueeze(mask, 1)
-        )
+        keep = build.op("Less", build.arange(0, build.shape(key)[2], key), build.unsqueeze(mask, 1))
     else:
         keep = build.op("Greater", mask, build.const(0))
     keep = build.unsqueeze(keep, *((1,) if rank == 3 else (1, 2)))
@@ -60,8 +53,8 @@ def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Builder) -> ir.V
 
 def later_keys(query: ir.Value, key: ir.Value, past: Dim, build: Builder) -> ir.Value:
     """For each query, the keys that come after it."""
-    own = _range(build, past, past + build.shape(query)[2], query, key)
-    return build.op("Greater", _range(build, 0, build.shape(key)[2], key), build.unsqueeze(own, 1))
+    own = build.arange(past, past + build.shape(query)[2], query, key)
+    return build.op("Greater", build.arange(0, build.shape(key)[2], key), build.unsqueeze(own, 1))
 
 
 def _attend(
@@ -111,6 +104,8 @@ def multi_head(node: ir.Node, build: Builder) -> Replacement:
             for x, cut in zip(qkv, cuts, strict=True)
         ]
     query, key, value = (heads_of(x, heads, build) for x in qkv)
+    if attribute(node, "unidirectional") and build.shape(query)[2] != build.shape(key)[2]:
+        raise DeclinedError("it is causal, and may have more new keys than queries")
     key, value = with_past(operand(node, 6), key, build), with_past(operand(node, 7), value, build)
     result = _attend(node, build, [query, key, value], operand(node, 4), operand(node, 5))
     return dict(zip(node.outputs, (result, key, value), strict=False))
@@ -164,7 +159,7 @@ def rotary(node: ir.Node, build: Builder) -> Replacement:
         raise DeclinedError("its head size is not known")
     split = heads_of(x, attribute(node, "num_heads") or widths[0] // (2 * widths[1]), build)
     if len(build.shape(ids)) < 2:
-        ids = build.op("Add", _range(build, 0, build.shape(split)[2], x), ids)
+        ids = build.op("Add", build.arange(0, build.shape(split)[2], x), ids)
     if turned := attribute(node, "rotary_embedding_dim"):
         tables = [build.slice(table, 1, 0, turned // 2) for table in tables]
     y = rotated(split, ids, tables, attribute(node, "interleaved", 0), build)
@@ -191,7 +186,7 @@ def grouped(node: ir.Node, build: Builder) -> Replacement:
     lengths = build.reshape(build.cast(node.inputs[5], INT64), (build.shape(query)[0], 1), query)  # type: ignore[arg-type]
     lengths = build.op("Add", lengths, build.const(1))
     past = build.op("Max", build.op("Sub", lengths, build.dims([rows], query)), build.const(0))
-    positions = build.op("Add", past, _range(build, 0, rows, query))
+    positions = build.op("Add", past, build.arange(0, rows, query))
     if attribute(node, "do_rotary"):
         tables = [value for value in node.inputs[7:9] if value is not None]
         interleaved, ids = attribute(node, "rotary_interleaved", 0), operand(node, 9) or positions
@@ -200,7 +195,7 @@ def grouped(node: ir.Node, build: Builder) -> Replacement:
         _written_at(operand(node, index), new, positions, past, build)
         for index, new in ((3, key), (4, value))
     ]
-    keys = _range(build, 0, build.shape(cache[0])[2], cache[0])
+    keys = build.arange(0, build.shape(cache[0])[2], cache[0])
     last = build.op("Sub", build.unsqueeze(lengths, 2), build.const(1))
     if attribute(node, "causal", 1):
         last = build.op("Min", last, build.unsqueeze(positions, 2))
@@ -219,7 +214,7 @@ def _written_at(
     """The cache with `new` at each sequence's positions, and zeros after them."""
     if past is None:
         return new
-    kept = build.op("Less", _range(build, 0, build.shape(past)[2], past), lengths)
+    kept = build.op("Less", build.arange(0, build.shape(past)[2], past), lengths)
     kept = build.op("Where", build.unsqueeze(kept, 1, 3), past, build.like(0, past))
     room = build.op("Concat", kept, build.op("Mul", new, build.like(0, new)), axis=2)
     indices = build.expand(build.unsqueeze(positions, 1, 3), build.shape(new), new)

@@ -83,8 +83,7 @@ def embedding(node: ir.Node, build: Builder) -> Replacement:
     )
     assert ids is not None
     if positions is None:
-        length = build.squeeze(build.dims(build.shape(ids)[1:], ids), 0)
-        positions = build.op("Range", build.const(0), length, build.const(1))
+        positions = build.arange(0, build.shape(ids)[1], ids)
     total = build.op("Add", build.op("Gather", words, ids), build.op("Gather", places, positions))
     if segments is not None:
         total = build.op("Add", total, build.op("Gather", kinds, segments))
