@@ -65,7 +65,7 @@ def test_gelu_near_misses(case):
 def test_a_constant_vector_keeps_raising_the_rank_of_a_scalar():
     g = Graph()
     x = g.input()
-    _, report = check(g, x * (g.Erf(x * ROOT_HALF) + [1.0]) * 0.5, None)
+    _, report = check(g, x * (g.Erf(x * ROOT_HALF) + np.ones(1)) * 0.5, None)
     assert report.after.nodes <= report.before.nodes
 
 

@@ -73,25 +73,33 @@ activations = cases(
 )
 
 
-@pytest.mark.parametrize("target", ["fused", "ort"])
 @activations
-def test_activations_join_the_convolution(case, target):
+def test_activations_join_the_convolution(case):
     g = Graph()
     y = case(g, g.Conv(g.input("B", 2, "H", "W"), g.weight(3, 2, 3, 3), pads=[1] * 4))
-    check(g, y, "conv-activation", {"ms.FusedConv": 1, "Conv": 0}, target=target)
+    check(g, y, "conv-activation", {"ms.FusedConv": 1, "Conv": 0}, target="ort")
+
+
+def test_the_default_target_joins_only_what_onnxruntime_does_not_at_load():
+    g = Graph()
+    first, second = (g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3)) for _ in range(2))
+    ops = {"ms.FusedConv": 1, "HardSwish": 0, "Relu": 1}
+    check(g, [g.HardSwish(first), g.Relu(second)], "conv-activation", ops)
 
 
 @activations
 def test_a_fused_convolution_keeps_nan_and_infinity(case):
     g = Graph()
     y = case(g, g.Conv(g.input(1, 1, 4, 4, fill=with_special_values), g.weight(2, 1, 1, 1)))
-    check(g, y, "conv-activation", {"ms.FusedConv": 1})
+    check(g, y, "conv-activation", {"ms.FusedConv": 1}, target="ort")
 
 
 @cases(gelu=gelu, computed_limit=lambda g, x: g.Clip(x, g.input()), elu=lambda g, x: g.Elu(x))
 def test_other_activations_stay(case):
     g = Graph()
-    check(g, case(g, g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3))), "conv-activation")
+    check(
+        g, case(g, g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3))), "conv-activation", target="ort"
+    )
 
 
 @cases(onnx=(np.float32, "onnx", "not a standard op"), float16=(np.float16, "ort", "no FusedConv"))

@@ -178,3 +178,38 @@ def test_rmsnorm_takes_the_casts_around_it():
 def test_rmsnorm_near_misses(case):
     g = Graph()
     check(g, case(g, g.input("B", 8)), "rmsnorm")
+
+
+def test_the_fused_function_serves_norms_of_different_kinds():
+    g = Graph(11)
+    x = g.input("B", 3, 8)
+    outputs = [layer_norm(g, x), normalised(g, g.Sin(x), epsilon=0.5), normalised(g, -x, 1, 2)]
+    check(g, outputs, "layernorm", FUSED | {"ms.LayerNormalization": 3})
+    check(g, outputs, "layernorm", FUSED | {"ms.LayerNormalization": 3}, opset=11)
+
+
+@every_target
+def test_a_bias_may_widen_an_axis_that_has_no_scale(target):
+    g = Graph()
+    y = normalised(g, g.input("B", "H")) + g.weight(8)
+    sizes = [{"B": 2, "H": 8}, {"B": 3, "H": 1}]
+    check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes, target=target)
+
+
+@cases(scale=(("K",), ("H",)), bias=(("H",), ("K",)))
+def test_a_computed_parameter_may_be_a_single_number(case):
+    g = Graph()
+    y = normalised(g, g.input("B", "H")) * g.input(*case[0]) + g.input(*case[1])
+    sizes = [{"B": 2, "H": 8, "K": 1}, {"B": 3, "H": 8, "K": 8}]
+    check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes)
+
+
+@every_target
+@pytest.mark.parametrize(
+    "build", [normalised, lambda g, x, axis: x / g.Sqrt(g.mean(x * x, axis) + 0.1)]
+)
+def test_a_norm_over_an_empty_axis(build, target):
+    g = Graph()
+    y = build(g, g.input("B", "S", 8), 1)
+    _, report = check(g, y, None, sizes=[{"B": 2, "S": 3}, {"B": 2, "S": 0}], target=target)
+    assert report.fusions or report.declines

@@ -33,10 +33,11 @@ def test_the_default_target_fuses_under_a_low_ceiling():
     assert report.after.opset == 11
 
 
-def test_a_ceiling_below_the_model_is_refused():
-    g = Graph(17)
-    with pytest.raises(onnxfuse.InputError, match="below the model's own opset"):
-        onnxfuse.optimize(g.model(g.Sin(g.input(4))), opset=13, verify=False)
+def test_a_ceiling_below_the_model_lowers_it():
+    g = Graph(20)
+    y = gelu(g, g.input("B", 8))
+    _, report = check(g, y, "gelu", declined="opset 20", target="onnx", opset=13)
+    assert report.after.opset == 13
 
 
 def test_other_outputs_take_their_work_with_them():

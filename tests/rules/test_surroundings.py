@@ -186,3 +186,23 @@ def test_fusions_go_on_around_dynamic_quantization():
     product = g.MatMulInteger(x, g.rng.integers(-50, 50, (8, 8), np.int8), zero)
     y = layer_norm(g, gelu(g, g.cast(product) * (scale * 0.01) + g.weight(8)))
     check(g, y, "layernorm", {"MatMulInteger": 1, "Erf": 0, "ReduceMean": 0})
+
+
+def test_a_state_may_outgrow_the_shape_that_its_body_declares():
+    g = Graph()
+    y = g.loop(3, g.input(1, 4), (1, 4), lambda x: g.Concat(x, x * g.cast(g.size(x, 0)), axis=0))
+    check(g, [y, g.Shape(y)], None, {"Loop": 1})
+
+
+def test_the_other_branch_may_be_invalid_for_these_shapes():
+    g = Graph()
+    x = g.input("B", 4)
+    y = g.branch(g.Equal(g.size(x, 0), 1), lambda: g.reshape(x, 2, 2), lambda: g.Sin(x))
+    check(g, [y, g.Shape(x), g.Shape(y)], None, {"If": 1})
+
+
+def test_a_branch_does_not_lend_its_work_to_the_other():
+    g = Graph()
+    x = g.input(*SHAPE)
+    y = g.branch(has_many_rows(g, x), lambda: g.Sin(x), lambda: -g.Sin(x)) + g.Sin(x)
+    check(g, y, None, {"If": 1})

@@ -145,3 +145,18 @@ def test_a_standard_attention_node_keeps_its_meaning(case, target):
     g = Graph(23)
     mask = g.cast(g.mask("B", 1, "S", "L"), bool)
     check(g, g.Attention(*operands(g), mask, **case), None, {"Softmax": 0}, target=target)
+
+
+def test_the_fused_function_serves_blocks_of_different_shapes():
+    g = Graph()
+    outputs = []
+    for heads, size, mask in (
+        (2, 4, None),
+        (4, 2, None),
+        (2, 4, ("S", "S")),
+        (2, 4, ("B", 1, 1, "S")),
+    ):
+        query, key, value = (g.input("B", heads, "S", size) for _ in range(3))
+        scores = query @ swapped(g, key) * (1 / len(g.nodes))
+        outputs.append(g.Softmax(scores + g.input(*mask) if mask else scores) @ value)
+    check(g, outputs, "attention", {"ms.FusedAttention": 4})

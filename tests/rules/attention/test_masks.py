@@ -71,6 +71,7 @@ def test_other_masks(case, target):
 @every_target
 @cases(
     positive_infinity=lambda g, s: s + g.Where(real_keys(g), 0.0, np.inf),
+    nan_after_real_keys=lambda g, s: s + g.Where(earlier_keys(g, s), 0.0, np.nan),
     zero_times_infinity=lambda g, s: s + g.cast(g.Not(real_keys(g))) * -np.inf,
 )
 def test_the_guard_also_clears_rows_that_the_mask_makes_nan(case, target):
@@ -115,3 +116,30 @@ def test_a_mask_may_widen_the_batch(target):
     y = g.Softmax(scores_of(g, query, key) + g.input("M", 1, 1, 3)) @ value
     sizes = [{"B": 1, "M": 3}, {"B": 3, "M": 1}, {"B": 2, "M": 2}]
     check(g, y, "attention", FUSED, sizes=sizes, target=target)
+
+
+def renormalised(g, guard):
+    query, key, value = (g.input("B", 2, "S", 4) for _ in range(3))
+    kept = g.Softmax(scores_of(g, query, key)) * g.cast(real_keys(g))
+    return guard(g, kept, g.reduce("Sum", kept, -1)) @ value
+
+
+@every_target
+@cases(
+    unguarded=lambda g, kept, total: kept / total,
+    safe_divisor=lambda g, kept, total: kept / g.Where(g.Greater(total, 0.0), total, 1.0),
+    safe_result=lambda g, kept, total: g.Where(g.Greater(total, 0.0), kept / total, 0.0),
+)
+def test_a_mask_that_is_applied_after_the_softmax(case, target):
+    g = Graph()
+    check(g, renormalised(g, case), "attention", FUSED, target=target)
+
+
+@cases(
+    other_fill=lambda g, kept, total: g.Where(g.Greater(total, 0.0), kept / total, 0.5),
+    other_threshold=lambda g, kept, total: g.Where(g.Greater(total, 0.5), kept / total, 0.0),
+    epsilon=lambda g, kept, total: kept / (total + 0.1),
+)
+def test_other_renormalisations_stay(case):
+    g = Graph()
+    check(g, renormalised(g, case), "attention")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import onnxfuse
 from tests.support import runtime
-from tests.support.blocks import LOWEST, added_padding, cases, dense, encoder_layer
+from tests.support.blocks import LOWEST, added_padding, cases, dense, encoder_layer, normalised
 from tests.support.check import check
 from tests.support.graphs import Graph
 
@@ -148,3 +148,40 @@ def test_layers_that_mix_in_padded_tokens_get_them(case):
 def test_masks_that_let_padded_tokens_through(case):
     g = Graph()
     check(g, masked_mean(g, *encoder(g, case)), None, {"Softmax": 0})
+
+
+def test_an_empty_batch():
+    g = Graph()
+    sizes = [{"B": 2, "S": 3}, {"B": 0, "S": 3}]
+    check(g, masked_mean(g, *encoder(g)), "padding", PACKED, sizes=sizes)
+
+
+def test_a_read_position_may_be_masked_in_a_model_of_fixed_shape():
+    g = Graph()
+    x, mask = g.input(2, 8, 8), g.mask(2, 8)
+    for _ in range(2):
+        x = encoder_layer(g, x, lambda scores: scores + added_padding(g, mask))
+    check(g, g.Gather(x, [1, -2], axis=1), "padding", PACKED)
+
+
+def test_nan_in_one_sequence_stays_out_of_the_others():
+    def with_nan(rng, shape):
+        data = rng.standard_normal(shape)
+        data[0] = np.nan
+        return data
+
+    g = Graph()
+    x, mask = g.input("B", "S", 8, fill=with_nan), g.mask("B", "S")
+    for _ in range(2):
+        x = encoder_layer(g, x, lambda scores: scores + added_padding(g, mask))
+    check(g, masked_mean(g, x, mask), "padding", PACKED)
+
+
+@pytest.mark.parametrize("gain", [1.0, 300.0])
+def test_a_mask_of_ten_thousand_hides_keys_only_from_bounded_scores(gain):
+    g = Graph()
+    x, mask = g.input("B", "S", 8), g.mask("B", "S")
+    for _ in range(2):
+        x = normalised(g, x) * np.full(8, gain) + g.weight(8)
+        x = encoder_layer(g, x, lambda scores: scores + added_padding(g, mask, -1e4))
+    check(g, masked_mean(g, x, mask), "padding", PACKED)
