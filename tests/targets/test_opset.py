@@ -73,7 +73,6 @@ def test_a_node_that_cannot_be_carried_is_named(case):
 
 
 @cases(
-    roi_align=(11, lambda g, x: g.RoiAlign(x, [[0.0, 0.0, 2.0, 1.5]], [0], output_height=2)),
     grid_sample=(16, lambda g, x: g.GridSample(x, g.input("B", 2, 2, 2), mode="bicubic")),
     resize_to_sizes=(11, lambda g, x: g.Resize(x, *[np.zeros(0)] * 2, g.Shape(x) * [1, 1, 2, 2])),
     last_window=(
@@ -85,3 +84,11 @@ def test_a_node_that_cannot_be_carried_is_named(case):
 def test_ops_that_changed_later_keep_their_meaning(case):
     g, outputs = with_bystander(*case)
     check(g, outputs, "rmsnorm", {"RMSNormalization": 1}, target="onnx")
+
+
+def test_the_opset_rises_no_further_than_onnxruntime_has_kernels():
+    def aligned(g, x):
+        return g.RoiAlign(x, [[0.0, 0.0, 2.0, 1.5]], [0], output_height=2)
+
+    check(*with_bystander(11, aligned, layer_norm), "layernorm", {"RoiAlign": 1}, target="onnx")
+    check(*with_bystander(11, aligned), "rmsnorm", declined="RoiAlign node", target="onnx")
