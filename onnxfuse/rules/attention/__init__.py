@@ -4,4 +4,4 @@ from onnxfuse.rules.attention.fuse import attention
 from onnxfuse.rules.attention.heads import grouped_heads, heads_in_batch
 from onnxfuse.rules.attention.renormalised import renormalised
 
-RULES = (renormalised, attention, grouped_heads, heads_in_batch)
+RULES = (attention, renormalised, grouped_heads, heads_in_batch)
