@@ -43,7 +43,7 @@ def with_bystander(opset, bystander, norm=rms_norm):
     top_k=top_two,
     nearest=lambda g, x: upsampled(g, x, "nearest"),
     linear=lambda g, x: upsampled(g, x, "linear"),
-    dropout=lambda g, x: [g.cast(each) for each in g.Dropout(x, ratio=0.3, outputs=2)],
+    dropout=lambda g, x: g.Dropout(x, ratio=0.3),
     batch_norm=lambda g, x: g.BatchNormalization(x, *(g.weight(4, mean=2) for _ in range(4))),
     pools=lambda g, x: [
         g.AveragePool(x, kernel_shape=[2, 2], pads=[1] * 4, strides=[2, 2]),
@@ -64,6 +64,7 @@ def test_old_nodes_are_carried_to_the_newest_opset(case, opset):
 
 @cases(
     shrinking_resize=(10, "Resize", lambda g, x: g.Resize(x, [1.0, 1.0, 0.7, 0.6])),
+    dropout_mask=(11, "Dropout", lambda g, x: g.Dropout(x, outputs=2)),
     scatter=(9, "Scatter", lambda g, x: g.Scatter(x, np.zeros((1,) * 4, int), np.ones((1,) * 4))),
 )
 def test_a_node_that_cannot_be_carried_is_named(case):
