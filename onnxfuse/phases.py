@@ -15,6 +15,7 @@ from onnxfuse.engine.target import Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.graph.shapes import forget
 from onnxfuse.interface import narrow_interface
 from onnxfuse.options import PRECISIONS, TARGETS, Options
 from onnxfuse.patterns import Extensions, load_extensions
@@ -81,7 +82,7 @@ def rewrite(
     driver.run(workspace, rules.SIMPLIFY)
     if workspace.journal.simplifications["constant-if"]:
         # What follows an If was inferred for both its branches.
-        workspace.facts.forget(value for node in walk(model.graph) for value in node.outputs)
+        forget(model.graph, workspace.facts)
         driver.run(workspace, rules.SIMPLIFY)
     _limit_opset(workspace)
 
@@ -98,8 +99,7 @@ def rewrite(
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
     driver.run(workspace, (*LOWERINGS, *FALLBACKS), rules.SIMPLIFY)
-    if workspace.facts.opset < 13 <= max(opset.needs_of(workspace).values(), default=0):
-        driver.run(workspace, [opset.softmax_over_last_axis])
+    opset.raise_as_needed(workspace)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
     if options.target == "onnx":
         _require_standard_ops(workspace)

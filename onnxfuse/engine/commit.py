@@ -38,9 +38,12 @@ def commit(
         build.inlined.outputs.clear()
         build.nodes += build.inlined
         build.inlined.remove(list(build.inlined))
+    touched: list[ir.Node] = []
     for old, new in replaced.items():
         if old.is_graph_output() and not _can_take_name(old, new, build, replaced):
-            replaced[old] = _alias(new, build)
+            replaced[old] = alias = _alias(new, build)
+            if alias.const_value is None and new.producer() not in build.nodes:
+                touched += links.redirect(old, new)
 
     fresh, producers = set(build.nodes), [n for old in replaced if (n := old.producer())]
     for node in producers:
@@ -48,7 +51,6 @@ def commit(
     build.graph.insert_before(root, build.nodes)
     for node in build.nodes:
         workspace.owners.update(dict.fromkeys(subgraphs(node), node))
-    touched: list[ir.Node] = []
     moved: dict[ir.Value, ir.Value] = {}
     for old, new in replaced.items():
         if (

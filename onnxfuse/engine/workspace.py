@@ -45,6 +45,7 @@ class Workspace:
         self.target = target
         self.disabled = frozenset(disabled)
         self.facts = Facts(model.opset_imports.get("", target.ceiling))
+        self.first_opset = self.facts.opset
         self.journal = Journal()
         self.recorder: Recorder | None = None
         # For bisecting: how many optional rewrites to apply.

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph.bounds import lowest
 from onnxfuse.graph.facts import scalar_of
 from onnxfuse.graph.nodes import attribute, made_by, operand
 
@@ -51,7 +50,7 @@ def _parameters(node: ir.Node) -> list[float | None]:
         case "HardSwish":
             return [1 / 6, 0.5]
         case "Clip":
-            ends = (("min", 1, -math.inf), ("max", 2, math.inf))
+            ends = (("min", 1, lowest(ir.DataType.FLOAT)), ("max", 2, -lowest(ir.DataType.FLOAT)))
             return [
                 attribute(node, name, end)
                 if operand(node, index) is None

@@ -15,6 +15,16 @@ from onnxfuse.targets.opset import CHANGED_MEANING, set_inputs
 LOWEST = 13
 # These only matter for types that an older opset does not have.
 _IGNORABLE = ("saturate", "round_mode")
+# Values that an attribute got later than the attribute itself came, with their first opset.
+_LATE_VALUES = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{
+        (op, "reduction", how): 18
+        for op in ("ScatterElements", "ScatterND")
+        for how in ("max", "min")
+    },
+}
 
 
 def lower_to(workspace: Workspace, opset: int) -> None:
@@ -46,6 +56,9 @@ def _respell(node: ir.Node, opset: int, workspace: Workspace) -> str | None:
         return "does not exist there"
     if opset < CHANGED_MEANING.get(op, 0) <= facts.opset:
         return "has another meaning there"
+    for (late_op, name, late), since in _LATE_VALUES.items():
+        if op == late_op and opset < since and attribute(node, name) == late:
+            return f"needs {name}={late}"
     if op in REDUCTIONS and after.max_input == 1 and before.max_input > 1:
         axes = facts.setting(node, "axes", 1)
         if axes is None or (not axes and attribute(node, "noop_with_empty_axes")):

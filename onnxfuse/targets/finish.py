@@ -19,15 +19,17 @@ _IR_WITH_OVERLOADS = 10
 
 def finish(workspace: Workspace) -> None:
     model = workspace.model
-    called = {node.op_identifier() for node in walk(model.graph)}
-    functions = [f for f in workspace.bodies.values() if f.identifier() in called]
-    _raise_opset(workspace, functions)
+    opsets.raise_as_needed(workspace)
+    if workspace.target.ceiling < workspace.facts.opset:
+        for each in opsets.with_bodies(workspace):
+            lower_to(each, workspace.target.ceiling)
+    functions = opsets.called_functions(workspace)
     for function in functions:
         _embed_constants(function.graph)
         model.functions[function.identifier()] = function
     if not model.functions:
         for domain in (MICROSOFT, ONNXFUSE):
-            if all(key[0] != domain for key in called):
+            if all(node.domain != domain for node in walk(model.graph)):
                 model.opset_imports.pop(domain, None)
     for graph in (model.graph, *(function.graph for function in functions)):
         for node in walk(graph):
@@ -39,24 +41,6 @@ def finish(workspace: Workspace) -> None:
             graph.opset_imports[node.domain] = version
     _restate_shapes(workspace)
     _raise_ir_version(workspace, functions)
-
-
-def _raise_opset(workspace: Workspace, functions: list[ir.Function]) -> None:
-    old = workspace.facts.opset
-    needs = opsets.needs_of(workspace)
-    if workspace.target.ceiling < old:
-        bodies = [Workspace(ir.Model(f.graph, ir_version=10), workspace.target) for f in functions]
-        for each in (workspace, *bodies):
-            lower_to(each, workspace.target.ceiling)
-        return
-    new = min(max(needs.values(), default=old), workspace.target.ceiling)
-    if new <= old:
-        return
-    opsets.raise_to(workspace, new)
-    for function in functions:
-        opsets.raise_to(Workspace(ir.Model(function.graph, ir_version=10), workspace.target), new)
-    causes = " and ".join(sorted(op for op, first in needs.items() if first == new))
-    workspace.journal.notes.append(f"The opset was raised from {old} to {new}, for {causes}.")
 
 
 def _embed_constants(graph: ir.Graph) -> None:
@@ -92,7 +76,7 @@ def _restate_shapes(workspace: Workspace) -> None:
 def _raise_ir_version(workspace: Workspace, functions: list[ir.Function]) -> None:
     model = workspace.model
     standard = onnx.helper.make_opsetid("", workspace.facts.opset)
-    raised = any(note.startswith("The opset was raised") for note in workspace.journal.notes)
+    raised = workspace.facts.opset > workspace.first_opset
     needs = {
         "constant weights": _IR_WITH_CONSTANTS,
         "the opset": onnx.helper.find_min_ir_version_for([standard]) if raised else 0,

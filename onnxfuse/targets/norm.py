@@ -25,8 +25,11 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     sizes = tuple(shape[axis] for axis in axes)
     x = build.transpose(x, order)
     if scale is None:
-        scale = build.op("Expand", build.like(1, x), build.dims(sizes, x))
-        scale = scale if fixed(sizes) is None else build.like(np.ones(fixed(sizes) or ()), x)
+        scale = (
+            build.expand(build.like(1, x), sizes, x)
+            if fixed(sizes) is None
+            else build.like(np.ones(fixed(sizes) or ()), x)
+        )
     scale, bias = (value and build.reshape(value, sizes) for value in (scale, bias))
 
     stored = float(np.float32(epsilon))

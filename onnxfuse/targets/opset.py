@@ -108,15 +108,27 @@ def needed(graph: ir.Graph, opset: int) -> dict[str, int]:
     return {op: first for op, first in found.items() if first is not None and first > opset}
 
 
-def needs_of(workspace: Workspace) -> dict[str, int]:
-    """The same for a lowered graph, with the bodies of the functions that it calls."""
+def called_functions(workspace: Workspace) -> list[ir.Function]:
     called = {node.op_identifier() for node in walk(workspace.graph)}
-    bodies = (each.graph for each in workspace.bodies.values() if each.identifier() in called)
-    return {
-        op: first
-        for graph in (workspace.graph, *bodies)
-        for op, first in needed(graph, workspace.facts.opset).items()
-    }
+    return [each for each in workspace.bodies.values() if each.identifier() in called]
+
+
+def with_bodies(workspace: Workspace) -> list[Workspace]:
+    """The workspace, and one for the body of each function that its graph calls."""
+    models = (ir.Model(each.graph, ir_version=10) for each in called_functions(workspace))
+    return [workspace, *(Workspace(model, workspace.target) for model in models)]
+
+
+def raise_as_needed(workspace: Workspace) -> None:
+    old = workspace.facts.opset
+    graphs = [workspace.graph, *(each.graph for each in called_functions(workspace))]
+    needs = {op: first for graph in graphs for op, first in needed(graph, old).items()}
+    new = min(max(needs.values(), default=old), workspace.target.ceiling)
+    if new > old:
+        for each in with_bodies(workspace):
+            raise_to(each, new)
+        causes = " and ".join(sorted(op for op, first in needs.items() if first == new))
+        workspace.journal.notes.append(f"The opset was raised from {old} to {new}, for {causes}.")
 
 
 @rule("softmax-axis", _SOFTMAXES, role="lowering")

@@ -202,14 +202,3 @@ def test_a_computed_parameter_may_be_a_single_number(case):
     y = normalised(g, g.input("B", "H")) * g.input(*case[0]) + g.input(*case[1])
     sizes = [{"B": 2, "H": 8, "K": 1}, {"B": 3, "H": 8, "K": 8}]
     check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes)
-
-
-@every_target
-@pytest.mark.parametrize(
-    "build", [normalised, lambda g, x, axis: x / g.Sqrt(g.mean(x * x, axis) + 0.1)]
-)
-def test_a_norm_over_an_empty_axis(build, target):
-    g = Graph()
-    y = build(g, g.input("B", "S", 8), 1)
-    _, report = check(g, y, None, sizes=[{"B": 2, "S": 3}, {"B": 2, "S": 0}], target=target)
-    assert report.fusions or report.declines

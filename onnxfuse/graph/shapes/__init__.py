@@ -56,6 +56,13 @@ def infer(node: ir.Node, facts: Facts) -> None:
     _learn_types(node, facts)
 
 
+def forget(graph: ir.Graph, facts: Facts) -> None:
+    """Drop all that was inferred in a graph, and keep the facts of its own inputs."""
+    for each in graphs_in(graph):
+        facts.forget(value for node in each for value in node.outputs)
+        facts.forget(() if each is graph else each.inputs)
+
+
 def enter(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
     """Record the facts of a subgraph's inputs, unless they are known."""
     if not body.inputs or body.inputs[0] in facts:
@@ -83,13 +90,7 @@ def _settle_loop_states(body: ir.Graph, loop: ir.Node, facts: Facts) -> None:
             _weakened(guess, facts.shape(result), free, facts)
             for guess, (_, result, _) in zip(guesses, states, strict=True)
         ]
-        for graph in graphs_in(body):
-            facts.forget(
-                [
-                    *(graph.inputs if graph is not body else ()),
-                    *(v for n in graph for v in n.outputs),
-                ]
-            )
+        forget(body, facts)
         if weaker == guesses:
             return
         guesses = weaker

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph import links
+from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, operands
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
@@ -91,8 +92,11 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
             key = build.expand(key, (columns, 1), mask)
         if guarded and may_be_infinite(mask, build):
             # The guard turns such a row into zeros. Doing that to the output is far less work.
-            best = build.reduce("ReduceMax", mask, -1)
-            visible = build.op("Less", build.op("Abs", best), build.like(math.inf, mask))
+            infinity, known = build.like(math.inf, mask), mask
+            if bounds(mask, build.facts) == ANYTHING:
+                known = build.op("Where", build.op("IsNaN", mask), infinity, mask)
+            best = build.reduce("ReduceMax", known, -1)
+            visible = build.op("Less", build.op("Abs", best), infinity)
             mask = build.op("Where", visible, mask, build.like(0, mask))
     attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
     return (

@@ -67,15 +67,17 @@ def test_shapes(case, target):
     check(g, g.Softmax(query @ key) @ value, "attention", fused(target), target=target)
 
 
-@every_target
+# onnxruntime's kernel for the standard Attention refuses these, so the targets must not use it.
+@pytest.mark.parametrize(("target", "opset"), [("ort", None), ("fused", 22)])
 @cases(
     batch={"B": 0, "S": 2, "L": 3}, queries={"B": 2, "S": 0, "L": 3}, keys={"B": 2, "S": 3, "L": 0}
 )
-def test_empty_operands(case, target):
+def test_empty_operands(case, target, opset):
     g = Graph()
     query, key, value = operands(g)
     y = g.Softmax(scores_of(g, query, key)) @ value
-    check(g, y, "attention", fused(target), sizes=[{"B": 1, "S": 2, "L": 3}, case], target=target)
+    sizes = [{"B": 1, "S": 2, "L": 3}, case]
+    check(g, y, "attention", fused(target), sizes=sizes, target=target, opset=opset)
 
 
 @every_target
