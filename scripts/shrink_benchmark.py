@@ -194,7 +194,7 @@ def kept_wide_cell(figures: Figures) -> str:
 
 
 def number_cells(figures: Figures) -> list[str]:
-    formats = {"size": ".3f", "error": ".2g", "unseen_error": ".2g", "speed": ".2f"}
+    formats = {"size": ".3f", "error": ".3g", "unseen_error": ".3g", "speed": ".2f"}
     return [format(figures[key], spec) if key in figures else "" for key, spec in formats.items()]
 
 
