@@ -106,9 +106,8 @@ class Builder:
             return ir.Tensor(np.array(compute(), dtype.numpy(), order="C", copy=None).reshape(dims))
 
         tensor = ir.LazyTensor(make, dtype, ir.Shape(dims))
-        return self.workspace.constant(
-            make() if tensor.nbytes <= SHARED_BYTES else tensor, "weight"
-        )
+        small = tensor.nbytes <= SHARED_BYTES
+        return self.workspace.derived_constant(make() if small else tensor, like)
 
     def shape(self, value: ir.Value | None) -> Shape:
         shape = self.facts.shape(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -132,6 +133,10 @@ class Workspace:
         if not value.is_initializer():
             self.graph.register_initializer(value)
         return value
+
+    def derived_constant(self, tensor: ir.TensorProtocol, source: ir.Value) -> ir.Value:
+        """A constant that is named after the one that it was computed from."""
+        return self.constant(tensor, re.sub(r"/folded_\d+$", "", source.name or "") + "/folded")
 
     def small_constant(self, array: Array, dtype: ir.DataType) -> ir.Value:
         known = self._constants.get((dtype, array.shape, array.tobytes()))

@@ -192,11 +192,8 @@ def _function(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
     def body(
         inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
     ) -> ir.Value:
-        # The tiled path needs merged keys and values, and takes no mask.
         formal = _Operands(q, inner.swap(k) if transposed else k, v, mask, parts.scale)
-        return _kernel(
-            formal, inner, standard=standard, merged=merged and mask is None and not standard
-        )
+        return _kernel(formal, inner, standard=standard, merged=merged and not standard)
 
     key = swap.inputs[0] if swap and transposed else parts.key
     inputs = {"Q": parts.query, "K": key, "V": parts.value, "mask": parts.mask}

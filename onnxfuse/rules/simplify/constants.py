@@ -108,7 +108,8 @@ def constant_folding(node: ir.Node, build: Builder) -> Replacement:
     if tensors is None:
         return None
     pairs = zip(node.outputs, tensors, strict=True)
-    return {value: build.workspace.constant(tensor, "folded") for value, tensor in pairs}
+    source = operands(node)[0]
+    return {value: build.workspace.derived_constant(tensor, source) for value, tensor in pairs}
 
 
 @rule("constant-if", "If")
