@@ -1,5 +1,8 @@
 """The `onnxfuse` command. Commands import the library only when they run, so help is instant."""
 
+import atexit
+import gc
+
 import click
 
 from onnxfuse.cli.bench import bench_command
@@ -25,3 +28,6 @@ def main() -> None:
     Exit codes: 0 done, 1 parity failed, 2 bad usage or input,
                 3 parity could not be checked, 4 a gate failed.
     """
+    # Imports and graphs make millions of objects that live to the end, so collecting is waste.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 from onnxfuse.render.declines import decline_table
@@ -115,6 +116,7 @@ def _size_facts(before: ModelStats, after: ModelStats, saved: Mapping[str, int])
 def _search_facts(report: Report) -> Iterator[Fact]:
     if shrink := report.shrink:
         error = f"error {figure(shrink.error)} against a budget of {shrink.max_error:g}"
+        error = "error not measured" if math.isnan(shrink.error) else error
         yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed, {error}"
         if shrink.kept_wide:
             kept = [f"{name} ({form})" for name, form in shrink.kept_wide.items()]
