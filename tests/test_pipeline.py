@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -153,3 +154,22 @@ def test_our_output_comes_back_as_standard_onnx_at_a_lower_opset(opset):
     assert {node.domain for node in model.graph.node} == {""}
     assert report.after.opset == opset
     onnx.checker.check_model(model, full_check=True)
+
+
+def test_one_name_or_feed_needs_no_list():
+    feed = {name: np.ones((1, 3), np.int64) for name in ("input_ids", "attention_mask")}
+    report = onnxfuse.optimize(BERT, disable="attention", inputs=feed).report
+    assert "attention" not in report.fusions
+    assert len(report.parity.cases) == 1
+
+
+def test_a_rewrite_that_looks_through_a_shared_node_raises_no_alarm():
+    model = parse("""
+        g (float[1,4] x, float[3,4] z) => (float[3,4] y, float[3,4] wide) <int64[2] size = {3, 4}> {
+            wide = Expand (x, size)
+            keep = Greater (z, x)
+            y = Where (keep, wide, x)
+        }""")
+    report = onnxfuse.optimize(model).report
+    assert report.simplifications == {"implicit-broadcast": 1}
+    assert report.rewrite_checks.checked == 1

@@ -84,7 +84,12 @@ class Builder:
         """The same op on other inputs. An attribute that is changed to None is dropped."""
         kept = [found for name, found in node.attributes.items() if name not in changes]
         attributes = [*kept, *ir.convenience.convert_attributes(changes)]
-        return self.node(f"{node.domain}::{node.op_type}", inputs, attributes, len(node.outputs))
+        copy = self.node(f"{node.domain}::{node.op_type}", inputs, attributes, len(node.outputs))
+        if copy.graph is None:
+            copy.name, copy.doc_string = node.name or copy.name, node.doc_string
+            origins = self.workspace.journal.origins
+            origins.update({copy: origins[node]} if node in origins else {})
+        return copy
 
     def const(self, value: Any, dtype: ir.DataType | None = ir.DataType.INT64) -> ir.Value:
         if dtype is None:

@@ -41,7 +41,9 @@ class Journal:
 
     @property
     def declines(self) -> list[Decline]:
-        return [decline for by_rule in self.declined.values() for decline in by_rule.values()]
+        # A node that was rebuilt on other inputs is declined again, under the same name.
+        found = (decline for by_rule in self.declined.values() for decline in by_rule.values())
+        return list({(each.rule, each.node): each for each in found}.values())
 
     def decline(self, rule: str, node: ir.Node, reason: str) -> None:
         self.declined.setdefault(node, {})[rule] = Decline(rule, self.original(node), reason)

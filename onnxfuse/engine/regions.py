@@ -132,9 +132,8 @@ def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.No
     for _ in range(2):
         old, new = leaves(replaced), leaves(replaced.values())
         for own, other in ((old, new), (new, old)):
-            goals = set(other).difference(own)
-            for value in set(own).difference(other) if goals else ():
-                inside.update(leading_to(value, *goals))
+            for value in set(own).difference(other):
+                inside.update(leading_to(value, *other))
     return inside
 
 

@@ -115,8 +115,7 @@ def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
         axis = attribute(node, "axis")
         copy = build.copy(node, inputs, **({} if axis is None else {"axis": -1}))
         packed |= zip(node.outputs, copy.outputs, strict=True)
-        if origin := build.workspace.journal.origins.get(node):
-            build.workspace.journal.origins[copy] = origin
+
     replaced = {
         value: packing.spread(rows)
         for value, rows in packed.items()
