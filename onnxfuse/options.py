@@ -32,6 +32,13 @@ class RunOptions:
     save_failing: StrPath | None = None
     progress: Progress = lambda _step: None
 
+    def __post_init__(self) -> None:
+        # One name, path or feed needs no list around it.
+        for name in ("inputs", "custom_op_libraries", "disable", "patterns", "outputs"):
+            given = getattr(self, name, ())
+            if isinstance(given, str | os.PathLike | Mapping):
+                object.__setattr__(self, name, (given,))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions):
