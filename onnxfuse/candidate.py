@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx
@@ -14,7 +12,7 @@ from onnxfuse import shrink
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.regions import Recorder, Region, Side
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.files import load_model, model_stats
+from onnxfuse.files import collector_paused, load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
 from onnxfuse.phases import Plan, rewrite
@@ -51,19 +49,7 @@ class Candidate:
         report.suggestions += journal.suggestions
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The collector would scan the whole graph again and again, and find next to nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_no_garbage_collection()
+@collector_paused()
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
     """`model` is the source where it is loaded already. It is changed in place."""
     options = plan.options

@@ -48,7 +48,7 @@ def origin_of(model: ir.Model) -> Origin:
 
 def load_model(source: StrPath | onnx.ModelProto) -> LoadedModel:
     """Loads and checks a model, and sorts its graphs. A ModelProto is left unchanged."""
-    with _collector_paused(), open_source(source) as opened:
+    with collector_paused(), open_source(source) as opened:
         proto = opened.proto
         _spell_default_domain_one_way(proto)
         structure.check_and_sort(proto)
@@ -68,7 +68,7 @@ def load_model(source: StrPath | onnx.ModelProto) -> LoadedModel:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A graph is many objects and no garbage, so scanning it as it grows is wasted work."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -65,7 +65,7 @@ def split_kind(op: str) -> tuple[str, str]:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.data.get(name)
-    return default if found is None else found.value
+    return default if found is None or found.is_ref() else found.value
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.verify.graphs import attribute, node_label, scalar_constant
+from onnxfuse.graph.nodes import attribute
+from onnxfuse.verify.graphs import node_label, scalar_constant
 
 _PREFIX = "onnxfuse.branch."
 

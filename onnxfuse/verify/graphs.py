@@ -3,28 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import PassError
 from onnx_ir.passes.common import InlinePass
 
+from onnxfuse.graph.nodes import attribute, operand, subgraphs
 from onnxfuse.verify.comparison import Array
 
 SMALL_CONSTANT = 1 << 14
 SHAPE_READERS = frozenset({"Shape", "Size"})
 _KEEP_SHAPE = frozenset({"Cast", "CastLike", "Identity", "DequantizeLinear", "QuantizeLinear"})
 _KEEP_VALUES = frozenset({"Cast", "CastLike", "Identity", "Unsqueeze", "Squeeze", "Reshape"})
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    return default if found is None or found.is_ref() else found.value
-
-
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def weight_shape(value: ir.Value | None) -> tuple[int, ...] | None:
@@ -65,12 +56,6 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     return tensor
 
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attr in node.attributes.values():
-        if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
-            yield attr.value
-
-
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and all that its subgraphs read."""
     yield from (value for value in node.inputs if value is not None)
@@ -83,7 +68,7 @@ def computed_values(graph: ir.Graph) -> set[ir.Value]:
     """The values that depend on an input, as opposed to weights and what is made from them."""
     computed = {value for value in graph.inputs if value.const_value is None}
     for node in graph.all_nodes():
-        bodies = list(subgraphs(node))
+        bodies = subgraphs(node)
         for body in bodies:
             computed.update(body.inputs)
         if bodies or any(value in computed for value in node.inputs):

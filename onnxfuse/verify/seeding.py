@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxfuse.verify.graphs import inline_functions, operand
+from onnxfuse.graph.nodes import operand
+from onnxfuse.verify.graphs import inline_functions
 
 _RANDOM_OPS = frozenset(
     [

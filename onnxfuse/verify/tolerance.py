@@ -11,9 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
+from onnxfuse.graph.nodes import attribute
 from onnxfuse.options import RunOptions
 from onnxfuse.verify.comparison import CHUNK, Difference, flatten, is_float
-from onnxfuse.verify.graphs import attribute, computed_values
+from onnxfuse.verify.graphs import computed_values
 from onnxfuse.verify.interface import list_names
 
 # The relative L2 error that rounding may cause in each type.

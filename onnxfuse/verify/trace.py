@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from onnxfuse.files import stage_model
+from onnxfuse.graph.nodes import attribute
 from onnxfuse.verify.comparison import Array
 from onnxfuse.verify.failure import Failure
-from onnxfuse.verify.graphs import attribute, computed_values
+from onnxfuse.verify.graphs import computed_values
 from onnxfuse.verify.interface import read_interface
 from onnxfuse.verify.runner import Feed, Runner
 

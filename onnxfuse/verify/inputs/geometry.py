@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfuse.verify.graphs import SHAPE_READERS, attribute, operand, weight_shape
+from onnxfuse.graph.nodes import attribute, operand
+from onnxfuse.verify.graphs import SHAPE_READERS, weight_shape
 from onnxfuse.verify.interface import Dim
 
 _ELEMENTWISE = frozenset({"Cast", "Identity", "Add", "Sub", "Mul", "Div", "QuantizeLinear"})

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
+from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.verify.comparison import is_float
-from onnxfuse.verify.graphs import attribute, operand, scalar_constant, small_constant, weight_shape
+from onnxfuse.verify.graphs import scalar_constant, small_constant, weight_shape
 from onnxfuse.verify.interface import Port
 
 Kind = Literal[
