@@ -92,3 +92,13 @@ def test_a_model_newer_than_onnxruntime_cannot_be_verified():
     model.opset_import[0].version = 99
     with pytest.raises(onnxfuse.UnverifiableError, match=r"opset 99.*onnxruntime 1\..*--no-verify"):
         onnxfuse.optimize(model)
+
+
+def test_two_draws_from_one_distribution_stay_two():
+    text = """g (float[64] p) => (float[64] y) {
+        a = Bernoulli (p)
+        b = Bernoulli (p)
+        y = Sub (a, b)
+    }"""
+    report = onnxfuse.optimize(onnx.parser.parse_model(HEADER + text), verify=False).report
+    assert report.after.ops["Bernoulli"] == 2

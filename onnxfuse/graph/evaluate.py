@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import Array, Facts, fixed
-from onnxfuse.graph.movement import MOVING, REARRANGING, move
+from onnxfuse.graph.movement import MOVING, REARRANGING, move, slices, take_slices
 from onnxfuse.graph.nodes import attribute, operands
 from onnxfuse.graph.schemas import first_opset
 
@@ -46,17 +46,21 @@ def evaluate(node: ir.Node, facts: Facts) -> list[ir.TensorProtocol] | None:
     if any(dtype.bitwidth < 8 for dtype in dtypes):
         return None
 
+    # The node will have lost its inputs by the time a large weight is written.
+    cuts = slices(node, facts) if node.op_type == "Slice" else None
+
     def compute() -> list[Array] | None:
         arrays = [tensor.numpy() for tensor in tensors]
+        if cuts is not None:
+            return [take_slices(arrays[0], cuts)]
         if node.op_type in MOVING:
             return move(node, arrays, shapes, facts)
         with np.errstate(all="ignore"):
             result = _with_numpy(node, arrays, shapes[0], dtypes[0].numpy())
         return _with_runtime(node, arrays, facts) if result is None else [np.asarray(result)]
 
-    # A Slice reads its bounds from the graph, which will have changed by then.
-    lazy = node.op_type in REARRANGING - {"Slice"} and tensors[0].nbytes > _LAZY_BYTES
-    if lazy:
+    certain = node.op_type in REARRANGING and (node.op_type != "Slice" or cuts is not None)
+    if certain and tensors[0].nbytes > _LAZY_BYTES:
 
         def output(index: int) -> ir.TensorProtocol:
             return ir.Tensor(np.ascontiguousarray((compute() or [])[index]), dtypes[index])

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import Dim
+from onnxfuse.graph.dims import Poly
 from onnxfuse.graph.facts import Array, Facts, fixed
 from onnxfuse.graph.nodes import RESHAPES, attribute, operand
+
+Cuts = dict[int, tuple[int | Poly | None, int | Poly | None, int]]
 
 # These cannot fail once their shapes are known.
 REARRANGING = RESHAPES | {"Identity", "Transpose", "Slice", "Concat", "Split"}
@@ -20,7 +22,7 @@ def permutation(node: ir.Node, rank: int) -> list[int]:
     return [axis % rank for axis in attribute(node, "perm", range(rank)[::-1])]
 
 
-def slices(node: ir.Node, facts: Facts) -> dict[int, tuple[Dim | None, Dim | None, int]] | None:
+def slices(node: ir.Node, facts: Facts) -> Cuts | None:
     """Start, end and step of a Slice for each axis. A bound that is not known is None."""
     rank = facts.rank(node.inputs[0])
     axes, steps = facts.setting(node, "axes", 3), facts.setting(node, "steps", 4)
@@ -75,9 +77,13 @@ def move(
         case "Expand":
             return [np.broadcast_to(x, shapes[0])]
         case "Slice":
-            for sliced, (start, end, step) in (slices(node, facts) or {}).items():
-                if not isinstance(start, int) or not isinstance(end, int):
-                    raise ValueError("the bounds are symbolic")
-                taken = slice_range(x.shape[sliced], start, end, step)
-                x = np.take(x, np.array(taken, np.int64), sliced)
+            return [take_slices(x, slices(node, facts) or {}).reshape(shapes[0])]
     return [x.reshape(shapes[0])]
+
+
+def take_slices(x: Array, cuts: Cuts) -> Array:
+    for axis, (start, end, step) in cuts.items():
+        if not isinstance(start, int) or not isinstance(end, int):
+            raise ValueError("the bounds are symbolic")
+        x = np.take(x, np.array(slice_range(x.shape[axis], start, end, step), np.int64), axis)
+    return x

@@ -4,6 +4,7 @@ import cProfile
 import pstats
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
@@ -44,3 +45,20 @@ def test_a_constant_of_terabytes_is_not_folded():
             y = ReduceMax <keepdims = 0> (huge)
         }""")
     assert onnxfuse.optimize(model, verify=False).report.after.ops["ConstantOfShape"] == 1
+
+
+def test_slices_that_share_out_a_large_weight_are_folded():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[N,128] x) => (float[N,128] y)
+        <int64[1] start = {0}, int64[1] middle = {128}, int64[1] end = {256}> {
+            upper = Slice (packed, start, middle)
+            lower = Slice (packed, middle, end)
+            h = MatMul (x, upper)
+            y = MatMul (h, lower)
+        }""")
+    packed = np.random.default_rng(0).standard_normal((256, 128), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(packed, "packed"))
+    report = onnxfuse.optimize(model).report
+    assert report.after.ops == {"MatMul": 2}
+    assert report.after.weight_bytes == {"float32": packed.nbytes}
