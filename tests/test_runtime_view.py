@@ -82,3 +82,15 @@ def test_bfloat16_fuses_only_where_a_kernel_exists():
     report = onnxfuse.optimize(model, verify=False).report
     assert report.fusions == {"layernorm": 1}
     assert "no QuickGelu kernel for bfloat16" in report.declines[0].reason
+
+
+@pytest.mark.parametrize(("step", "applied"), [(-1, True), (1, False)])
+def test_only_a_backward_slice_to_the_largest_index_is_respelled(step, applied):
+    model = parse(f"""
+        g (float[N,4] x) => (float[N,M] y) <int64[1] start = {{2}}, int64[1] axis = {{1}},
+            int64[1] end = {{9223372036854775807}}, int64[1] step = {{{step}}}> {{
+            y = Slice (x, start, end, axis, step)
+        }}""")
+    report = onnxfuse.optimize(model).report
+    assert ("backward-slice" in report.simplifications) == applied
+    assert report.parity.status == "passed"

@@ -13,6 +13,7 @@ from onnxfuse.graph.nodes import RESHAPES, attribute, operand
 
 Cuts = dict[int, tuple[int | Poly | None, int | Poly | None, int]]
 
+LARGEST_INDICES = (2**31 - 1, 2**63 - 1)
 # These cannot fail once their shapes are known.
 REARRANGING = RESHAPES | {"Identity", "Transpose", "Slice", "Concat", "Split"}
 MOVING = REARRANGING | {"Gather", "Expand"}
@@ -39,7 +40,7 @@ def slices(node: ir.Node, facts: Facts) -> Cuts | None:
         return None
     # Going backwards, onnxruntime reads the largest end as "to the start", and the spec as empty.
     ends = [
-        None if step < 0 and end in (2**31 - 1, 2**63 - 1) else end
+        None if step < 0 and end in LARGEST_INDICES else end
         for end, step in zip(ends, steps, strict=True)
     ]
     bounds = zip(starts, ends, steps, strict=True)

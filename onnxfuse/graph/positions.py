@@ -59,8 +59,8 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts) -> Axes | None:
     if op in WEIGHT_PRODUCTS:
         return _product_axes(node, axis, shape, facts)
     if is_plain_attention(node):
-        if axis == 0 and rank == 4:
-            return _aligned(node, everything, -4, shape, facts)
+        if axis == 0 and (rank == 4 or (rank > 2 and op == "private.Attention")):
+            return _aligned(node, everything, -rank, shape, facts)
         return _aligned(node, (0, 3), -2, shape, facts) if axis == rank - 2 else None
     if op == "Transpose":
         return {0: permutation(node, rank)[axis]}

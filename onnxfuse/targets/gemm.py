@@ -86,9 +86,10 @@ def check_kernel(linear: Linear, build: Builder, *, spill: bool) -> None:
 
 
 def _product(linear: Linear, build: Builder) -> ir.Value:
-    if linear.settings or (
-        linear.is_gemm(build) and build.target.runs("Gemm", build.facts.dtype(linear.b))
-    ):
+    # The CPU runs a float16 Gemm in float32, as it does MatMul.
+    dtype = build.facts.dtype(linear.b)
+    runs = dtype == ir.DataType.FLOAT16 or build.target.runs("Gemm", dtype)
+    if linear.settings or (linear.is_gemm(build) and runs):
         return build.op("Gemm", linear.a, linear.b, linear.bias, **linear.settings)
     return build.op("Add", build.op("MatMul", linear.a, linear.b), linear.bias)
 

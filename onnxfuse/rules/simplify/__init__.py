@@ -16,6 +16,7 @@ RULES = (
     layout.layout_chain,
     layout.undone_transpose,
     layout.kept_axes,
+    layout.backward_slice,
     products.einsum,
     products.flattened_product,
     products.bias_after_reshape,

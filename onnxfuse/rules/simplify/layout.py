@@ -9,7 +9,7 @@ from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import scalar_of, tensor_of
-from onnxfuse.graph.movement import permutation
+from onnxfuse.graph.movement import LARGEST_INDICES, permutation
 from onnxfuse.graph.nodes import (
     BROADCASTING,
     LAYOUT,
@@ -19,6 +19,7 @@ from onnxfuse.graph.nodes import (
     attribute,
     kind,
     made_by,
+    operand,
     operands,
 )
 from onnxfuse.graph.views import compose, transposition
@@ -160,3 +161,18 @@ def kept_axes(node: ir.Node, build: Builder) -> Replacement:
 
     new = rebuilt(operands(node)[0], 0)
     return new if new is not None and facts.shape(new) == wanted else None
+
+
+@rule("backward-slice", "Slice")
+def backward_slice(node: ir.Node, build: Builder) -> Replacement:
+    """A backward Slice to the largest index gets the end that onnxruntime's kernel reads it as."""
+    # Its shape inference reads the same end as "empty", and fails once the shapes are fixed.
+    ends, steps = (build.facts.ints(operand(node, index)) or [] for index in (2, 4))
+    plain = [
+        -end if step < 0 and end in LARGEST_INDICES else end
+        for end, step in zip(ends, steps, strict=False)
+    ]
+    if len(plain) != len(ends) or plain == ends:
+        return None
+    inputs = [*node.inputs[:2], build.like(plain, operands(node)[2]), *node.inputs[3:]]
+    return build.copy(node, inputs).outputs[0]
