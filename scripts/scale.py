@@ -91,16 +91,18 @@ def main() -> None:
     print(
         "| Graph | 10,000 nodes | 100,000 nodes | Time ratio | Memory ratio |\n" + "|---" * 5 + "|"
     )
+    figures: dict[str, list[tuple[float, float]]] = {"deep": [], "wide": []}
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("deep", "wide"):
-            figures = []
-            for nodes in SIZES:
+        # Small first: a child's peak memory starts from that of this process.
+        for nodes in SIZES:
+            for name, runs in figures.items():
                 path = Path(folder, f"{name}{nodes}.onnx")
                 onnx.save(make_model(nodes, deep=name == "deep"), path)
-                figures.append(measure(path))
-            cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in figures]
-            ratios = [f"{large / small:.1f}" for small, large in zip(*figures, strict=True)]
-            print("|", " | ".join([name, *cells, *ratios]), "|", flush=True)
+                runs.append(measure(path))
+    for name, runs in figures.items():
+        cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in runs]
+        ratios = [f"{large / small:.1f}" for small, large in zip(*runs, strict=True)]
+        print("|", " | ".join([name, *cells, *ratios]), "|")
 
 
 if __name__ == "__main__":
