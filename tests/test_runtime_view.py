@@ -94,3 +94,25 @@ def test_only_a_backward_slice_to_the_largest_index_is_respelled(step, applied):
     report = onnxfuse.optimize(model).report
     assert ("backward-slice" in report.simplifications) == applied
     assert report.parity.status == "passed"
+
+
+def test_a_guard_that_may_meet_an_earlier_blocks_nan_stays():
+    model = parse("""
+        g (float[B,3,4] x, float[B,4,3] k, float[B,3,4] v, bool[B,3,1] keep) => (float[B,3,4] y)
+        <float zero = {0}, float hidden = {-inf}> {
+            scores = MatMul (x, k)
+            masked = Where (keep, scores, hidden)
+            weights = Softmax (masked)
+            first = MatMul (weights, v)
+            again = MatMul (first, k)
+            raw = Softmax (again)
+            broken = IsNaN (raw)
+            cleared = Where (broken, zero, raw)
+            y = MatMul (cleared, v)
+        }""")
+    shapes = {"x": (1, 3, 4), "k": (1, 4, 3), "v": (1, 3, 4)}
+    feed = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    feed["keep"] = np.array([[[True], [False], [True]]])
+    report = onnxfuse.optimize(model, inputs=feed).report
+    assert report.fusions == {"attention": 1}
+    assert "NaN guard" in report.declines[0].reason

@@ -11,10 +11,13 @@ from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, operands
+from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, made_by, operand, operands
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
 from onnxfuse.targets.attention import kernel_type
+
+_MASK_INPUTS = {"private.Attention": 3, "Attention": 3, "ms.MultiHeadAttention": 5}
+_MAX_LOOK_BACK = 200
 
 
 @rule("attention", "Softmax", role="fusion")
@@ -60,7 +63,12 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
         if weights[-2:] != shape[-2:] or result_shape[:-2] != weights[:-2]:
             raise DeclinedError("its probabilities are reshaped by more than their leading axes")
         values = regrouped(values, weights, shape, build, scores.query, scores.mask or scores.key)
-    attended = _attend(scores, values, guarded=any(kind(node) == "IsNaN" for node in tail))
+    guarded = any(kind(node) == "IsNaN" for node in tail)
+    if guarded and (source := _earlier_source_of_nan(product, build)):
+        raise DeclinedError(
+            f"its NaN guard may have to clear the NaN that '{label(source)}' gives for a masked row"
+        )
+    attended = _attend(scores, values, guarded=guarded)
     attended = build.cast(attended, facts.dtype(result))
     regroups = build.shape(attended) != result_shape and weights != shape
     return {result: build.reshape(attended, result_shape, value) if regroups else attended}
@@ -78,6 +86,24 @@ def _check_probabilities(nodes: list[ir.Node], build: Builder) -> None:
                     f"its probabilities are read twice: they have another consumer, "
                     f"{reader.op_type} '{label(reader)}'"
                 )
+
+
+def _earlier_source_of_nan(product: ir.Node, build: Builder) -> ir.Node | None:
+    """An attention shortly before this one that has no guard, and whose mask can hide a row."""
+    found = {product}
+    queue = [product]
+    for node in queue:
+        mask = operand(node, _MASK_INPUTS[kind(node)]) if kind(node) in _MASK_INPUTS else None
+        cleared = made_by(mask, "Where")
+        test = made_by(cleared.inputs[0], "Less") if cleared else None
+        is_guarded = test is not None and made_by(test.inputs[0], "Abs") is not None
+        if mask is not None and not is_guarded and may_be_infinite(mask, build):
+            return node
+        for source in filter(None, (value.producer() for value in operands(node))):
+            if source not in found and len(queue) < _MAX_LOOK_BACK:
+                found.add(source)
+                queue.append(source)
+    return None
 
 
 def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
