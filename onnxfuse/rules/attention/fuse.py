@@ -42,7 +42,8 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     # A mask that is added in a wider type may not fit the narrower one.
     types = [facts.dtype(step.node.outputs[0]) for step in steps if kind(step.node) != "Cast"]
     widest = max(
-        filter(None, (facts.dtype(value), facts.dtype(product.outputs[0]), *types)), key=_bits
+        filter(None, (facts.dtype(value), facts.dtype(product.outputs[0]), *types)),
+        key=lambda dtype: dtype.bitwidth,
     )
     dtype = kernel_type(
         build.target, widest, masked=any(kind(s.node) not in ("Mul", "Div", "Cast") for s in steps)
@@ -72,10 +73,6 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     attended = build.cast(attended, facts.dtype(result))
     regroups = build.shape(attended) != result_shape and weights != shape
     return {result: build.reshape(attended, result_shape, value) if regroups else attended}
-
-
-def _bits(dtype: ir.DataType) -> int:
-    return dtype.bitwidth
 
 
 def _check_probabilities(nodes: list[ir.Node], build: Builder) -> None:
