@@ -12,7 +12,7 @@ from onnxfuse.version import __version__
 
 if TYPE_CHECKING:
     from onnxfuse.patterns import CustomOp, FusionPattern
-    from onnxfuse.pipeline import optimize
+    from onnxfuse.pipeline.optimize import optimize
     from onnxfuse.report.optimization import Report
     from onnxfuse.report.parity import Parity
     from onnxfuse.verify.reference import verify
@@ -38,7 +38,7 @@ _HOMES = {
     "FusionPattern": "onnxfuse.patterns",
     "Parity": "onnxfuse.report.parity",
     "Report": "onnxfuse.report.optimization",
-    "optimize": "onnxfuse.pipeline",
+    "optimize": "onnxfuse.pipeline.optimize",
     "verify": "onnxfuse.verify.reference",
 }
 

@@ -29,7 +29,7 @@ from shrink_sentences import SENTENCES
 
 from onnxfuse.errors import OnnxFuseError
 from onnxfuse.options import Options
-from onnxfuse.pipeline import optimize_file
+from onnxfuse.pipeline.optimize import optimize_file
 
 PAGE = Path(__file__).parent.parent / "docs" / "shrinking.md"
 STORAGE_MODES = ("fp16", "int8")

@@ -113,7 +113,7 @@ def test_a_dry_run_meets_its_gates_and_writes_nothing(tmp_path):
 
 
 def test_tuning_reports_each_choice_and_keeps_parity(monkeypatch):
-    monkeypatch.setattr("onnxfuse.tuning._SECONDS", 0.01)
+    monkeypatch.setattr("onnxfuse.pipeline.tuning._SECONDS", 0.01)
     report = onnxfuse.optimize(MODELS / "tiny_classifier.onnx", tune=True).report
     assert {"standard-attention", "padding"} <= {each.choice for each in report.tuning}
     assert all(each.kept in each.milliseconds for each in report.tuning)

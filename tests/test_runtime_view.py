@@ -10,10 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import onnxfuse
-from onnxfuse.candidate import make_candidate
 from onnxfuse.files import to_bytes
 from onnxfuse.options import Options
-from onnxfuse.phases import make_plan
+from onnxfuse.pipeline.candidate import make_candidate
+from onnxfuse.pipeline.phases import make_plan
 
 BERT = Path(__file__).parents[1] / "models" / "tiny_bert.onnx"
 

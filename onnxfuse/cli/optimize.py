@@ -53,7 +53,7 @@ def optimize_command(
     if output is None and not options.dry_run:
         raise click.UsageError("Missing argument 'OUT'; only --dry-run does without it.")
 
-    from onnxfuse.pipeline import optimize_file
+    from onnxfuse.pipeline.optimize import optimize_file
 
     message = None
     try:

@@ -1,9 +1,9 @@
 """Loading and saving models. See docs/files.md for the behaviour and the limits."""
 
 from onnxfuse.files.destination import check_destination, write_atomically
-from onnxfuse.files.load import LoadedModel, collector_paused, load_model
+from onnxfuse.files.load import LoadedModel, load_model
+from onnxfuse.files.opening import read_proto
 from onnxfuse.files.original import runnable
-from onnxfuse.files.source import read_proto
 from onnxfuse.files.staging import Staged, stage_model
 from onnxfuse.files.stats import model_stats
 from onnxfuse.files.tensors import FileTensor, tensor_head
@@ -14,7 +14,6 @@ __all__ = [
     "LoadedModel",
     "Staged",
     "check_destination",
-    "collector_paused",
     "load_model",
     "model_stats",
     "read_proto",

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 from onnxfuse.errors import InputError
-from onnxfuse.files.load import LoadedModel, origin_of
+from onnxfuse.files.load import LoadedModel, source_files
 from onnxfuse.files.parse import TEXT_SUFFIXES
 from onnxfuse.files.scratch import missing_folders, scratch_folder, writing
 from onnxfuse.files.weights import real_path
@@ -28,7 +28,7 @@ def check_destination(destination: StrPath, loaded: LoadedModel) -> None:
     check_replaceable(path)
     if path.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"cannot write {path}: the output is binary ONNX, so name it .onnx")
-    if real_path(path) in origin_of(loaded.model).weights:
+    if real_path(path) in source_files(loaded.model).weights:
         raise InputError(f"cannot write {path}: it holds the weights of {loaded.label}")
     # Only trying tells: root, access lists and read-only mounts all overrule the mode bits.
     with scratch_folder(path) as folder, writing(path):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +11,12 @@ from google.protobuf.message import EncodeError
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import carried, protos, structure, wire
-from onnxfuse.files.source import Source, open_source
+from onnxfuse.files.opening import OpenedModel, open_source
 from onnxfuse.files.tensors import LARGE_BYTES, FileTensor
 from onnxfuse.files.write import inline_size
 from onnxfuse.options import StrPath
 
-_ORIGIN_KEY = "onnxfuse.origin"
+_SOURCE_FILES_KEY = "onnxfuse.source_files"
 
 
 @dataclass(frozen=True)
@@ -33,22 +30,22 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceFiles:
     """The files that a model was loaded from."""
 
     path: Path | None = None
     weights: tuple[Path, ...] = ()  # real paths
 
 
-def origin_of(model: ir.Model) -> Origin:
+def source_files(model: ir.Model) -> SourceFiles:
     """Where `model`, or the model that it was cloned from, was loaded from."""
-    origin: Origin = model.graph.meta.get(_ORIGIN_KEY, Origin())
-    return origin
+    sources: SourceFiles = model.graph.meta.get(_SOURCE_FILES_KEY, SourceFiles())
+    return sources
 
 
 def load_model(source: StrPath | onnx.ModelProto) -> LoadedModel:
     """Loads and checks a model, and sorts its graphs. A ModelProto is left unchanged."""
-    with collector_paused(), open_source(source) as opened:
+    with open_source(source) as opened:
         proto = opened.proto
         _spell_default_domain_one_way(proto)
         structure.check_and_sort(proto)
@@ -62,21 +59,9 @@ def load_model(source: StrPath | onnx.ModelProto) -> LoadedModel:
     if opened.file is None:
         assert isinstance(source, onnx.ModelProto)
         return LoadedModel(model, _size_in_memory(source, model), False, opened.label)
-    model.graph.meta[_ORIGIN_KEY] = Origin(opened.file.path, tuple(files))
+    model.graph.meta[_SOURCE_FILES_KEY] = SourceFiles(opened.file.path, tuple(files))
     size = opened.file.size + sum(file.size for file in files.values())
     return LoadedModel(model, size, bool(files), opened.label)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A graph is many objects and no garbage, so scanning it as it grows is wasted work."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _spell_default_domain_one_way(proto: onnx.ModelProto) -> None:
@@ -94,7 +79,7 @@ def _unlist_initializers(proto: onnx.ModelProto) -> None:
         protos.remove_named(graph.input, {tensor.name for tensor in graph.initializer})
 
 
-def _deserialize(source: Source) -> ir.Model:
+def _deserialize(source: OpenedModel) -> ir.Model:
     proto = source.proto
     on_disk = _number_tensors_on_disk(source)
     try:
@@ -120,7 +105,7 @@ def _deserialize(source: Source) -> ir.Model:
     return model
 
 
-def _number_tensors_on_disk(source: Source) -> list[FileTensor]:
+def _number_tensors_on_disk(source: OpenedModel) -> list[FileTensor]:
     """Makes the location of each large external tensor its index in the returned list."""
     on_disk: list[FileTensor] = []
     for function in source.proto.functions:

@@ -10,9 +10,9 @@ import onnx
 
 from onnxfuse.files import protos
 from onnxfuse.files.names import rename_equal_nodes
+from onnxfuse.files.opening import OpenedModel, open_source
 from onnxfuse.files.parse import is_text
 from onnxfuse.files.scratch import scratch_folder, writing
-from onnxfuse.files.source import Source, open_source
 from onnxfuse.files.weights import is_external, real_path
 from onnxfuse.files.write import belongs_outside, write_with_external_data
 from onnxfuse.options import StrPath
@@ -37,7 +37,7 @@ def runnable(source: StrPath | onnx.ModelProto) -> Iterator[Path]:
         yield path
 
 
-def _own_path(source: Source) -> Path | None:
+def _own_path(source: OpenedModel) -> Path | None:
     if source.file is None:
         return None
     # onnxruntime looks for weights beside the path that it is given, and goes by its extension.
@@ -48,7 +48,7 @@ def _own_path(source: Source) -> Path | None:
     return None
 
 
-def _weights(source: Source) -> Iterator[tuple[onnx.TensorProto, Iterator[memoryview]]]:
+def _weights(source: OpenedModel) -> Iterator[tuple[onnx.TensorProto, Iterator[memoryview]]]:
     for tensor in source.tensors():
         if is_external(tensor):
             span = source.weights.span(tensor)

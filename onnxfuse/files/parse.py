@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import disguises, wire
+from onnxfuse.files import file_kinds, wire
 from onnxfuse.files.spans import InputFile
 from onnxfuse.files.structure import TOO_DEEP
 
@@ -30,9 +30,9 @@ def is_text(path: Path) -> bool:
 def parse(file: InputFile) -> onnx.ModelProto:
     if file.size == 0:
         raise InputError("the file is empty")
-    head = file.read(0, disguises.HEAD_BYTES)
+    head = file.read(0, file_kinds.HEAD_BYTES)
     if is_text(file.path) and not head.startswith(FIRST_BYTE):
-        if kind := disguises.identify_failed_download(head):
+        if kind := file_kinds.identify_failed_download(head):
             raise InputError(f"not an ONNX model: it seems to be {kind}")
         return _parse_text(file.path)
     try:
@@ -50,7 +50,7 @@ def parse(file: InputFile) -> onnx.ModelProto:
 
 
 def _why_unreadable(head: bytes, size: int, error: DecodeError | None) -> str:
-    if kind := disguises.identify(head):
+    if kind := file_kinds.identify(head):
         return f"not an ONNX model: it seems to be {kind}"
     if not head.startswith(FIRST_BYTE):
         return "not an ONNX model"

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfuse.files.destination import check_replaceable, settle
-from onnxfuse.files.load import Origin, origin_of
+from onnxfuse.files.load import SourceFiles, source_files
 from onnxfuse.files.scratch import claim, scratch_folder, writing
 from onnxfuse.files.stale import remove_stale_weights
 from onnxfuse.files.weights import real_path
@@ -22,7 +22,7 @@ class Staged:
     """A model that is on disk, whole, but not yet at its destination."""
 
     def __init__(
-        self, path: Path, weights: Path | None, destination: Path | None, origin: Origin
+        self, path: Path, weights: Path | None, destination: Path | None, sources: SourceFiles
     ) -> None:
         self.path = path  # the destination, once published
         self.weights = weights
@@ -31,7 +31,7 @@ class Staged:
         # After publishing in place: the input's weight files, which the output does not use.
         self.left_behind: list[Path] = []
         self._destination = destination
-        self._origin = origin
+        self._sources = sources
 
     def publish(self) -> None:
         """Moves the files into place. At every moment the old output or the new one is whole."""
@@ -51,13 +51,13 @@ class Staged:
         finally:
             # The old weights if that worked, and the new ones if it did not.
             replaced = in_place and self.path == destination
-            remove_stale_weights(destination, keep=() if replaced else self._origin.weights)
+            remove_stale_weights(destination, keep=() if replaced else self._sources.weights)
         if in_place:
             used = self.weights and real_path(self.weights)
-            self.left_behind = [p for p in self._origin.weights if p != used and p.exists()]
+            self.left_behind = [p for p in self._sources.weights if p != used and p.exists()]
 
     def _is_input(self, destination: Path) -> bool:
-        source = self._origin.path
+        source = self._sources.path
         if source is None:
             return False
         return (
@@ -81,4 +81,4 @@ def stage_model(
         with writing(destination or f"to {folder.parent}"):
             name = destination.name if destination else _STAGED_NAME
             weights = write_model(model, path, name, external=external_data)
-        yield Staged(path, weights, destination and destination.absolute(), origin_of(model))
+        yield Staged(path, weights, destination and destination.absolute(), source_files(model))

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import declared, disguises, protos
+from onnxfuse.files import declared, file_kinds, protos
 from onnxfuse.files.spans import InputFile, Span
 from onnxfuse.files.wire import OWN_FILE
 
@@ -75,7 +75,7 @@ class WeightFiles:
             path = self._find(location, self._model_file.path)
             if path not in self.external:
                 file = InputFile(path, hold_open=len(self.external) < _MAX_HELD_OPEN)
-                if kind := disguises.identify_failed_download(file.read(0, disguises.HEAD_BYTES)):
+                if kind := file_kinds.identify_failed_download(file.read(0, file_kinds.HEAD_BYTES)):
                     raise InputError(f"weights file {location!r} seems to be {kind}")
                 self.external[path] = file
         except OSError as error:

@@ -11,7 +11,7 @@ from onnxfuse.files import load_model, model_stats
 from onnxfuse.inspection.cost import cost_of
 from onnxfuse.inspection.tensors import describe, largest_weights
 from onnxfuse.options import Options, StrPath
-from onnxfuse.phases import make_plan, rewrite
+from onnxfuse.pipeline.phases import make_plan, rewrite
 from onnxfuse.report.inspection import Inspection
 
 

@@ -15,7 +15,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import kind, label, walk
 from onnxfuse.graph.shapes import infer_model
-from onnxfuse.patterns import earlier
+from onnxfuse.patterns import existing_functions
 from onnxfuse.patterns.graphs import Graph, Model, copy_of, overwrite
 from onnxfuse.rules import SIMPLIFY
 from onnxfuse.targets import FALLBACKS, LOWERINGS, opset
@@ -51,9 +51,9 @@ def apply(rules: Sequence[Rule], model: Model, match: PatternMatch) -> None:
     refinements = [each for each in rules if all(op.startswith("private.") for op in each.roots)]
     driver.run(workspace, refinements)
     driver.run(workspace, (*LOWERINGS, *FALLBACKS), SIMPLIFY)
-    earlier.refuse_clashes(workspace)
+    existing_functions.refuse_clashes(workspace)
     finish(workspace)
-    earlier.merge_equal_functions(workspace)
+    existing_functions.merge_equal_functions(workspace)
     overwrite(model, workspace.model)
 
 
@@ -80,7 +80,7 @@ def _open(model: ir.Model) -> Workspace:
     workspace = Workspace(model, Target("fused", CPU, ceiling))
     workspace.remove_dead(node for node in walk(model.graph) if kind(node) == "Constant")
     workspace.tidy(reorder=False)
-    earlier.adopt_functions(workspace)
+    existing_functions.adopt_functions(workspace)
     infer_model(model.graph, workspace.facts)
     reach, cause = opset.reachable(workspace)
     if reach < workspace.target.ceiling:

@@ -9,14 +9,14 @@ from typing import Literal
 from onnxfuse.report.optimization import Example
 
 Tone = Literal["good", "unproven", "bad", "neutral"]
-Fact = tuple[str, str]
+Entry = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Facts:
+class Entries:
     """Labelled lines. A label that repeats is shown once."""
 
-    rows: Sequence[Fact]
+    rows: Sequence[Entry]
 
     def grouped(self) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
@@ -66,7 +66,7 @@ class Gallery:
     rows: Sequence[Example]
 
 
-Block = Facts | Table | Chart | Gallery
+Block = Entries | Table | Chart | Gallery
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import html
 from collections.abc import Sequence
 from importlib.resources import files
 
-from onnxfuse.render.document import Block, Chart, Document, Facts, Table
+from onnxfuse.render.document import Block, Chart, Document, Entries, Table
 from onnxfuse.render.svg import to_svg
 from onnxfuse.render.wording import one_line, plural, printable
 from onnxfuse.report.optimization import Drawing, Example
@@ -59,8 +59,8 @@ def _tag(name: str, text: str, css_class: str = "") -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Facts):
-        return _facts(block)
+    if isinstance(block, Entries):
+        return _entries(block)
     if isinstance(block, Table):
         return _table(block)
     if isinstance(block, Chart):
@@ -68,10 +68,10 @@ def _block(block: Block) -> str:
     return "\n".join(map(_example, block.rows))
 
 
-def _facts(facts: Facts) -> str:
+def _entries(entries: Entries) -> str:
     entries = [
         _tag("dt", label) + "".join(_tag("dd", line) for line in lines)
-        for label, lines in facts.grouped().items()
+        for label, lines in entries.grouped().items()
     ]
     return f"<dl>{''.join(entries)}</dl>"
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnxfuse.render.declines import decline_table
-from onnxfuse.render.document import Chart, Document, Fact, Facts, Section, Table
+from onnxfuse.render.document import Chart, Document, Entries, Entry, Section, Table
 from onnxfuse.render.wording import largest_first, plural, scaled, size, tally, whole
 from onnxfuse.report.inspection import Cost, Inspection, TensorInfo
 
 
 def inspection_summary(found: Inspection) -> Document:
-    return _document(found, Section("Ops", Facts([("", tally(found.stats.ops) or "none")])))
+    return _document(found, Section("Ops", Entries([("", tally(found.stats.ops) or "none")])))
 
 
 def inspection_report(found: Inspection) -> Document:
@@ -21,12 +21,12 @@ def inspection_report(found: Inspection) -> Document:
 
 def _document(found: Inspection, ops: Section) -> Document:
     sections = [
-        Section("", Facts(list(_facts(found)))),
+        Section("", Entries(list(_entries(found)))),
         Section("Inputs", _tensor_table(found.inputs)),
         Section("Outputs", _tensor_table(found.outputs)),
         ops,
         Section("Largest weights", _tensor_table(found.largest_weights)),
-        Section("Cost of one run", Facts(list(_cost_facts(found.cost)))),
+        Section("Cost of one run", Entries(list(_cost_entries(found.cost)))),
         Section("Would be declined", decline_table(found.declines)),
     ]
     declined = f"; would decline {plural(len(found.declines), 'region')}" if found.declines else ""
@@ -34,7 +34,7 @@ def _document(found: Inspection, ops: Section) -> Document:
     return Document(found.model, sections, verdict)
 
 
-def _facts(found: Inspection) -> Iterator[Fact]:
+def _entries(found: Inspection) -> Iterator[Entry]:
     stats = found.stats
     opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in found.opsets.items())
     yield "Opsets", f"{opsets} (IR {stats.ir_version})"
@@ -45,7 +45,7 @@ def _facts(found: Inspection) -> Iterator[Fact]:
     yield "Size", size(stats.bytes)
 
 
-def _cost_facts(cost: Cost) -> Iterator[Fact]:
+def _cost_entries(cost: Cost) -> Iterator[Entry]:
     if cost.dims:
         yield "At", ", ".join(f"{name}={length}" for name, length in cost.dims.items())
     if cost.assumed_dims:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from onnxfuse.render.document import Chart, Document, Facts, Gallery, Table, Tone
+from onnxfuse.render.document import Chart, Document, Entries, Gallery, Table, Tone
 from onnxfuse.render.wording import one_line, printable
 
 MARKS: dict[Tone, str] = {"good": "✅ ", "unproven": "⚠️ ", "bad": "❌ ", "neutral": ""}
@@ -29,8 +29,8 @@ def to_markdown(document: Document) -> str:
             continue
         if section.title:
             parts.append(f"### {escape(section.title)}")
-        if isinstance(block, Facts):
-            parts.append(_facts(block))
+        if isinstance(block, Entries):
+            parts.append(_entries(block))
         else:
             parts.append(_table(block.as_table() if isinstance(block, Chart) else block))
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -40,10 +40,10 @@ def escape(text: str) -> str:
     return MEANINGFUL.sub(r"\\\g<0>", printable(text))
 
 
-def _facts(facts: Facts) -> str:
+def _entries(entries: Entries) -> str:
     return "\n".join(
         f"- **{escape(label)}:** {'<br>'.join(map(escape, lines))}"
-        for label, lines in facts.grouped().items()
+        for label, lines in entries.grouped().items()
     )
 
 

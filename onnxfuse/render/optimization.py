@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from onnxfuse.render.declines import decline_table
-from onnxfuse.render.document import Chart, Document, Fact, Facts, Gallery, Section, Table, Tone
-from onnxfuse.render.parity import parity_facts, parity_sections
+from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
+from onnxfuse.render.parity import parity_entries, parity_sections
 from onnxfuse.render.wording import (
     duration,
     figure,
@@ -22,13 +22,13 @@ from onnxfuse.report.optimization import ModelStats, Report
 
 
 def optimization_summary(report: Report, *, explain: bool = False) -> Document:
-    faults = list(_fault_facts(report))
+    faults = list(_fault_entries(report))
     if faults or (report.parity and report.parity.status == "failed"):
         # What a wrong model gained is of no interest.
-        facts = [*(parity_facts(report.parity) if report.parity else ()), *faults]
+        entries = [*(parity_entries(report.parity) if report.parity else ()), *faults]
     else:
-        facts = list(_facts(report, "" if explain else "; --explain says why"))
-    sections = [Section("", Facts(facts))]
+        entries = list(_entries(report, "" if explain else "; --explain says why"))
+    sections = [Section("", Entries(entries))]
     if explain:
         sections.append(Section("Declined", decline_table(report.declines)))
         sections.append(Section("Not checked alone", _unchecked_table(report)))
@@ -36,7 +36,7 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
 
 
 def optimization_report(report: Report) -> Document:
-    sections = [Section("", Facts([*_fault_facts(report), *_facts(report, "")]))]
+    sections = [Section("", Entries([*_fault_entries(report), *_entries(report, "")]))]
     if report.before and report.after:
         sections += _charts(report.before, report.after)
     kept_wide = report.shrink.kept_wide if report.shrink else {}
@@ -65,11 +65,11 @@ def _tone(report: Report) -> Tone:
     return "good" if report.parity else "unproven"
 
 
-def _facts(report: Report, decline_hint: str) -> Iterator[Fact]:
+def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     if report.before and report.after:
-        yield from _rule_facts(report, decline_hint)
-        yield from _size_facts(report.before, report.after, report.saved_bytes)
-    yield from _search_facts(report)
+        yield from _rule_entries(report, decline_hint)
+        yield from _size_entries(report.before, report.after, report.saved_bytes)
+    yield from _search_entries(report)
     for gate in report.gates:
         result = "passed" if gate.passed else "FAILED"
         yield "Gate", f"{gate.name} {result}: wanted {gate.wanted}, found {gate.found}"
@@ -77,14 +77,14 @@ def _facts(report: Report, decline_hint: str) -> Iterator[Fact]:
         ran = f"{checks.checked:,} of {checks.total:,} checked alone"
         yield "Rewrites", f"{ran} ({checks.distinct:,} distinct)"
     if report.parity:
-        yield from parity_facts(report.parity)
+        yield from parity_entries(report.parity)
     elif report.after and not report.exit_code:
         yield "Parity", "not checked (--no-verify)"
     yield from (("Note", note) for note in report.notes)
     yield from (("Try", suggestion) for suggestion in report.suggestions)
 
 
-def _rule_facts(report: Report, decline_hint: str) -> Iterator[Fact]:
+def _rule_entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     yield "Fused", tally(report.fusions) or "nothing"
     if report.wrappers:
         yield "Wrappers", f"{tally(report.wrappers)}: the same nodes in a function, so no faster"
@@ -94,7 +94,9 @@ def _rule_facts(report: Report, decline_hint: str) -> Iterator[Fact]:
         yield "Declined", plural(len(report.declines), "region") + decline_hint
 
 
-def _size_facts(before: ModelStats, after: ModelStats, saved: Mapping[str, int]) -> Iterator[Fact]:
+def _size_entries(
+    before: ModelStats, after: ModelStats, saved: Mapping[str, int]
+) -> Iterator[Entry]:
     inlined = f"{before.inlined_nodes:,} → {after.inlined_nodes:,} once functions are inlined"
     yield "Nodes", f"{before.nodes:,} → {after.nodes:,} in the file, {inlined}"
     change = f" ({after.bytes / before.bytes - 1:+.1%})" if before.bytes else ""
@@ -113,7 +115,7 @@ def _size_facts(before: ModelStats, after: ModelStats, saved: Mapping[str, int])
         yield "Versions", ", ".join(versions)
 
 
-def _search_facts(report: Report) -> Iterator[Fact]:
+def _search_entries(report: Report) -> Iterator[Entry]:
     if shrink := report.shrink:
         error = f"error {figure(shrink.error)} against a budget of {shrink.max_error:g}"
         error = "error not measured" if math.isnan(shrink.error) else error
@@ -126,7 +128,7 @@ def _search_facts(report: Report) -> Iterator[Fact]:
         yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"
 
 
-def _fault_facts(report: Report) -> Iterator[Fact]:
+def _fault_entries(report: Report) -> Iterator[Entry]:
     faults = report.rewrite_checks.faults if report.rewrite_checks else []
     lines = [f"{fault.rule} at {fault.node}: {fault.detail}" for fault in faults]
     yield from (("Wrong rule", line) for line in first_few(lines, 2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
 
-from onnxfuse.render.document import Document, Fact, Facts, Section, Table, Tone
+from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
 from onnxfuse.render.wording import amount, figure, first_few, plural, share
 from onnxfuse.report.parity import OutputParity, Parity
 
@@ -15,23 +15,23 @@ OUTPUTS_IN_SUMMARY = 6
 
 def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
-    facts = list(parity_facts(parity))
+    entries = list(parity_entries(parity))
     if hidden := len(parity.outputs) - len(shown):
-        facts.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
+        entries.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
     table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns
-    sections = [Section("", Facts(facts)), Section("", table)]
+    sections = [Section("", Entries(entries)), Section("", table)]
     return _document(parity, original, candidate, sections)
 
 
 def parity_report(parity: Parity, original: str, candidate: str) -> Document:
-    sections = [Section("", Facts(list(parity_facts(parity)))), *parity_sections(parity)]
+    sections = [Section("", Entries(list(parity_entries(parity)))), *parity_sections(parity)]
     return _document(parity, original, candidate, sections)
 
 
-def parity_facts(parity: Parity) -> Iterator[Fact]:
+def parity_entries(parity: Parity) -> Iterator[Entry]:
     yield from (("Interface", line) for line in first_few(parity.interface))
     if parity.status == "failed":
-        yield from _mismatch_facts(parity)
+        yield from _mismatch_entries(parity)
     elif parity.status == "passed" and parity.outputs:
         worst = _worst_first(parity)[0]
         ran = f"{plural(len(parity.outputs), 'output')} on {plural(len(parity.cases), 'input')}"
@@ -72,7 +72,7 @@ def _against_tolerance(output: OutputParity) -> str:
     return f"{share(output.tolerance_used)} of its tolerance"
 
 
-def _mismatch_facts(parity: Parity) -> Iterator[Fact]:
+def _mismatch_entries(parity: Parity) -> Iterator[Entry]:
     wrong = [
         f"{output.name}: {output.problem}" if output.problem else _error(output)
         for output in _worst_first(parity)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxfuse.render.document import Chart, Document, Facts, Gallery, Table, Tone
+from onnxfuse.render.document import Chart, Document, Entries, Gallery, Table, Tone
 from onnxfuse.render.wording import one_line, printable
 
 VERDICT_STYLES: dict[Tone, str] = {
@@ -56,9 +56,9 @@ def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _grid(block: Facts | Table | Chart) -> Grid:
+def _grid(block: Entries | Table | Chart) -> Grid:
     grid = Grid.grid(padding=(0, 2))
-    if isinstance(block, Facts):
+    if isinstance(block, Entries):
         groups = block.grouped()
         labelled = any(groups)
         if labelled:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxfuse.render.document import Chart, Document, Facts, Section, Table
+from onnxfuse.render.document import Chart, Document, Entries, Section, Table
 from onnxfuse.render.wording import duration, plural, whole
 from onnxfuse.report.timing import Benchmark, CaseTiming, Timing
 
@@ -22,7 +22,7 @@ def _document(benchmark: Benchmark, op_limit: int | None) -> Document:
     for case in benchmark.cases:
         sections.append(Section(f"Input: {case.label}", _timing_table(case)))
         sections.append(Section("Time by op", _op_chart(case, op_limit)))
-    sections.append(Section("", Facts([("Note", note) for note in benchmark.notes])))
+    sections.append(Section("", Entries([("Note", note) for note in benchmark.notes])))
     threads = plural(benchmark.threads, "thread") if benchmark.threads else "default threads"
     subject = f"onnxruntime {benchmark.onnxruntime_version}, {benchmark.provider}, {threads}"
     return Document(subject, sections, _verdict(benchmark))

@@ -17,7 +17,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.facts import Array
 from onnxfuse.graph.nodes import attribute, kind, operand, operands, walk
 from onnxfuse.shrink.editing import Cursor, Editor, lazy
-from onnxfuse.shrink.mode import Form, Item, Mode, Plan
+from onnxfuse.shrink.mode import Form, Item, Mode, Selection
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.products import Matrix, exposed_product, weight_matrix
 from onnxfuse.shrink.storage import HALF, Storage
@@ -27,7 +27,7 @@ INTEGER = "int8 product"
 # This mode is for speed, so the budget goes to products first: their gain is 1 for each byte.
 _WORTH_OF_STORAGE = 0.05
 _HALF_NOISE = 0.01
-# An input is evened out if its largest channel is this many times the median one.
+# An input is smoothed if its largest channel is this many times the median one.
 _UNEVEN = 2.0
 _REDUCE_AXES_INPUT_OPSET = 18
 
@@ -38,26 +38,26 @@ class _Quantized:
     def __init__(self, matrix: Matrix, peaks: Array | None) -> None:
         """`peaks` holds the largest magnitude that was seen in each channel of the input."""
         self.matrix = matrix
-        self.evening = None if peaks is None else _evening(peaks)
+        self.smoothing = None if peaks is None else _smoothing(peaks)
 
-    def _evened(self) -> Array:
+    def _smoothed(self) -> Array:
         weights = self.matrix.numpy()
-        return weights if self.evening is None else weights / self.evening[:, None]
+        return weights if self.smoothing is None else weights / self.smoothing[:, None]
 
     @cached_property
     def scales(self) -> Array:
         # Without VNNI, x86 adds the products of two neighbouring rows in 16 bits, and saturates.
         # Bounding each pair's sum prevents that, and keeps more precision than 7-bit weights do.
-        weights = self._evened()
+        weights = self._smoothed()
         pairs = weights[:-1:2] + weights[1::2]
         peaks = np.maximum(np.abs(weights).max(axis=0), np.abs(pairs).max(axis=0, initial=0))
         return np.asarray(np.maximum(peaks / 127, 1e-30), np.float32)
 
     def integers(self) -> Array:
-        return np.asarray(np.rint(self._evened() / self.scales))
+        return np.asarray(np.rint(self._smoothed() / self.scales))
 
 
-def _evening(peaks: Array) -> Array | None:
+def _smoothing(peaks: Array) -> Array | None:
     """Factors for the input's channels, which move half of their unevenness into the weights.
 
     An input has one scale for all its elements, so a few large channels would drown the rest.
@@ -80,7 +80,7 @@ class _Writer:
     def rewrite(self, quantized: _Quantized, node: ir.Node) -> None:
         product = exposed_product(node, self._editor)
         at = self._editor.before(product)
-        x, x_scale, x_zero = self._input(product, quantized.evening, at)
+        x, x_scale, x_zero = self._input(product, quantized.smoothing, at)
         weights, scales = self._weight(quantized)
         sums = at.cast(at.op("MatMulInteger", x, weights, x_zero), ir.DataType.FLOAT)
         result = at.op("Mul", sums, at.op("Mul", x_scale, scales))
@@ -90,12 +90,12 @@ class _Writer:
             result = at.op(activation, result)
         self._editor.replace_node(product, [result])
 
-    def _input(self, product: ir.Node, evening: Array | None, at: Cursor) -> Sequence[ir.Value]:
+    def _input(self, product: ir.Node, smoothing: Array | None, at: Cursor) -> Sequence[ir.Value]:
         x = operands(product)[0]
-        key = product.graph, x, None if evening is None else evening.tobytes()
+        key = product.graph, x, None if smoothing is None else smoothing.tobytes()
         if key not in self._inputs:
-            if evening is not None:
-                x = at.op("Mul", x, self._editor.constant(evening, "evening"))
+            if smoothing is not None:
+                x = at.op("Mul", x, self._editor.constant(smoothing, "smoothing"))
             self._inputs[key] = at.node("DynamicQuantizeLinear", [x], 3).outputs
         return self._inputs[key]
 
@@ -138,12 +138,12 @@ class IntegerProducts(Mode):
         self._storage.items = list(stored.values())
         self.items = [*self._quantized, *stored.values()]
 
-    def build(self, plan: Plan) -> ir.Model:
+    def build(self, selection: Selection) -> ir.Model:
         editor = Editor(self.model.clone())
         copies = dict(zip(walk(self.model.graph), walk(editor.graph), strict=True))
         chosen = {
             node: self._quantized[item]
-            for item, form in plan.items()
+            for item, form in selection.items()
             if form.name == INTEGER
             for node in item.readers
         }
@@ -152,7 +152,7 @@ class IntegerProducts(Mode):
             if node in chosen:
                 writer.rewrite(chosen[node], copy)
         editor.drop_unused_weights()
-        stored = {item.name: form.name for item, form in plan.items() if form.name != INTEGER}
+        stored = {item.name: form.name for item, form in selection.items() if form.name != INTEGER}
         self._storage.apply(stored, editor)
         _drop_uncalled_functions(editor.model)
         return editor.model
@@ -165,10 +165,10 @@ class IntegerProducts(Mode):
                 board.switch(board.copies[node], item, partial(writer.rewrite, quantized))
         self._storage.wire(board, switched)
 
-    def notes(self, plan: Plan, result: ir.Model) -> list[str]:
+    def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         total = sum(len(item.readers) for item in self._quantized)
-        done = sum(len(item.readers) for item, form in plan.items() if form.name == INTEGER)
-        stored = {item: form for item, form in plan.items() if form.name != INTEGER}
+        done = sum(len(item.readers) for item, form in selection.items() if form.name == INTEGER)
+        stored = {item: form for item, form in selection.items() if form.name != INTEGER}
         note = f"{done} of {total} weight products run in integers"
         note += "." if done else ", so the model is smaller but no faster."
         return [note, *(self._storage.notes(stored, result) if stored else ())]

@@ -34,7 +34,7 @@ class Item:
 
 
 # The form of each item that is narrowed.
-Plan = Mapping[Item, Form]
+Selection = Mapping[Item, Form]
 
 
 class Mode:
@@ -51,11 +51,11 @@ class Mode:
         # What the policy keeps wide whatever the budget, and in which form.
         self.excluded: dict[str, str] = {}
 
-    def attempts(self) -> Iterator[Plan]:
-        """The plans to try before any search. The last has each item in its narrowest form."""
+    def attempts(self) -> Iterator[Selection]:
+        """The selections to try before any search. The last has each item in its narrowest form."""
         yield {item: item.forms[-1] for item in self.items}
 
-    def build(self, plan: Plan) -> ir.Model:
+    def build(self, selection: Selection) -> ir.Model:
         raise NotImplementedError
 
     def wire(self, board: Switchboard) -> None:
@@ -66,5 +66,5 @@ class Mode:
         """The file to run in order to learn the error of the one at `path`."""
         return nullcontext(path)
 
-    def notes(self, plan: Plan, result: ir.Model) -> list[str]:
+    def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         return []

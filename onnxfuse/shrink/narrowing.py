@@ -15,12 +15,12 @@ from onnxfuse.files import stage_model
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
-from onnxfuse.shrink.brittle import brittle_items
 from onnxfuse.shrink.cases import Cases
+from onnxfuse.shrink.discontinuities import items_before_jumps
 from onnxfuse.shrink.editing import with_weights_gathered
 from onnxfuse.shrink.integer import IntegerProducts
 from onnxfuse.shrink.mixed import MixedHalf
-from onnxfuse.shrink.mode import Mode, Plan
+from onnxfuse.shrink.mode import Mode, Selection
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.search import Search
 from onnxfuse.shrink.storage import Storage
@@ -79,16 +79,18 @@ def narrow(
     if not mode.items:
         raise ParityError(f"--precision {precision} can save nothing: {mode.why_nothing}")
     if reference is None or cases is None:
-        *_, plan = mode.attempts()
+        *_, selection = mode.attempts()
         error, judges = math.nan, None
     else:
         outcome = Search(mode, reference, cases, budget, options.progress).run()
-        plan, error, judges = outcome.plan, outcome.error, (reference, cases)
-    result = mode.build(plan)
-    kept_wide = _kept_wide(mode, plan)
-    notes = mode.notes(plan, result) + _caveats(mode, plan, cases, given=bool(options.inputs))
+        selection, error, judges = outcome.selection, outcome.error, (reference, cases)
+    result = mode.build(selection)
+    kept_wide = _kept_wide(mode, selection)
+    notes = mode.notes(selection, result) + _caveats(
+        mode, selection, cases, given=bool(options.inputs)
+    )
     return Narrowed(
-        result, Shrink(precision, budget, error, len(plan), kept_wide), notes, mode, judges
+        result, Shrink(precision, budget, error, len(selection), kept_wide), notes, mode, judges
     )
 
 
@@ -124,16 +126,18 @@ def _mode(precision: str, model: ir.Model, observer: Observer | None, provider: 
     return Storage(model, int8=precision == "int8")
 
 
-def _kept_wide(mode: Mode, plan: Plan) -> dict[str, str]:
+def _kept_wide(mode: Mode, selection: Selection) -> dict[str, str]:
     """What the budget kept from its narrowest form, the largest first; then what the policy did."""
-    wider = [item for item in mode.items if item not in plan or plan[item] in item.forms[:-1]]
+    wider = [
+        item for item in mode.items if item not in selection or selection[item] in item.forms[:-1]
+    ]
     wider.sort(key=lambda item: -item.forms[-1].gain)
     return {
-        item.name: plan[item].name if item in plan else item.wide for item in wider
+        item.name: selection[item].name if item in selection else item.wide for item in wider
     } | mode.excluded
 
 
-def _caveats(mode: Mode, plan: Plan, cases: Cases | None, *, given: bool) -> list[str]:
+def _caveats(mode: Mode, selection: Selection, cases: Cases | None, *, given: bool) -> list[str]:
     notes = []
     if cases is None:
         notes.append("The error was not measured (--no-verify), so no budget was applied.")
@@ -143,7 +147,7 @@ def _caveats(mode: Mode, plan: Plan, cases: Cases | None, *, given: bool) -> lis
             if given
             else "The error was measured on invented inputs; --inputs gives real ones."
         )
-    if not brittle_items(mode.model, mode.items).isdisjoint(plan):
+    if not items_before_jumps(mode.model, mode.items).isdisjoint(selection):
         notes.append(
             f"Narrowed {mode.unit}s feed an op that rounds or picks, such as Ceil or ArgMax, "
             "so on some inputs a result can jump by more than the budget."

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from onnxfuse.errors import ParityError
 from onnxfuse.files import stage_model
 from onnxfuse.options import Progress
-from onnxfuse.shrink.brittle import brittle_items
 from onnxfuse.shrink.cases import Cases
-from onnxfuse.shrink.mode import Form, Item, Mode, Plan
+from onnxfuse.shrink.discontinuities import items_before_jumps
+from onnxfuse.shrink.mode import Form, Item, Mode, Selection
 from onnxfuse.shrink.probe import Probe
 from onnxfuse.verify import Case, Reference
 
-# After this many files over the budget, the estimates are given up and each round halves the plan.
+# After this many files over the budget, the estimates are given up and each round narrows half.
 GUIDED_ROUNDS = 5
 
 
 @dataclass(frozen=True)
 class Outcome:
-    plan: Plan
+    selection: Selection
     error: float
     size: int
 
@@ -46,9 +46,9 @@ class Search:
         self._barred: set[tuple[Item, Form]] = set()
 
     def run(self) -> Outcome:
-        for plan in self._mode.attempts():
+        for selection in self._mode.attempts():
             self._progress(f"Trying every {self._mode.unit} narrow")
-            outcome, _ = self._measure(plan, learn=False)
+            outcome, _ = self._measure(selection, learn=False)
             if outcome.error <= self._budget:
                 return outcome
         with ExitStack() as cleanup:
@@ -65,15 +65,17 @@ class Search:
             guided = rounds < GUIDED_ROUNDS
             count = self._affordable(probe, steps, allowance) if guided else len(steps) // 2
             count = max(count, 1)  # even if it misses, it is the nearest result
-            plan = _plan(steps[:count])
-            self._progress(f"Trying {len(plan)} of {len(items)} {unit}s narrow")
-            outcome, learnt = self._measure(plan, learn=guided)
+            selection = _selection(steps[:count])
+            self._progress(f"Trying {len(selection)} of {len(items)} {unit}s narrow")
+            outcome, learnt = self._measure(selection, learn=guided)
             if outcome.error <= self._budget:
                 return outcome
             rounds += 1
             if rounds <= GUIDED_ROUNDS:
                 probe.load()
-            if math.isinf(outcome.error) and (safer := self._without_brittle(steps, plan)):
+            if math.isinf(outcome.error) and (
+                safer := self._widened_before_jumps(steps, selection)
+            ):
                 steps = safer
             elif learnt:
                 further = probe.harm([learnt], self._progress, unit)
@@ -105,29 +107,31 @@ class Search:
         self._progress("Fitting the budget")
         return bisect_left(range(1, len(steps) + 1), True, key=exceeds)
 
-    def _without_brittle(self, steps: Sequence[_Step], plan: Plan) -> list[_Step]:
+    def _widened_before_jumps(self, steps: Sequence[_Step], selection: Selection) -> list[_Step]:
         """The steps that are left once the items that can change a shape are one form wider.
 
         A shape that changes on one input in ten shows in no single item's measurement.
         """
-        brittle = brittle_items(self._mode.model, self._mode.items)
-        if brittle.isdisjoint(plan) or len(brittle) == len(self._mode.items):
+        before_jumps = items_before_jumps(self._mode.model, self._mode.items)
+        if before_jumps.isdisjoint(selection) or len(before_jumps) == len(self._mode.items):
             return []
-        narrowest = max(item.forms.index(plan[item]) for item in brittle if item in plan)
-        self._barred |= {(item, form) for item in brittle for form in item.forms[narrowest:]}
+        narrowest = max(
+            item.forms.index(selection[item]) for item in before_jumps if item in selection
+        )
+        self._barred |= {(item, form) for item in before_jumps for form in item.forms[narrowest:]}
         return [step for step in steps if (step.item, step.form) not in self._barred]
 
-    def _measure(self, plan: Plan, *, learn: bool) -> tuple[Outcome, Case | None]:
+    def _measure(self, selection: Selection, *, learn: bool) -> tuple[Outcome, Case | None]:
         """The error of a real file on all inputs, and the held-out one that it failed on."""
         with (
-            stage_model(self._mode.build(plan), None) as staged,
+            stage_model(self._mode.build(selection), None) as staged,
             self._mode.as_measured(staged.path) as path,
         ):
 
             def error_on(cases: Sequence[Case]) -> float:
                 return max(self._reference.errors(path, cases).values(), default=0.0)
 
-            outcome = Outcome(plan, error_on(self._cases.all), staged.size)
+            outcome = Outcome(selection, error_on(self._cases.all), staged.size)
             if outcome.error <= self._budget:
                 return outcome, None
             self._misses.append(outcome)
@@ -141,7 +145,7 @@ class Search:
         if math.isinf(nearest.error):
             return f"{head}: every choice tried changes an output's shape or its NaN positions"
         return (
-            f"{head}; the nearest result, with {len(nearest.plan)} of {len(self._mode.items)} "
+            f"{head}; the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
             f"{unit}s narrow, has an error of {nearest.error:.3g} at {nearest.size:,} bytes; "
             "raise --max-error"
         )
@@ -150,7 +154,7 @@ class Search:
 def _steps(harm: dict[Item, float]) -> list[_Step]:
     """Every move of one item to its next form, the least error for its gain first.
 
-    Independent errors add in squares, so each prefix is near the best plan of its error.
+    Independent errors add in squares, so each prefix is near the best selection of its error.
     """
     steps = []
     for item, squared in harm.items():
@@ -162,5 +166,5 @@ def _steps(harm: dict[Item, float]) -> list[_Step]:
     return sorted(steps, key=lambda step: step.price)
 
 
-def _plan(steps: Sequence[_Step]) -> Plan:
+def _selection(steps: Sequence[_Step]) -> Selection:
     return {step.item: step.form for step in steps}

@@ -12,7 +12,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.nodes import kind
 from onnxfuse.shrink.editing import Cursor, Editor, dims_of
 from onnxfuse.shrink.encodings import FLOAT16_MAX, Blocks, Half, peak_of
-from onnxfuse.shrink.mode import Form, Item, Mode, Plan
+from onnxfuse.shrink.mode import Form, Item, Mode, Selection
 from onnxfuse.shrink.readers import may_be_computed, own_weights
 from onnxfuse.shrink.switches import Switchboard
 
@@ -52,7 +52,7 @@ class Storage(Mode):
         forms = (half,) * is_float32 + (blocks,) * as_int8
         return Item(name, forms, tuple(links.readers(value)), wide)
 
-    def attempts(self) -> Iterator[Plan]:
+    def attempts(self) -> Iterator[Selection]:
         narrowest = {item: item.forms[-1] for item in self.items}
         if any(form.name == BLOCKS for form in narrowest.values()):
             yield {
@@ -68,9 +68,9 @@ class Storage(Mode):
             self._blocks[name, form] = Blocks(self._halves[name].source, whole_rows=form == ROWS)
         return self._blocks[name, form].widened(at, name)
 
-    def build(self, plan: Plan) -> ir.Model:
+    def build(self, selection: Selection) -> ir.Model:
         editor = Editor(self.model.clone())
-        self.apply({item.name: form.name for item, form in plan.items()}, editor)
+        self.apply({item.name: form.name for item, form in selection.items()}, editor)
         return editor.model
 
     def apply(self, forms: dict[str, str], editor: Editor) -> None:
@@ -90,8 +90,8 @@ class Storage(Mode):
         }
         board.switch_weights(makers, skipped)
 
-    def notes(self, plan: Plan, result: ir.Model) -> list[str]:
-        counts = Counter(form.name for form in plan.values())
+    def notes(self, selection: Selection, result: ir.Model) -> list[str]:
+        counts = Counter(form.name for form in selection.values())
         parts = ", ".join(f"{count} as {form}" for form, count in counts.most_common())
         return [f"Weights stored narrow and widened at load: {parts}."]
 

@@ -26,6 +26,6 @@ def use_pipeline(monkeypatch):
 
     def use(function):
         pipeline = SimpleNamespace(optimize_file=function)
-        monkeypatch.setitem(sys.modules, "onnxfuse.pipeline", pipeline)
+        monkeypatch.setitem(sys.modules, "onnxfuse.pipeline.optimize", pipeline)
 
     return use

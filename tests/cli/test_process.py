@@ -29,7 +29,7 @@ def optimize_file(source, output, options):
         Path(output).write_text("cleaned up")
     return records.report("naïve")
 
-sys.modules["onnxfuse.pipeline"] = types.SimpleNamespace(optimize_file=optimize_file)
+sys.modules["onnxfuse.pipeline.optimize"] = types.SimpleNamespace(optimize_file=optimize_file)
 main()
 """
 

@@ -23,7 +23,7 @@ def zipped(name):
     return buffer.getvalue()
 
 
-DISGUISES = {
+OTHER_FILES = {
     "empty": b"",
     "Git LFS": LFS,
     "HTML": b"\n<!DOCTYPE html><html>404</html>",
@@ -39,10 +39,10 @@ DISGUISES = {
 }
 
 
-@pytest.mark.parametrize("cause", DISGUISES)
-def test_a_disguised_file_is_named(tmp_path, cause):
+@pytest.mark.parametrize("cause", OTHER_FILES)
+def test_a_file_of_another_kind_is_named(tmp_path, cause):
     path = tmp_path / "m.onnx"
-    path.write_bytes(DISGUISES[cause])
+    path.write_bytes(OTHER_FILES[cause])
     assert cause in refusal(path).removeprefix(str(path))
 
 

@@ -62,7 +62,7 @@ def test_sums_do_not_saturate_where_everything_is_large():
     assert error(run(proto, x=x), run(result, x=x)) < 0.01
 
 
-def test_a_loud_input_channel_is_evened_out():
+def test_a_loud_input_channel_is_smoothed():
     w, inputs = normal(64, 64), [{"x": normal(16, 64, seed=seed)} for seed in range(1, 4)]
     w[5] /= 100
     for feed in inputs:

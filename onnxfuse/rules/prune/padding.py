@@ -33,7 +33,7 @@ _BY_TOKEN = Read((0, 1), TOKENS)
 
 
 @dataclass
-class _Plan:
+class _PackedRegion:
     mask: PaddingMask
     readers: TokenReaders
     reads: Reads
@@ -41,40 +41,44 @@ class _Plan:
     packed: dict[ir.Node, None] = field(default_factory=dict)
 
 
-def _is_packable(node: ir.Node, plan: _Plan, workspace: Workspace) -> bool:
+def _is_packable(node: ir.Node, region: _PackedRegion, workspace: Workspace) -> bool:
     facts, op = workspace.facts, kind(node)
     shape = facts.shape(node.outputs[0]) or ()
     if (
         op not in _PACKABLE
         or len(shape) != 3
-        or shape[:2] != plan.mask.tokens
+        or shape[:2] != region.mask.tokens
         or in_quantized_group(node)
     ):
         return False
     return op != "MatMul" or facts.rank(node.inputs[1]) == 2
 
 
-def _plan(mask: PaddingMask, workspace: Workspace, *, skip: bool) -> _Plan | None:
+def _packed_region(mask: PaddingMask, workspace: Workspace, *, skip: bool) -> _PackedRegion | None:
     graph, facts = workspace.graph, workspace.facts
     per_token = [
         v for v in graph.outputs if (facts.shape(v) or ())[:2] == mask.tokens and facts.rank(v) == 3
     ]
     zeroed = [v for v in per_token if v.producer() and facts.dtype(v) in FLOATS] if skip else []
     readers = TokenReaders(mask, facts, trusting=skip)
-    plan = _Plan(
+    region = _PackedRegion(
         mask,
         readers,
         find_reads(graph, facts, readers.seeds, dict.fromkeys(zeroed, _BY_TOKEN)),
         zeroed,
     )
-    for node, read in plan.reads.nodes.items():
-        if read == _BY_TOKEN and node not in readers.nodes and _is_packable(node, plan, workspace):
+    for node, read in region.reads.nodes.items():
+        if (
+            read == _BY_TOKEN
+            and node not in readers.nodes
+            and _is_packable(node, region, workspace)
+        ):
             # Elementwise work gains only on tokens that are packed already.
-            follows = any(value.producer() in plan.packed for value in operands(node))
+            follows = any(value.producer() in region.packed for value in operands(node))
             if follows or kind(node) in WEIGHT_PRODUCTS or kind(node) in NORMS:
-                plan.packed[node] = None
-    work = weight_work(plan.packed)
-    return plan if work and work >= _MIN_SHARE * weight_work(graph) else None
+                region.packed[node] = None
+    work = weight_work(region.packed)
+    return region if work and work >= _MIN_SHARE * weight_work(graph) else None
 
 
 class _Packing:
@@ -100,13 +104,13 @@ class _Packing:
         return self.build.op("Gather", x, self.nearest, axis=0)
 
 
-def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
+def _rewrite(region: _PackedRegion, _root: ir.Node, build: Builder) -> Replacement:
     build.incomparable = "it changes padded positions, so only the whole model can be compared"
     packing = _Packing(
-        plan.readers.kept(build, real_too=bool(plan.zeroed)), plan.mask.tokens, build
+        region.readers.kept(build, real_too=bool(region.zeroed)), region.mask.tokens, build
     )
     packed: dict[ir.Value, ir.Value] = {}
-    for node in plan.packed:
+    for node in region.packed:
         varying = 1 if kind(node) in (*WEIGHT_PRODUCTS, "Split") else len(node.inputs)
         inputs = [
             value and (packed.get(value) or (packing.pack(value) if index < varying else value))
@@ -120,10 +124,10 @@ def _rewrite(plan: _Plan, _root: ir.Node, build: Builder) -> Replacement:
         value: packing.spread(rows)
         for value, rows in packed.items()
         if value.is_graph_output()
-        or any(r.graph and r not in plan.packed for r in value.consumers())
+        or any(r.graph and r not in region.packed for r in value.consumers())
     }
-    for value in plan.zeroed:
-        real = build.unsqueeze(plan.mask.real(build), 2)
+    for value in region.zeroed:
+        real = build.unsqueeze(region.mask.real(build), 2)
         replaced[value] = build.op("Where", real, replaced.get(value, value), build.like(0, value))
     return replaced
 
@@ -132,23 +136,23 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, li
     """Apply the rewrite. With `skip`, returns the mask and the outputs that it zeroes."""
     journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
     mask = find_padding_mask(graph, facts)
-    plan = _plan(mask, workspace, skip=skip) if mask else None
-    if plan is None:
-        if mask and not skip and _plan(mask, workspace, skip=True):
+    region = _packed_region(mask, workspace, skip=skip) if mask else None
+    if region is None:
+        if mask and not skip and _packed_region(mask, workspace, skip=True):
             journal.suggestions.append(
                 "--skip-padding would skip the work on padded tokens, and return zeros for them."
             )
         if skip:
             journal.notes.append("--skip-padding changed nothing: no padded work could be removed.")
         return None
-    rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, plan), "pruning")
-    if attempt(rule, next(iter(plan.packed)), workspace) is None:
+    rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region), "pruning")
+    if attempt(rule, next(iter(region.packed)), workspace) is None:
         return None
     workspace.tidy(reorder=True)
     journal.notes.append(
         "Padded tokens are skipped, so inner shapes depend on the data (--disable padding)."
     )
-    zeroed = [value.name or "" for value in plan.zeroed]
+    zeroed = [value.name or "" for value in region.zeroed]
     if zeroed:
         journal.notes.append(f"Padded positions of {', '.join(zeroed)} come back as zeros.")
-    return plan.mask, zeroed
+    return region.mask, zeroed

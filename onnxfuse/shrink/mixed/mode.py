@@ -19,7 +19,7 @@ from onnxfuse.shrink.mixed.audit import disagreements
 from onnxfuse.shrink.mixed.convert import clamped, convert, narrow_nodes
 from onnxfuse.shrink.mixed.policy import ARITHMETIC, MASK_OPERANDS, Policy, Role, element_types
 from onnxfuse.shrink.mixed.unfuse import unfuse_float32_kernels
-from onnxfuse.shrink.mode import Form, Item, Mode, Plan
+from onnxfuse.shrink.mode import Form, Item, Mode, Selection
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.switches import Switchboard
 
@@ -50,11 +50,11 @@ class MixedHalf(Mode):
             if node in sizes or kind(node) in ARITHMETIC
         ]
 
-    def _narrow(self, plan: Plan) -> list[ir.Node]:
-        return narrow_nodes(self._policy, {i.readers[0] for i in self.items if i not in plan})
+    def _narrow(self, selection: Selection) -> list[ir.Node]:
+        return narrow_nodes(self._policy, {i.readers[0] for i in self.items if i not in selection})
 
-    def build(self, plan: Plan) -> ir.Model:
-        return convert(self.model, self._policy, self._narrow(plan))
+    def build(self, selection: Selection) -> ir.Model:
+        return convert(self.model, self._policy, self._narrow(selection))
 
     def wire(self, board: Switchboard) -> None:
         rounder = rounding.Rounder(board.editor)
@@ -88,13 +88,12 @@ class MixedHalf(Mode):
         with stage_model(model, None) as staged:
             yield staged.path
 
-    def notes(self, plan: Plan, result: ir.Model) -> list[str]:
+    def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         before, after = (
             sum(kind(n) == "Cast" for n in walk(m.graph)) for m in (self.model, result)
         )
-        notes = [
-            f"{len(self._narrow(plan))} nodes compute in float16, with {after - before} new Casts."
-        ]
+        count = len(self._narrow(selection))
+        notes = [f"{count} nodes compute in float16, with {after - before} new Casts."]
         if self._force_rounding:
             notes.append(
                 "This model is for a GPU. On the CPU it is slower, and its error there is taken "

@@ -19,7 +19,7 @@ from onnxfuse.options import StrPath
 
 
 @dataclass(frozen=True)
-class Source:
+class OpenedModel:
     """A model whose tensors all hold, or point at, as much data as they declare."""
 
     proto: onnx.ModelProto
@@ -37,7 +37,7 @@ class Source:
 
 
 @contextmanager
-def open_source(source: StrPath | onnx.ModelProto) -> Iterator[Source]:
+def open_source(source: StrPath | onnx.ModelProto) -> Iterator[OpenedModel]:
     """Any InputError, in here or in the caller's block, gains the name of the source."""
     label = "<model>" if isinstance(source, onnx.ModelProto) else os.fspath(source)
     try:
@@ -50,7 +50,7 @@ def open_source(source: StrPath | onnx.ModelProto) -> Iterator[Source]:
         _check_header(proto)
         weights = WeightFiles(file)
         _check_tensors(proto, weights)
-        yield Source(proto, label, file, weights)
+        yield OpenedModel(proto, label, file, weights)
     except InputError as error:
         raise InputError(f"{label}: {error}") from error
 

@@ -12,7 +12,7 @@ from onnxfuse.shrink.mode import Item
 _JUMPS = frozenset({"Ceil", "Floor", "Round", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"})
 
 
-def brittle_items(model: ir.Model, items: Sequence[Item]) -> set[Item]:
+def items_before_jumps(model: ir.Model, items: Sequence[Item]) -> set[Item]:
     pending = [node for node in walk(model.graph) if kind(node) in _JUMPS]
     upstream = set(pending)
     while pending:

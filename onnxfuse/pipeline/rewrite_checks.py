@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.checks.replay import Feed, Sizes, TooLargeError, as_model, invent_feed
 from onnxfuse.engine.regions import Recorder, Region
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.facts import FLOATS, Array, Facts
+from onnxfuse.pipeline.replay import Feed, Sizes, TooLargeError, as_model, invent_feed
 from onnxfuse.report.optimization import Decline, RewriteChecks, RewriteFault
 from onnxfuse.verify import Failure, Runner, compare
 

@@ -12,10 +12,6 @@ from typing import Any, NamedTuple
 import onnx
 
 from onnxfuse import shrink
-from onnxfuse.candidate import Candidate, Source, make_candidate
-from onnxfuse.checks.blame import first_wrong_rewrite
-from onnxfuse.checks.gates import evaluate_gates
-from onnxfuse.checks.regions import check_regions
 from onnxfuse.errors import GateError, OnnxFuseError, ParityError, UnverifiableError
 from onnxfuse.files import (
     Staged,
@@ -27,9 +23,13 @@ from onnxfuse.files import (
     stage_model,
 )
 from onnxfuse.options import Options, StrPath
-from onnxfuse.phases import make_plan
+from onnxfuse.pipeline.blame import first_wrong_rewrite
+from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
+from onnxfuse.pipeline.gates import evaluate_gates
+from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.rewrite_checks import check_regions
+from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report, RewriteFault
-from onnxfuse.tuning import tune
 from onnxfuse.verify import Reference
 
 

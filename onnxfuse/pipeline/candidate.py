@@ -12,10 +12,10 @@ from onnxfuse import shrink
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.regions import Recorder, Region, Side
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.files import collector_paused, load_model, model_stats
+from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
-from onnxfuse.phases import Plan, rewrite
+from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.targets.finish import finish
 from onnxfuse.verify import Padding
@@ -49,7 +49,6 @@ class Candidate:
         report.suggestions += journal.suggestions
 
 
-@collector_paused()
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
     """`model` is the source where it is loaded already. It is changed in place."""
     options = plan.options

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxfuse import rules
-from onnxfuse.candidate import Candidate, Source, make_candidate
 from onnxfuse.files import stage_model
-from onnxfuse.phases import Plan
+from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
+from onnxfuse.pipeline.phases import Plan
 from onnxfuse.report.optimization import TuneChoice
 from onnxfuse.verify import Reference, bench
 

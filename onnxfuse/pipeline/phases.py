@@ -16,9 +16,9 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import kind, label, walk
 from onnxfuse.graph.shapes import forget
-from onnxfuse.interface import narrow_interface
 from onnxfuse.options import PRECISIONS, TARGETS, Options
 from onnxfuse.patterns import Extensions, load_extensions
+from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.targets import FALLBACKS, LOWERINGS, decompose, inline, opset
@@ -125,13 +125,15 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         nodes = list(walk(model.graph))
         workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
         workspace.tidy(reorder=False)
-        takers = decompose.rules_for(workspace)
+        decompositions = decompose.rules_for(workspace)
         present = {kind(node) for node in nodes}
-        if _is_known(model) and any(present & each.roots for each in takers):
-            driver.run(workspace, takers)
+        if _is_known(model) and any(present & each.roots for each in decompositions):
+            driver.run(workspace, decompositions)
             # Simplifying may uncover the shapes that the remaining ones need.
-            if any(workspace.is_alive(n) and kind(n) in r.roots for n in nodes for r in takers):
-                driver.run(workspace, (*takers, *rules.SIMPLIFY))
+            if any(
+                workspace.is_alive(n) and kind(n) in r.roots for n in nodes for r in decompositions
+            ):
+                driver.run(workspace, (*decompositions, *rules.SIMPLIFY))
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
         needed = [function for function in contracts if function.identifier() in left]

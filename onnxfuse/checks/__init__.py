@@ -1,1 +1,0 @@
-"""Checks that know about rewrites: each region against its replacement, and bisecting."""
