@@ -11,6 +11,7 @@ StrPath = str | os.PathLike[str]
 Progress = Callable[[str], None]
 
 TARGETS = ("fused", "ort", "onnx")
+RUNTIMES = ("onnxruntime", "onnxruntime-web", "openvino", "opencv", "nxrt", "tensorrt")
 PRECISIONS = ("fp16", "int8", "int8-dynamic", "mixed-fp16")
 
 
@@ -34,7 +35,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         # One name, path or feed needs no list around it.
-        for name in ("inputs", "custom_op_libraries", "disable", "patterns", "outputs"):
+        for name in ("inputs", "custom_op_libraries", "disable", "patterns", "outputs", "runtimes"):
             given = getattr(self, name, ())
             if isinstance(given, str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))
@@ -44,7 +45,10 @@ class RunOptions:
 class Options(RunOptions):
     """Everything that `optimize` takes."""
 
-    target: str = "fused"
+    # Without one, it is "fused" wherever the runtimes can run that.
+    target: str | None = None
+    # Each is NAME or NAME:VERSION.
+    runtimes: Sequence[str] = ()
     opset: int | None = None
     disable: Sequence[str] = ()
     # Each is a FusionPattern, a CustomOp or the path of a patterns file.

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 import onnxfuse
 from onnxfuse.cli import main
 from onnxfuse.engine.rule import rule
+from tests.support.judge import NEWEST
 
 MODELS = Path(__file__).parents[1] / "models"
 BERT = MODELS / "tiny_bert.onnx"
@@ -114,7 +115,7 @@ def test_a_dry_run_meets_its_gates_and_writes_nothing(tmp_path):
 
 def test_tuning_reports_each_choice_and_keeps_parity(monkeypatch):
     monkeypatch.setattr("onnxfuse.pipeline.tuning._SECONDS", 0.01)
-    report = onnxfuse.optimize(MODELS / "tiny_classifier.onnx", tune=True).report
+    report = onnxfuse.optimize(MODELS / "tiny_classifier.onnx", tune=True, runtimes=NEWEST).report
     assert {"standard-attention", "padding"} <= {each.choice for each in report.tuning}
     assert all(each.kept in each.milliseconds for each in report.tuning)
     assert report.parity.status == "passed"
@@ -149,7 +150,7 @@ def test_an_opaque_op_cannot_be_verified_but_can_be_optimized_around():
 
 @pytest.mark.parametrize("opset", [13, 17, 20])
 def test_our_output_comes_back_as_standard_onnx_at_a_lower_opset(opset):
-    fused = onnxfuse.optimize(MODELS / "tiny_decoder.onnx", verify=False).model
+    fused = onnxfuse.optimize(MODELS / "tiny_decoder.onnx", runtimes=NEWEST, verify=False).model
     model, report = onnxfuse.optimize(fused, target="onnx", opset=opset)
     assert {node.domain for node in model.graph.node} == {""}
     assert report.after.opset == opset

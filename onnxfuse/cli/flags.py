@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxfuse.cli import values
-from onnxfuse.options import TARGETS, Options
+from onnxfuse.options import RUNTIMES, TARGETS, Options
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -65,13 +65,21 @@ def _callback(parse: Function) -> Function:
     return callback
 
 
-target = flag(
-    RULES,
-    f"--target {'|'.join(TARGETS)}",
-    "fused (default): fused nodes, with functions that onnxruntime runs. "
-    "ort: only onnxruntime's kernels. onnx: only standard ops.",
-    type=click.Choice(TARGETS),
-    default=Options.target,
+target = together(
+    flag(
+        RULES,
+        "--runtime NAME[:VERSION] ...",
+        f"Where the output must run, from that version on: {', '.join(RUNTIMES)}. "
+        "By default, onnxruntime from 1.18 on.",
+        field="runtimes",
+    ),
+    flag(
+        RULES,
+        f"--target {'|'.join(TARGETS)}",
+        "fused: fused nodes, with functions that onnxruntime runs. ort: only onnxruntime's "
+        "kernels. onnx: only standard ops. By default fused, or onnx for a runtime that needs it.",
+        type=click.Choice(TARGETS),
+    ),
 )
 patterns = flag(RULES, "--patterns FILE.toml ...", "Your own chains and custom ops.", type=FILE)
 provider = flag(

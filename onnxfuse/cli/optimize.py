@@ -21,7 +21,12 @@ SIZE, GATES = "Size", "Gates (exit 4, no model written)"
 @click.argument("source", metavar="IN", type=FILE)
 @click.argument("output", metavar="[OUT]", type=FILE, required=False)
 @flags.target
-@flag(RULES, "--opset N", "Raise the opset no higher than this.", type=click.IntRange(min=1))
+@flag(
+    RULES,
+    "--opset N",
+    "The highest opset. A model above it is lowered.",
+    type=click.IntRange(min=1),
+)
 @flag(RULES, "--disable RULE ...", "Switch off a rule of `onnxfuse rules`.", values.names)
 @flags.patterns
 @flag(RULES, "--outputs NAME,... ...", "Keep only these outputs.", values.names)

@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from onnxfuse.engine import guards
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Rule
+from onnxfuse.engine.recording import record
+from onnxfuse.engine.rule import Rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import RANDOM, kind, label, made_by, operands, subgraphs
+from onnxfuse.graph.nodes import kind, label, made_by, operands, subgraphs
+from onnxfuse.ops import RANDOM, DeclinedError
 
 _MAX_CONSTANT_NODE_BYTES = 1 << 16
 # With more readers than this, losing one does not let a rule apply to another.
@@ -33,7 +35,7 @@ def commit(
     _check(rule, build, replaced)
     name = workspace.journal.original(root)
     if workspace.recorder is not None:
-        workspace.recorder.record(rule, root, build, replaced)
+        record(workspace.recorder, rule, root, build, replaced)
     if build.inlined is not None:
         build.inlined.outputs.clear()
         build.nodes += build.inlined
@@ -62,7 +64,9 @@ def commit(
             moved[new] = old
             touched += links.readers(old)
         else:
-            touched += links.redirect(old, moved.get(new, new))
+            touched += links.redirect(old, moved.get(new, new), sparing=fresh)
+            if old.is_initializer() and new.producer() in fresh and not links.is_used(old):
+                _pass_name(old, new)
 
     freed: list[ir.Value] = []
     candidates = [*producers, *build.nodes, *filter(None, (new.producer() for new in moved))]
@@ -70,7 +74,7 @@ def commit(
     removed = workspace.remove_dead(candidates, lambda n: freed.extend(operands(n)), consumed)
     added = [node for node in build.nodes if workspace.is_alive(node)]
     gone = [node for node in reversed(removed) if node not in fresh]
-    workspace.journal.rewrote(rule, name, gone, added)
+    workspace.journal.rewrote(rule.name, rule.role, name, gone, added)
     for value in freed:
         if links.use_count(value) <= _FEW_READERS:
             touched += links.readers(value)
@@ -130,6 +134,12 @@ def _hand_over(old: ir.Value, new: ir.Value, fresh: set[ir.Node], build: Builder
         build.facts[old] = build.facts[new]
 
 
+def _pass_name(weight: ir.Value, computed: ir.Value) -> None:
+    assert isinstance(weight.graph, ir.Graph) and weight.name
+    del weight.graph.initializers[weight.name]
+    computed.name = weight.name
+
+
 def _vagueness(value: ir.Value, build: Builder) -> float:
     shape = build.facts.shape(value)
     return math.inf if shape is None else sum(not build.can_read(dim) for dim in shape)
@@ -140,6 +150,9 @@ def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> No
     if any(node.graph is not build.graph for node in build.claimed):
         raise DeclinedError("a part of it lies outside this subgraph")
     guards.keep_types(replaced, build.facts)
+    if not rule.verbatim:
+        producers = filter(None, (value.producer() for value in replaced))
+        guards.know_every_part([*producers, *build.claimed, *build.copied])
     if rule.role == "lowering":
         return
     if rule.name in workspace.disabled:

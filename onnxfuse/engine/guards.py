@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import DEQUANTIZE, QUANTIZE, kind, label, made_by, operands
+from onnxfuse.graph.nodes import kind, label, made_by, operands
+from onnxfuse.ops import DEQUANTIZE, QUANTIZE, DeclinedError, unhandled_part
 
 # onnxruntime joins these with the DequantizeLinear before them, whatever follows.
 _QUANTIZED_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
@@ -40,6 +40,12 @@ def _another_consumer(value: ir.Value, reader: ir.Node) -> str:
     if "Grad" in reader.op_type or "training" in reader.domain:
         return f"{reason}: a gradient op, which needs the pre-activation"
     return reason
+
+
+def know_every_part(nodes: Iterable[ir.Node]) -> None:
+    for node in nodes:
+        if part := unhandled_part(node):
+            raise DeclinedError(f"{node.op_type} '{label(node)}' is not understood: {part}")
 
 
 def keep_quantized_groups(nodes: Iterable[ir.Node]) -> None:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
 
-from onnxfuse.engine.rule import Rule
-from onnxfuse.graph.nodes import LAYOUT, PRIVATE, kind, label
+from onnxfuse.graph.movement import LAYOUT
+from onnxfuse.graph.nodes import PRIVATE, kind, label
 from onnxfuse.report.optimization import Decline
+
+# Fusions and prunings are reported with their declines. A lowering cannot be switched off.
+Role: TypeAlias = Literal["simplification", "fusion", "pruning", "lowering"]
 
 _MAX_NAMES = 32
 
@@ -58,34 +62,41 @@ class Journal:
         if node.domain == PRIVATE and (origin := self.origins.pop(node, None)):
             self.fusions[origin.rule] -= 1
 
+    def only_wrapped(self, node: ir.Node) -> None:
+        """The fusion that made this node gets no kernel, so it is no faster than its parts."""
+        if node in self.origins:
+            self.wrappers[self.origins[node].rule] += 1
+
     def forget(self, rule: str, node: ir.Node) -> None:
         self.declined.get(node, {}).pop(rule, None)
 
-    def rewrote(self, rule: Rule, root: str, old: list[ir.Node], new: list[ir.Node]) -> None:
+    def rewrote(
+        self, rule: str, role: Role, root: str, old: list[ir.Node], new: list[ir.Node]
+    ) -> None:
         """Count a rewrite, and note on its main new node where that came from."""
         inherited = [self.origins[node] for node in old if node in self.origins]
-        if rule.role != "lowering":
-            self.optional.append((rule.name, root))
-        if rule.role == "simplification":
-            self.simplifications[rule.name] += 1
-        if rule.role == "pruning":
-            self.fusions[rule.name] += 1
+        if role != "lowering":
+            self.optional.append((rule, root))
+        if role == "simplification":
+            self.simplifications[rule] += 1
+        if role == "pruning":
+            self.fusions[rule] += 1
             return
-        if rule.role == "fusion":
+        if role == "fusion":
             # A longer fusion takes the place of those that it swallows.
             swallowed = (self.origins.get(node) for node in old if node.domain == PRIVATE)
             self.fusions.subtract(origin.rule for origin in swallowed if origin)
-            self.fusions[rule.name] += 1
+            self.fusions[rule] += 1
             for node in old:
                 self.declined.pop(node, None)
-        if not new or (rule.role != "fusion" and not inherited):
+        if not new or (role != "fusion" and not inherited):
             return
         names = [
             name
             for node in old
             for name in (self.origins[node].nodes if node in self.origins else [label(node)])
         ]
-        origin = Origin(rule.name if rule.role == "fusion" else inherited[0].rule, tuple(names))
+        origin = Origin(rule if role == "fusion" else inherited[0].rule, tuple(names))
         main = max(reversed(new), key=_prominence)
         self.origins[main] = origin
         main.doc_string = str(origin)

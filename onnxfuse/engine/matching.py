@@ -17,7 +17,7 @@ from onnxfuse.engine import guards
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.calls import CALLS
 from onnxfuse.engine.formula import Call, CancellationError, Formula, Number, Variable, formula
-from onnxfuse.engine.rule import DeclinedError, Replacement, Rule
+from onnxfuse.engine.rule import Replacement, Rule, first_that_fits
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
 from onnxfuse.graph.nodes import kind, operands
@@ -255,23 +255,18 @@ def formula_rule(
     """
 
     def define(build_replacement: Replace) -> Rule:
+        def replace_match(match: Match, build: Builder) -> Replacement:
+            build.claim(*match.nodes)
+            new = build_replacement(match, build)
+            if new is None or match.result is None:
+                return None
+            replaced = {match.result: new}
+            guards.release_interior(build, replaced)
+            return replaced
+
         def rewrite(node: ir.Node, build: Builder) -> Replacement:
-            declined = None
-            for anchor, choices in forms:
-                for match in find(anchor, choices, node, build.facts, scalars=scalars):
-                    try:
-                        build.claim(*match.nodes)
-                        new = build_replacement(match, build)
-                        if new is not None and match.result is not None:
-                            replaced = {match.result: new}
-                            guards.release_interior(build, replaced)
-                            return replaced
-                    except DeclinedError as reason:
-                        declined = reason
-                    build.abandon()
-            if declined is not None:
-                raise declined
-            return None
+            found = (m for form in forms for m in find(*form, node, build.facts, scalars=scalars))
+            return first_that_fits(found, replace_match, build)
 
         calls = [anchor.factors[0] for anchor, _ in forms]
         roots = frozenset(

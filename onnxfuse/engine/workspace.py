@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.journal import Journal
-from onnxfuse.engine.target import Target
+from onnxfuse.engine.regions import Recorder
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import Array, Facts, tensor_of
+from onnxfuse.graph.facts import Array, Facts, constant_tensor, tensor_of
 from onnxfuse.graph.nodes import (
-    MICROSOFT,
+    COMMUTATIVE,
     PRIVATE,
-    RANDOM,
-    REDUCTIONS,
     graphs_in,
     kind,
     operands,
@@ -26,17 +24,13 @@ from onnxfuse.graph.nodes import (
     walk,
 )
 from onnxfuse.graph.schemas import first_opset
-from onnxfuse.graph.shapes import enter, infer
-from onnxfuse.graph.shapes.control import declare_inputs
-from onnxfuse.graph.shapes.registry import SHAPE_FUNCTIONS
-
-if TYPE_CHECKING:
-    from onnxfuse.engine.regions import Recorder
+from onnxfuse.ops import OPS, RANDOM, REDUCTIONS
+from onnxfuse.ops.control import declare_inputs
+from onnxfuse.ops.inference import enter, infer, infer_model
+from onnxfuse.runtimes.target import Target
 
 # Equal constants up to this size are one value, so that equal nodes are seen to be equal.
 SHARED_BYTES = 512
-_COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
-_CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64}
 
 
 class Workspace:
@@ -51,11 +45,12 @@ class Workspace:
         self.recorder: Recorder | None = None
         # For bisecting: how many optional rewrites to apply.
         self.budget: int | None = None
-        # Function bodies by the call's domain, op type and what else they depend on.
-        self.bodies: dict[Hashable, ir.Function] = {}
+        # While the opset changes, the one that the old nodes are spelled in.
+        self.respelling_from: int | None = None
+        # The private ops that stand for the user's chains, each with the function it will call.
+        self.chains: dict[str, ir.Function] = {}
         # The tensors that hold sizes of the inputs, which every layer asks for again.
         self.sizes: dict[Hashable, ir.Value] = {}
-        self.defined: set[str] = set()
         self.owners: dict[ir.Graph, ir.Node] = {}
         self._dead: dict[ir.Node, None] = {}
         self._twins: dict[Hashable, ir.Node] = {}
@@ -63,6 +58,15 @@ class Workspace:
         self._counts: Counter[str] = Counter()
         self._names: set[str | None] = set()
         self._adopt()
+
+    def fork(self) -> tuple[Workspace, dict[ir.Node, ir.Node]]:
+        """A workspace on a copy of the model, and the copy of each node."""
+        model = self.model.clone()
+        copies = dict(zip(walk(self.graph), walk(model.graph), strict=True))
+        fork = Workspace(model, self.target)
+        fork.chains, fork.facts.custom_ops = self.chains, self.facts.custom_ops
+        infer_model(model.graph, fork.facts)
+        return fork, copies
 
     def _adopt(self) -> None:
         """Give each value a name of its own, and gather the constants in the main graph."""
@@ -94,9 +98,11 @@ class Workspace:
                     self._share(value, movable=graph is not self.graph)
             for node in graph:
                 self.owners.update(dict.fromkeys(subgraphs(node), node))
-                if kind(node) == "Constant" and (tensor := _constant_tensor(node)) is not None:
+                if (tensor := constant_tensor(node)) is not None:
                     node.outputs[0].const_value = tensor
                     self._share(node.outputs[0], movable=True)
+        self.remove_dead(node for graph in graphs for node in graph if kind(node) == "Constant")
+        self.tidy(reorder=False)
         declare_inputs(self.graph, self.facts)
 
     def _share(self, value: ir.Value, *, movable: bool) -> None:
@@ -144,6 +150,15 @@ class Workspace:
             return known
         return self.constant(ir.Tensor(array, dtype), "const")
 
+    @contextmanager
+    def respelling(self, opset: int) -> Iterator[None]:
+        """Nodes that are built in this block are of the new opset, and equal no old node."""
+        self.respelling_from, self._twins = self.facts.opset, {}
+        self.model.opset_imports[""] = self.facts.opset = opset
+        yield
+        self.respelling_from = None
+        self.tidy(reorder=True)
+
     def ensure_facts(self, node: ir.Node) -> None:
         if node.outputs and node.outputs[0] in self.facts:
             return
@@ -158,8 +173,7 @@ class Workspace:
         """Whether the op is known to do nothing but compute its outputs."""
         if node.domain == "":
             return first_opset(node.op_type, 1) is not None
-        known = node.domain in (MICROSOFT, PRIVATE) and kind(node) in SHAPE_FUNCTIONS
-        return known or node.domain == "ai.onnx.ml" or kind(node) in self.defined
+        return node.domain in (PRIVATE, "ai.onnx.ml") or kind(node) in OPS
 
     def twin(self, node: ir.Node, graph: ir.Graph) -> ir.Node:
         """A node of `graph` that is sure to compute the same; `node` itself if it is the first."""
@@ -190,7 +204,7 @@ class Workspace:
             if value is None or found.type in _INCOMPARABLE:
                 return None
             settings.append((name, repr(value)))
-        inputs = frozenset(node.inputs) if op in _COMMUTATIVE else tuple(node.inputs)
+        inputs = frozenset(node.inputs) if op in COMMUTATIVE else tuple(node.inputs)
         return graph, op, node.overload, inputs, tuple(settings), present
 
     def remove_dead(
@@ -249,12 +263,3 @@ def _content(tensor: ir.TensorProtocol) -> Hashable:
     if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SHARED_BYTES:
         return None
     return tensor.dtype, tensor.shape.numpy(), bytes(tensor.tobytes())
-
-
-def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
-    for name, found in node.attributes.items():
-        if name == "value" and found.type is ir.AttributeType.TENSOR:
-            return found.value  # type: ignore[no-any-return]
-        if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
-            return ir.Tensor(np.array(found.value, dtype))
-    return None

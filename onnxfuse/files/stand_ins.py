@@ -20,7 +20,7 @@ from onnxfuse.files.weights import WeightFiles
 DOMAIN = "onnxfuse.carried"
 
 _SPARSE_INITIALIZER = "onnxfuse.SparseInitializer"
-_ORIGINAL = "onnxfuse.source_filesal"  # the attribute that holds what was taken out of a node
+_ORIGINAL = "onnxfuse.original"  # the attribute that holds what was taken out of a node
 _Attribute = onnx.AttributeProto
 _UNSUPPORTED_KINDS = {_Attribute.UNDEFINED, _Attribute.SPARSE_TENSOR, _Attribute.SPARSE_TENSORS}
 _KEPT_FIELDS = ("input", "output", "name", "doc_string", "metadata_props", "device_configurations")

@@ -11,11 +11,13 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dims import nonnegative
 from onnxfuse.graph.facts import FLOATS, Facts, tensor_of
-from onnxfuse.graph.nodes import COMPARISONS, LAYOUT, attribute, kind, operands
+from onnxfuse.graph.movement import LAYOUT
+from onnxfuse.graph.nodes import attribute, kind, operands
 
 Interval = tuple[float, float]
 
 ANYTHING: Interval = (-math.inf, math.inf)
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _MAX_DEPTH = 40
 _MAX_ELEMENTS = 1 << 20
 _EXACT_INTEGERS = 2.0**53

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim, Shape, Symbols
-from onnxfuse.graph.nodes import attribute, operand
+from onnxfuse.graph.nodes import attribute, kind, operand
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -20,6 +20,7 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataT
 INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 # The most elements that are followed symbolically.
 MAX_DATA = 64
+_CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -130,9 +131,33 @@ def tensor_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None if value is None or value.is_graph_input() else value.const_value
 
 
+def constant_tensor(node: ir.Node | None) -> ir.TensorProtocol | None:
+    """What a Constant node holds, unless that is text or sparse."""
+    if node is None or kind(node) != "Constant":
+        return None
+    for name, dtype in _CONSTANT_TYPES.items():
+        if (held := attribute(node, name, attribute(node, f"{name}s"))) is not None:
+            return ir.Tensor(np.array(held, dtype))
+    tensor: ir.TensorProtocol | None = attribute(node, "value")
+    return tensor
+
+
 def array_of(value: ir.Value | None) -> Array | None:
     tensor = tensor_of(value)
     return None if tensor is None else tensor.numpy()
+
+
+def dims_of(tensor: ir.TensorProtocol) -> tuple[int, ...]:
+    return tuple(tensor.shape.numpy())
+
+
+def lazy(compute: Callable[[], Array], dtype: ir.DataType, dims: Sequence[int]) -> ir.LazyTensor:
+    """A tensor that is computed each time that it is written, and never kept."""
+
+    def make() -> ir.TensorProtocol:
+        return ir.Tensor(np.asarray(compute(), dtype.numpy(), order="C").reshape(dims))
+
+    return ir.LazyTensor(make, dtype, ir.Shape(dims))
 
 
 def scalar_of(value: ir.Value | None) -> float | None:

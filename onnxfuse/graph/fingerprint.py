@@ -7,10 +7,10 @@ from hashlib import blake2b
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import tensor_of
+from onnxfuse.graph.nodes import COMMUTATIVE
 
 # A larger weight is told by its name, which no rewrite gives to other numbers.
 _READ_BYTES = 4096
-_COMMUTATIVE = ("Add", "Mul")
 
 
 def fingerprint(model: ir.Model) -> bytes:
@@ -60,7 +60,7 @@ def _graph(
     for node in graph:
         inputs = [value_digest(value) for value in node.inputs]
         settings = [(name, setting(found)) for name, found in sorted(node.attributes.items())]
-        ordered = sorted(inputs) if node.op_type in _COMMUTATIVE else inputs
+        ordered = sorted(inputs) if node.op_type in COMMUTATIVE else inputs
         own = _digest(
             node.domain, node.op_type, functions.get(node.op_identifier()), ordered, settings
         )

@@ -6,7 +6,7 @@ is quadratic on wide graphs. This is the only module that reaches past them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import onnx_ir as ir
 
@@ -44,9 +44,9 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
         value._add_usage(node, index)
 
 
-def redirect(old: ir.Value, new: ir.Value) -> list[ir.Node]:
+def redirect(old: ir.Value, new: ir.Value, sparing: Container[ir.Node] = ()) -> list[ir.Node]:
     """Make the readers of `old` read `new`, and return them."""
-    uses = old.uses()
+    uses = [use for use in old.uses() if use.node not in sparing]
     for node, index in uses:
         set_input(node, index, new)
     return [node for node, _ in uses]

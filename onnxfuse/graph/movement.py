@@ -9,11 +9,13 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dims import Poly
 from onnxfuse.graph.facts import Array, Facts, fixed
-from onnxfuse.graph.nodes import RESHAPES, attribute, operand
+from onnxfuse.graph.nodes import attribute, operand
 
 Cuts = dict[int, tuple[int | Poly | None, int | Poly | None, int]]
 
 LARGEST_INDICES = (2**31 - 1, 2**63 - 1)
+RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+LAYOUT = RESHAPES | {"Transpose"}
 # These cannot fail once their shapes are known.
 REARRANGING = RESHAPES | {"Identity", "Transpose", "Slice", "Concat", "Split"}
 MOVING = REARRANGING | {"Gather", "Expand"}

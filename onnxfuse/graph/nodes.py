@@ -13,45 +13,21 @@ PRIVATE = "onnxfuse.private"
 # Our functions that have no counterpart in another runtime.
 ONNXFUSE = "onnxfuse"
 
+COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
+
 _MAX_SEARCH = 48
 _PREFIXES = {"": "", MICROSOFT: "ms.", PRIVATE: "private.", ONNXFUSE: "onnxfuse."}
 _DOMAINS = {prefix.rstrip("."): domain for domain, prefix in _PREFIXES.items()}
 
 
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-RANDOM = _ops(
-    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout"
-)
-# Ops whose result at one position depends only on their first input at that position.
-UNARY = _ops("""
-    Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp Floor
-    Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu
-    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu
-    ms.Gelu ms.QuickGelu private.Gelu private.QuickGelu private.HardSwish
-""")
-COMPARISONS = _ops("Equal Greater GreaterOrEqual Less LessOrEqual")
-BROADCASTING = COMPARISONS | _ops("""
-    Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum
-    Where Xor ms.BiasGelu ms.FastGelu private.ExpSubScale
-""")
-ELEMENTWISE = UNARY | BROADCASTING
-REDUCTIONS = _ops("""
-    ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
-    ReduceSum ReduceSumSquare
-""")
-RESHAPES = _ops("Reshape Squeeze Unsqueeze Flatten")
-LAYOUT = RESHAPES | {"Transpose"}
-QUANTIZE = _ops("QuantizeLinear ms.QuantizeLinear")
-DEQUANTIZE = _ops("DequantizeLinear ms.DequantizeLinear")
-
-
 def kind(node: ir.Node) -> str:
     """The op with its domain in short: `Add`, `ms.Gelu`, `private.Attention`, `other::Op`."""
-    prefix = _PREFIXES.get(node.domain)
-    return f"{node.domain}::{node.op_type}" if prefix is None else prefix + node.op_type
+    return kind_of(node.domain, node.op_type)
+
+
+def kind_of(domain: str, op_type: str) -> str:
+    prefix = _PREFIXES.get(domain)
+    return f"{domain}::{op_type}" if prefix is None else prefix + op_type
 
 
 def split_kind(op: str) -> tuple[str, str]:

@@ -19,12 +19,15 @@ def inspect(
     source: StrPath | onnx.ModelProto,
     *,
     dims: Mapping[str, int] | None = None,
-    target: str = Options.target,
+    target: str | None = None,
+    runtimes: Sequence[str] = (),
     patterns: Sequence[Any] = (),
     provider: str = Options.provider,
 ) -> Inspection:
     """A dynamic dimension that `dims` does not give is taken as 1."""
-    plan = make_plan(Options(target=target, patterns=patterns, provider=provider))
+    plan = make_plan(
+        Options(target=target, runtimes=runtimes, patterns=patterns, provider=provider)
+    )
     loaded = load_model(source)
     graph, stats = loaded.model.graph, model_stats(loaded.model, loaded.size)
     # Costing and rewriting each change the model that they are given.

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import onnx_ir as ir
 
 from onnxfuse.engine import driver
-from onnxfuse.engine.target import CPU, Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.facts import Fact, Facts
-from onnxfuse.inspection.estimates import ESTIMATES
 from onnxfuse.inspection.flops import flops
 from onnxfuse.inspection.memory import activations, peak_bytes
+from onnxfuse.ops.onnx_inference import DISPUTED, infer_standard
 from onnxfuse.patterns import Extensions
 from onnxfuse.report.inspection import Cost
 from onnxfuse.rules.simplify.constants import constant_folding, constant_if, shape_arithmetic
-from onnxfuse.targets import opset
+from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
 from onnxfuse.verify.inputs.shapes import axis_key
 
@@ -27,9 +27,11 @@ def cost_of(
 ) -> Cost:
     """The model is changed: its functions are inlined, as a runtime would."""
     inline_functions(model)
-    workspace = Workspace(model, Target("onnx", CPU, opset.HIGHEST))
+    workspace = Workspace(model, Target())
     graph, facts = model.graph, workspace.facts
-    facts.custom_ops = ESTIMATES | extensions.shape_functions
+    # Sizes that runtimes may round either way are too unsure for a rewrite, but do for a cost.
+    estimates = dict.fromkeys(DISPUTED, partial(infer_standard, trusting=True))
+    facts.custom_ops = estimates | extensions.shape_functions
     assumed = _pin_inputs(graph, facts, dims)
     # This infers every shape. Some need constants folded, and a branch not taken is free.
     driver.run(workspace, (shape_arithmetic, constant_folding, constant_if))

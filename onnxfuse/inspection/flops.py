@@ -8,22 +8,13 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import FLOATS, Facts, fixed
-from onnxfuse.graph.nodes import ELEMENTWISE, REDUCTIONS, attribute, kind, operand, subgraphs
-from onnxfuse.graph.shapes.registry import NotInferableError, need
+from onnxfuse.graph.nodes import attribute, kind, operand, subgraphs
+from onnxfuse.ops import ELEMENTWISE, OPS
+from onnxfuse.ops.definition import NotInferableError, need
 
 Count = Callable[[ir.Node, Facts], int]
 
 _COUNTS: dict[str, Count] = {}
-# Operations for each element of the first input.
-_PER_ELEMENT = {
-    **dict.fromkeys((*REDUCTIONS, "GlobalAveragePool", "GlobalMaxPool", "CumSum"), 1),
-    "BatchNormalization": 2,
-    **dict.fromkeys(("RotaryEmbedding", "ms.RotaryEmbedding"), 3),
-    **dict.fromkeys(("RMSNormalization", "SimplifiedLayerNormalization"), 4),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "ms.SkipSimplifiedLayerNormalization"), 5),
-    **dict.fromkeys(("LayerNormalization", "GroupNormalization", "InstanceNormalization"), 7),
-    "ms.SkipLayerNormalization": 8,
-}
 _COPIES = frozenset({"Cast", "Identity", "Where"})
 
 
@@ -65,8 +56,8 @@ def _plain(node: ir.Node, facts: Facts) -> int:
     op = kind(node)
     if op in ELEMENTWISE and op not in _COPIES and facts.dtype(node.outputs[0]) in FLOATS:
         return _result(node, facts)
-    if op in _PER_ELEMENT and facts.dtype(node.inputs[0]) in FLOATS:
-        return _PER_ELEMENT[op] * _size(node.inputs[0], facts)
+    if op in OPS and OPS[op].flops and facts.dtype(node.inputs[0]) in FLOATS:
+        return OPS[op].flops * _size(node.inputs[0], facts)
     # One branch runs. The bodies of other ops run at least once.
     return max((flops(body, facts) for body in subgraphs(node)), default=0)
 

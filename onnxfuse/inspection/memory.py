@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import RANDOM, captured, kind, operands, subgraphs, walk
+from onnxfuse.graph.nodes import captured, kind, operands, subgraphs, walk
+from onnxfuse.ops import RANDOM
 
 
 def activations(graph: ir.Graph) -> set[ir.Value]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnxfuse.files.tensors import stored_size
-from onnxfuse.graph.nodes import attribute, graphs_in, kind
+from onnxfuse.graph.facts import constant_tensor
+from onnxfuse.graph.nodes import graphs_in
 from onnxfuse.report.inspection import TensorInfo
 
 _LARGEST = 10
@@ -49,5 +50,5 @@ def _weights(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol]]:
                 if value.const_value is not None:
                     yield name, value.const_value
             for node in graph:
-                if kind(node) == "Constant" and (tensor := attribute(node, "value")) is not None:
+                if (tensor := constant_tensor(node)) is not None:
                     yield node.outputs[0].name or "", tensor

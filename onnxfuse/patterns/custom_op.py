@@ -12,7 +12,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import Fact, Facts
 from onnxfuse.graph.nodes import label
-from onnxfuse.graph.shapes.registry import ShapeFunction
+from onnxfuse.ops.definition import ShapeFunction
 from onnxfuse.patterns.declaration import (
     STANDARD_DOMAINS,
     DeclarationError,

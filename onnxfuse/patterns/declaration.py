@@ -7,11 +7,10 @@ from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from functools import cache
 
-import onnx_ir as ir
 from onnx import defs
 
 from onnxfuse.errors import InputError
-from onnxfuse.graph.nodes import MICROSOFT, PRIVATE, kind
+from onnxfuse.graph.nodes import MICROSOFT, PRIVATE
 
 STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
 
@@ -55,11 +54,6 @@ def split_id(field: str, op: str, default_domain: str = "") -> tuple[str, str]:
     if domain == PRIVATE:
         raise DeclarationError(f"the domain {PRIVATE} is reserved", field, op)
     return "" if domain == "ai.onnx" else domain, found["op_type"]
-
-
-def kind_of(domain: str, op_type: str) -> str:
-    """The engine's name for an op."""
-    return kind(ir.Node(domain, op_type, []))
 
 
 def require_known(field: str, op: str) -> None:

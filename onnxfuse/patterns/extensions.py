@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 
 from onnxfuse.engine.rule import Rule
 from onnxfuse.errors import InputError
-from onnxfuse.graph.shapes.registry import ShapeFunction
+from onnxfuse.graph.nodes import kind_of
+from onnxfuse.ops.definition import ShapeFunction
 from onnxfuse.options import StrPath
 from onnxfuse.patterns.custom_op import CustomOp, shape_function
-from onnxfuse.patterns.declaration import DeclarationError, kind_of, split_id
+from onnxfuse.patterns.declaration import DeclarationError, split_id
 from onnxfuse.patterns.file import read_patterns
 from onnxfuse.patterns.fusion import CHAIN, FusionPattern, rules_of
 

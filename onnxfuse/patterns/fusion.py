@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from onnxfuse import rules
 from onnxfuse.engine.rule import Rule
-from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, kind_of
 from onnxfuse.patterns import single
 from onnxfuse.patterns.chain import chain_rule
 from onnxfuse.patterns.declaration import (
     STANDARD_DOMAINS,
     DeclarationError,
-    kind_of,
     require_known,
     split_id,
     text,

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
 from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
-from onnxfuse.engine.target import CPU, Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import kind, label, walk
-from onnxfuse.graph.shapes import infer_model
-from onnxfuse.patterns import existing_functions
 from onnxfuse.patterns.graphs import Graph, Model, copy_of, overwrite
 from onnxfuse.rules import SIMPLIFY
-from onnxfuse.targets import FALLBACKS, LOWERINGS, opset
-from onnxfuse.targets.finish import finish
+from onnxfuse.runtimes.deployment import Deployment
+from onnxfuse.targets import LOWERINGS
+from onnxfuse.targets.finish import finish, reopen
 
 
 @dataclass(frozen=True)
@@ -50,17 +48,16 @@ def apply(rules: Sequence[Rule], model: Model, match: PatternMatch) -> None:
     workspace = found[0]
     refinements = [each for each in rules if all(op.startswith("private.") for op in each.roots)]
     driver.run(workspace, refinements)
-    driver.run(workspace, (*LOWERINGS, *FALLBACKS), SIMPLIFY)
-    existing_functions.refuse_clashes(workspace)
-    finish(workspace)
-    existing_functions.merge_equal_functions(workspace)
+    driver.run(workspace, LOWERINGS, SIMPLIFY)
+    finish(workspace, SIMPLIFY)
     overwrite(model, workspace.model)
 
 
 def _fuse_first(
     rules: Sequence[Rule], graph: Model | Graph, anchor: str | None
 ) -> tuple[Workspace, PatternMatch] | None:
-    workspace = _open(copy_of(graph))
+    model = copy_of(graph)
+    workspace = reopen(model, Deployment().target_for(model.opset_imports.get("", 0)))
     # The rest of the model is left as it is, unless only simplifying uncovers the match.
     for preparation in ((), SIMPLIFY):
         driver.run(workspace, preparation)
@@ -73,16 +70,3 @@ def _fuse_first(
                     workspace.tidy(reorder=True)
                     return workspace, PatternMatch(rule.name, name or "", nodes)
     return None
-
-
-def _open(model: ir.Model) -> Workspace:
-    ceiling = max(model.opset_imports.get("", 0), opset.HIGHEST)
-    workspace = Workspace(model, Target("fused", CPU, ceiling))
-    workspace.remove_dead(node for node in walk(model.graph) if kind(node) == "Constant")
-    workspace.tidy(reorder=False)
-    existing_functions.adopt_functions(workspace)
-    infer_model(model.graph, workspace.facts)
-    reach, cause = opset.reachable(workspace)
-    if reach < workspace.target.ceiling:
-        workspace.target = replace(workspace.target, ceiling=reach, ceiling_cause=cause)
-    return workspace

@@ -17,6 +17,7 @@ from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
 from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.report.optimization import Drawing, Example, Report
+from onnxfuse.rules import SIMPLIFY
 from onnxfuse.targets.finish import finish
 from onnxfuse.verify import Padding
 
@@ -35,6 +36,7 @@ class Candidate:
 
     def describe(self, report: Report) -> None:
         journal = self.workspace.journal
+        report.target = self.workspace.target.name
         report.fusions = dict(+journal.fusions)
         report.simplifications = dict(+journal.simplifications)
         report.wrappers = {
@@ -57,13 +59,13 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
     overridable = any(value.const_value is not None for value in model.graph.inputs)
     recorder = Recorder(everything=options.verify and plan.budget is None)
     workspace, padding = rewrite(model, plan, recorder)
-    finish(workspace)
-    workspace.journal.saved_bytes.update(shrink.compact(model))
+    workspace.journal.saved_bytes.update(shrink.compact(workspace))
+    finish(workspace, SIMPLIFY)
 
     # Fused ops are taken apart and put together again, which gives the same graph other names.
     if model_stats(model, 0).ops == ops_before:
         original = load_model(source).model
-        if fingerprint(original) == fingerprint(model):
+        if fingerprint(original) == fingerprint(model) and original.ir_version <= model.ir_version:
             declines = workspace.journal.declined
             model, recorder, workspace.journal = original, Recorder(), Journal(declined=declines)
     if options.strip:

@@ -22,7 +22,7 @@ from onnxfuse.files import (
     runnable,
     stage_model,
 )
-from onnxfuse.options import Options, StrPath
+from onnxfuse.options import TARGETS, Options, StrPath
 from onnxfuse.pipeline.blame import first_wrong_rewrite
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates
@@ -59,9 +59,8 @@ def optimize_file(
 ) -> Report:
     """`on_result` is given the checked file, just before it is published."""
     label = "<model>" if isinstance(source, onnx.ModelProto) else os.fspath(source)
-    report = Report(
-        label, None if output is None else os.fspath(output), options.target, options.provider
-    )
+    path = None if output is None else os.fspath(output)
+    report = Report(label, path, options.target or TARGETS[0], options.provider)
     try:
         with ExitStack() as stack:
             staged = _checked_result(source, output, options, report, stack)
@@ -113,7 +112,7 @@ def _checked_result(
     model, narrowed = candidate.model, None
     if options.precision is not None:
         weights = sum(model_stats(model, 0).weight_bytes.values())
-        narrowed = shrink.narrow(model, options, reference, plan.provider)
+        narrowed = shrink.narrow(model, options, reference, candidate.workspace.target)
         model, report.shrink = narrowed.model, narrowed.record
         report.notes += narrowed.notes
         report.saved_bytes[options.precision] = weights - sum(

@@ -5,27 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
-import onnx
 import onnx_ir as ir
 
 from onnxfuse import rules
 from onnxfuse.engine import driver
 from onnxfuse.engine.regions import Recorder
-from onnxfuse.engine.target import Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.graph.nodes import kind, label, walk
-from onnxfuse.graph.shapes import forget
-from onnxfuse.options import PRECISIONS, TARGETS, Options
+from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
+from onnxfuse.ops import FUNCTIONS
+from onnxfuse.ops.definition import KNOWN_OPSETS
+from onnxfuse.ops.inference import forget
+from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
-from onnxfuse.targets import FALLBACKS, LOWERINGS, decompose, inline, opset
+from onnxfuse.runtimes.deployment import Deployment
+from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
 from onnxfuse.verify import Padding, resolve_provider
-
-# Before 7, arithmetic broadcasts by other rules.
-_OPSETS = range(7, onnx.defs.onnx_opset_version() + 1)
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Plan:
     """All that decides how a model is rewritten."""
 
     options: Options
-    provider: str
+    deployment: Deployment
     extensions: Extensions = field(default_factory=Extensions)
     alternatives: frozenset[str] = frozenset()
     budget: int | None = None
@@ -41,14 +39,9 @@ class Plan:
 
 def make_plan(options: Options) -> Plan:
     """Check the options that need no model, and read the user's patterns."""
-    for flag, value, choices in (
-        ("--target", options.target, TARGETS),
-        ("--precision", options.precision, (*PRECISIONS, None)),
-    ):
-        if value not in choices:
-            raise InputError(
-                f"{flag} must be one of {', '.join(filter(None, choices))}, not '{value}'"
-            )
+    if options.precision not in (*PRECISIONS, None):
+        choices = ", ".join(PRECISIONS)
+        raise InputError(f"--precision must be one of {choices}, not '{options.precision}'")
     if options.max_error is not None and options.precision is None:
         raise InputError("--max-error is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
@@ -59,7 +52,9 @@ def make_plan(options: Options) -> Plan:
                 f"did you mean {guess}? " for guess in get_close_matches(name, known, 1)
             )
             raise InputError(f"there is no rule '{name}'; {guesses}`onnxfuse rules` lists them")
-    return Plan(options, resolve_provider(options.provider), extensions)
+    provider = resolve_provider(options.provider)
+    deployment = Deployment.of(options.runtimes, options.target, provider, options.opset)
+    return Plan(options, deployment, extensions)
 
 
 def rewrite(
@@ -72,7 +67,7 @@ def rewrite(
 
     if not _is_known(model):
         workspace.journal.notes.append(
-            f"No rule ran: onnxfuse knows opsets {_OPSETS[0]} to {_OPSETS[-1]}."
+            f"No rule ran: onnxfuse knows opsets {KNOWN_OPSETS[0]} to {KNOWN_OPSETS[-1]}."
         )
         return workspace, None
 
@@ -84,7 +79,7 @@ def rewrite(
         # What follows an If was inferred for both its branches.
         forget(model.graph, workspace.facts)
         driver.run(workspace, rules.SIMPLIFY)
-    _limit_opset(workspace)
+    opset.hold(workspace)
 
     options.progress("Recognising")
     _recognise(workspace, plan)
@@ -98,55 +93,47 @@ def rewrite(
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
-    driver.run(workspace, (*LOWERINGS, *FALLBACKS), rules.SIMPLIFY)
-    opset.raise_as_needed(workspace)
+    driver.run(workspace, LOWERINGS, rules.SIMPLIFY)
+    opset.fit(workspace)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
-    if options.target == "onnx":
-        _require_standard_ops(workspace)
+    _require_fit(workspace)
     return workspace, padding
 
 
 def _is_known(model: ir.Model) -> bool:
-    return model.opset_imports.get("", _OPSETS[0]) in _OPSETS
+    return model.opset_imports.get("", KNOWN_OPSETS[0]) in KNOWN_OPSETS
 
 
 def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
     """A workspace on the model, with its functions inlined and its fused ops taken apart."""
     options = plan.options
-    current = model.opset_imports.get("", 0)
-    ceiling = max(current, opset.HIGHEST) if options.opset is None else options.opset
-    target = Target(options.target, plan.provider, ceiling, alternatives=plan.alternatives)
-    contracts = inline.take_our_contracts(model)
+    target = plan.deployment.target_for(model.opset_imports.get("", 0))
+    target = replace(target, alternatives=plan.alternatives)
+    taken = functions.take_out(model)
     while True:
         inline.inline_functions(model)
+        if any(kind_of(each.domain, each.name) in FUNCTIONS for each in model.functions.values()):
+            target = replace(target, functions=False)  # The name has another meaning here.
         workspace = Workspace(model, target, options.disable)
         workspace.recorder, workspace.budget = recorder, plan.budget
-        workspace.facts.custom_ops = plan.extensions.shape_functions
+        workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
         workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
         workspace.tidy(reorder=False)
-        decompositions = decompose.rules_for(workspace)
-        present = {kind(node) for node in nodes}
-        if _is_known(model) and any(present & each.roots for each in decompositions):
-            driver.run(workspace, decompositions)
+        if _is_known(model) and any(kind(node) in expand.unwanted.roots for node in nodes):
+            driver.run(workspace, [expand.unwanted])
             # Simplifying may uncover the shapes that the remaining ones need.
-            if any(
-                workspace.is_alive(n) and kind(n) in r.roots for n in nodes for r in decompositions
-            ):
-                driver.run(workspace, (*decompositions, *rules.SIMPLIFY))
+            if workspace.journal.declines:
+                driver.run(workspace, (expand.unwanted, *rules.SIMPLIFY))
+            # What is inferred once constants are folded says more.
+            forget(model.graph, workspace.facts)
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
-        needed = [function for function in contracts if function.identifier() in left]
+        needed = [function for function in taken if function.identifier() in left]
         if not needed:
             return workspace
         model.functions.update({function.identifier(): function for function in needed})
-        contracts = []
-
-
-def _limit_opset(workspace: Workspace) -> None:
-    reach, obstacle = opset.reachable(workspace)
-    if reach < workspace.target.ceiling:
-        workspace.target = replace(workspace.target, ceiling=reach, ceiling_cause=obstacle)
+        taken = []
 
 
 def _recognise(workspace: Workspace, plan: Plan) -> None:
@@ -155,7 +142,7 @@ def _recognise(workspace: Workspace, plan: Plan) -> None:
 
 
 def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
-    if not (workspace.target.is_cpu_runtime or options.skip_padding):
+    if not (workspace.target.is_tuned_for_cpu or options.skip_padding):
         return None
     removed = remove_padding(workspace, skip=options.skip_padding)
     if removed is None or not removed[1]:
@@ -164,15 +151,19 @@ def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
     return Padding(mask.input.name or "", mask.real_is_nonzero, outputs)
 
 
-def _require_standard_ops(workspace: Workspace) -> None:
-    for node in walk(workspace.graph):
-        contrib = node.domain == "com.microsoft" or kind(node) == "SimplifiedLayerNormalization"
-        if contrib:
-            reasons = [
+def _require_fit(workspace: Workspace) -> None:
+    target = workspace.target
+    for node in walk(workspace.graph) if target.binding or target.standard_only else ():
+        if (
+            node.domain == PRIVATE
+            or kind(node) in FUNCTIONS
+            or node.op_identifier() in workspace.model.functions
+        ):
+            continue
+        if misfit := target.misfit(node, workspace.facts):
+            reasons = (
                 each.reason for each in workspace.journal.declines if each.node == label(node)
-            ]
-            cause = reasons[0] if reasons else "onnxfuse knows no standard form of it"
-            raise InputError(
-                f"--target onnx cannot decompose {node.domain}::{node.op_type} "
-                f"'{label(node)}': {cause}"
             )
+            cause = next(reasons, "onnxfuse knows no standard form of it")
+            name = f"{node.domain}::{node.op_type}".lstrip(":")
+            raise InputError(f"cannot decompose {name} '{label(node)}': {cause}; {misfit}")

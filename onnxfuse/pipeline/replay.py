@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -11,13 +12,14 @@ import onnx_ir as ir
 
 from onnxfuse.engine import driver
 from onnxfuse.engine.regions import Region, Side
-from onnxfuse.engine.target import CPU, Target
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import to_bytes
 from onnxfuse.graph.facts import FLOATS, Array, Facts
-from onnxfuse.graph.nodes import PRIVATE, split_kind
+from onnxfuse.graph.nodes import split_kind
 from onnxfuse.rules.attention.scores import HIDING
-from onnxfuse.targets import FALLBACKS, opset
+from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
+from onnxfuse.targets import expand
+from onnxfuse.targets.finish import finish
 
 Feed = dict[str, Array]
 
@@ -60,14 +62,15 @@ def invent_feed(region: Region, facts: Facts, sizes: Sizes, rng: np.random.Gener
     return feed
 
 
-def as_model(region: Region, side: Side, feed: Feed, whole: ir.Model) -> bytes:
+def as_model(region: Region, side: Side, feed: Feed, whole: Workspace) -> bytes:
     """Private ops are spelled out in arithmetic, and the rest is what the output file holds."""
     inputs = [
         ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape)
         for name, array in feed.items()
     ]
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(region.inputs, inputs, strict=True))
-    graph = ir.Graph(inputs, [], nodes=[], opset_imports={**whole.opset_imports, "": region.opset})
+    opset = region.opsets[side is region.after]
+    graph = ir.Graph(inputs, [], nodes=[], opset_imports={**whole.model.opset_imports, "": opset})
 
     def mapped(value: ir.Value | None) -> ir.Value | None:
         if value is not None and value not in values:
@@ -91,23 +94,15 @@ def as_model(region: Region, side: Side, feed: Feed, whole: ir.Model) -> bytes:
             graph=graph,
         )
         values |= zip(step.outputs, node.outputs, strict=True)
-        if domain != PRIVATE:
-            graph.opset_imports.setdefault(domain, 1)
     for index, result in enumerate(side.results):
         node = ir.node("Identity", [mapped(result)], graph=graph)
         node.outputs[0].name = f"y{index}"
         graph.outputs.append(node.outputs[0])
 
-    model = ir.Model(graph, ir_version=max(whole.ir_version, 10))
-    final = max(
-        whole.opset_imports.get("", 0), *opset.needed(graph, region.opset).values(), region.opset
-    )
-    workspace = Workspace(model, Target("onnx", CPU, max(final, opset.HIGHEST)))
-    driver.run(workspace, FALLBACKS)
-    opset.raise_to(workspace, max([final, *opset.needed(graph, final).values()]))
-    # A call on the old side is of a definition that the output no longer has.
-    called = {node.op_identifier() for node in graph} if side is region.after else set()
-    model.functions.update({key: each for key, each in whole.functions.items() if key in called})
-    for function in model.functions.values():
-        graph.opset_imports.update(function.opset_imports)
-    return to_bytes(model)
+    model = ir.Model(graph, ir_version=whole.model.ir_version)
+    # A private op means its expansion, whichever runtime can run that.
+    workspace = Workspace(model, Target(ceiling=max(HIGHEST_OPSET, opset)))
+    workspace.chains, workspace.facts.custom_ops = whole.chains, whole.facts.custom_ops
+    driver.run(workspace, [expand.private])
+    workspace.target = replace(whole.target, ceiling=max(whole.target.ceiling, opset), binding=())
+    return to_bytes(finish(workspace))

@@ -80,12 +80,12 @@ def _check(region: Region, workspace: Workspace, runner: Runner) -> str | None:
             continue
         if sum(array.size for array in feeds[0].values()) < 256:
             feeds += [invent_feed(region, facts, sizes, rng) for _ in range(_FEEDS - 1)]
-        before = as_model(region, region.before, feeds[0], workspace.model)
+        before = as_model(region, region.before, feeds[0], workspace)
         expected = runner.run(before, feeds)
         if failure := next((each for each in expected if isinstance(each, Failure)), None):
             refusal = f"onnxruntime cannot run it alone: {failure.message}"
             continue
-        actual = runner.run(as_model(region, region.after, feeds[0], workspace.model), feeds)
+        actual = runner.run(as_model(region, region.after, feeds[0], workspace), feeds)
         for feed, want, got in zip(feeds, expected, actual, strict=True):
             assert not isinstance(want, Failure)
             if isinstance(got, Failure):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from onnxfuse import rules
 from onnxfuse.files import stage_model
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
@@ -23,11 +25,10 @@ def _alternatives(first: Candidate) -> Iterator[tuple[str, str, str]]:
     """Each choice that matters to this model, with the names of its default and its other side."""
     journal = first.workspace.journal
     applied = +(journal.fusions + journal.simplifications)
-    if "attention" in applied and first.plan.options.target != "onnx":
+    target = first.workspace.target
+    if "attention" in applied and target.contrib and target.runs("Attention", ir.DataType.FLOAT):
         yield "standard-attention", "MultiHeadAttention", "Attention"
-    if first.workspace.target.is_cpu_runtime and any(
-        rule.startswith(("attention", "gemm")) for rule in applied
-    ):
+    if target.is_tuned_for_cpu and any(rule.startswith(("attention", "gemm")) for rule in applied):
         yield "sibling-products", "apart", "merged"
     for rule in rules.SPEED_CHOICES:
         if rule in applied and not (rule == "padding" and first.plan.options.skip_padding):

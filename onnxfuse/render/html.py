@@ -69,11 +69,11 @@ def _block(block: Block) -> str:
 
 
 def _entries(entries: Entries) -> str:
-    entries = [
+    terms = [
         _tag("dt", label) + "".join(_tag("dd", line) for line in lines)
         for label, lines in entries.grouped().items()
     ]
-    return f"<dl>{''.join(entries)}</dl>"
+    return f"<dl>{''.join(terms)}</dl>"
 
 
 def _table(table: Table) -> str:

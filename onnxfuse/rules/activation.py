@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.formula import call, number, variable
 from onnxfuse.engine.matching import Match, formula_rule
-from onnxfuse.engine.rule import DeclinedError
+from onnxfuse.ops import DeclinedError
 from onnxfuse.targets import activation as lowering
 
 X, Y, S, ALPHA = variable("x"), variable("y"), variable("s"), number("alpha")
@@ -56,7 +56,7 @@ def hard_swish(match: Match, build: Builder) -> ir.Value | None:
 @formula_rule("exp-sub-scale", (EXP, [(EXP - Y) * S]), scalars=True)
 def exp_sub_scale(match: Match, build: Builder) -> ir.Value:
     """(exp(x) − y)·s → one node."""
-    if build.target.name != "fused":
+    if not build.target.functions:
         raise DeclinedError(f"--target {build.target.name} has no kernel for it")
     return build.op("private.ExpSubScale", match[X], match[Y], match[S])
 

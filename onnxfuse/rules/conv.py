@@ -71,10 +71,10 @@ def conv_activation(node: ir.Node, build: Builder) -> Replacement:
     if conv is None or None in parameters:
         return None
     # onnxruntime joins the others by itself at load, and other runtimes may have no FusedConv.
-    if build.target.name == "fused" and node.op_type != "HardSwish":
+    if build.target.functions and node.op_type != "HardSwish":
         return None
     build.claim(conv, node)
-    kernel = build.target.choose(build.facts.dtype(node.outputs[0]), "ms.FusedConv")
+    build.target.choose(build.facts.dtype(node.outputs[0]), "ms.FusedConv")
     settings = {name: found.value for name, found in conv.attributes.items()}
     settings |= {"activation": node.op_type, "activation_params": parameters or None}
-    return build.op(kernel, *conv.inputs, **settings)
+    return build.op("private.ActivatedConv", *conv.inputs, **settings)

@@ -7,17 +7,25 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Replacement, Rule, rule
+from onnxfuse.engine.rule import Replacement, Rule, rule
+from onnxfuse.engine.structure import (
+    anything,
+    matches,
+    result_of,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
-from onnxfuse.targets.gemm import Linear, check_kernel
+from onnxfuse.ops import DeclinedError, Trait, having
+from onnxfuse.ops.products import Linear
+from onnxfuse.targets.gemm import check_kernel
 
 _GELUS = "private.Gelu Gelu ms.Gelu ms.BiasGelu ms.FastGelu"
-_UNLISTED = """
-    Celu Clip Elu HardSigmoid HardSwish LeakyRelu Mish PRelu Selu Softplus Softsign Swish
-    ThresholdedRelu ms.QuickGelu private.QuickGelu private.HardSwish
-"""
+_LISTED = ("Relu", "Sigmoid", "Tanh")
+_UNLISTED = having(Trait.ACTIVATION) - {*_LISTED, *_GELUS.split()}
+
+_PRODUCT, _BIAS = result_of("MatMul Gemm"), anything()
+_WITH_BIAS = result_of("Add", _PRODUCT, _BIAS)
 
 
 @dataclass(frozen=True)
@@ -49,16 +57,15 @@ def _biased_product(value: ir.Value | None, facts: Facts) -> _Chain | None:
         biased = operand(node, 2) is not None and attribute(node, "beta", 1) != 0
         whole = biased and not attribute(node, "activation")
         return _Chain(Linear.of(node), (node,)) if whole else None
-    a, b = operands(node)
-    chain = _with_bias(a, b, facts) or _with_bias(b, a, facts)
-    return chain and _Chain(chain.linear, (*chain.nodes, node))
+    chains = (_with_bias(each[_PRODUCT], each[_BIAS], facts) for each in matches(_WITH_BIAS, value))
+    return next((_Chain(each.linear, (*each.nodes, node)) for each in chains if each), None)
 
 
 def _fuse(chain: _Chain, build: Builder, activation: str = "", *, spill: bool = False) -> ir.Node:
     linear = replace(chain.linear, activation=activation)
     _claim(chain, build)
     check_kernel(linear, build, spill=spill)
-    return linear.private(build, outputs=1 + spill)
+    return linear.as_node("private.Linear", build, 1 + spill, activation=activation or None)
 
 
 def _claim(chain: _Chain, build: Builder) -> None:
@@ -80,12 +87,11 @@ def gemm_bias(node: ir.Node, build: Builder) -> Replacement:
     if chain is None:
         return None
     # A Gemm is one kernel already. It takes the fused name only where that adds no node.
-    if kind(node) == "Gemm" and (build.target.name != "fused" or not chain.linear.is_foldable):
+    if kind(node) == "Gemm" and (not (build.target.functions and chain.linear.is_foldable)):
         return None
     if not chain.linear.is_foldable:
-        linear = chain.linear
         _claim(chain, build)
-        return build.op("Gemm", linear.a, linear.b, linear.bias, **linear.settings)
+        return chain.linear.as_node("Gemm", build).outputs[0]
     return _fuse(chain, build).outputs[0]
 
 
@@ -127,5 +133,5 @@ def unlisted_activation(node: ir.Node, build: Builder) -> Replacement:
 
 
 # The longest entry wins, so the activations have their turn before the bias alone.
-EPILOGUES = (*map(_epilogue, ("Relu", "Sigmoid", "Tanh")), gemm_bias_gelu)
+EPILOGUES = (*map(_epilogue, _LISTED), gemm_bias_gelu)
 RULES = (gemm_bias, unlisted_activation)

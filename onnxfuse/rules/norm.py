@@ -7,11 +7,19 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.formula import Formula, call, number, variable
 from onnxfuse.engine.matching import Match, formula_rule
-from onnxfuse.engine.rule import DeclinedError, Replacement, Rule, rule
+from onnxfuse.engine.rule import Replacement, Rule, rule
+from onnxfuse.engine.structure import (
+    anything,
+    exactly,
+    first_match,
+    result_of,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.graph.nodes import attribute
+from onnxfuse.ops import DeclinedError
+from onnxfuse.targets.norm import check_kernel
 
 X, SCALE, BIAS, EPSILON = variable("x"), variable("scale"), variable("bias"), number("epsilon")
 
@@ -29,6 +37,9 @@ DEVIATIONS = [
     for spelled in (each, call("positive", each))
 ]
 RMS = call("sqrt", MEAN_SQUARE + EPSILON)
+
+_ROWS, _PARAMETER = anything(), anything()
+_CENTRED = result_of("Sub", _ROWS, result_of("ReduceMean GlobalAveragePool", _ROWS))
 
 
 def _affine(normed: Formula) -> list[Formula]:
@@ -52,7 +63,7 @@ def _pins(size: object, unknown: object) -> bool:
     return isinstance(size, int) and size > 1 and not isinstance(unknown, int)
 
 
-def _norm(op: str, kernel: str, match: Match, build: Builder) -> ir.Value:
+def _norm(op: str, match: Match, build: Builder) -> ir.Value:
     facts, x, means = build.facts, match[X], match.producers("mean")
     (axes, *others) = {facts.reduced_axes(node) for node in means}
     if others or not axes:
@@ -65,10 +76,7 @@ def _norm(op: str, kernel: str, match: Match, build: Builder) -> ir.Value:
     for value in filter(None, (scale, bias)):
         if not _is_parameter(value, x, axes, build):
             raise DeclinedError(f"'{value.name}' does not lie along the normalised axes")
-    # Under a low ceiling, the function of the fused target can hold the parts instead.
-    wraps = build.target.name == "fused" and op == "private.LayerNorm" and build.target.ceiling < 17
-    if not wraps:
-        build.target.choose(facts.dtype(x), kernel)
+    check_kernel(op, facts.dtype(x), build.target)
     # An axis of unknown size may be 1, which a parameter then widens.
     if (parameter := scale or bias) and not facts.fits_into(parameter, facts.shape(x)):
         x = build.op("Expand", x, build.dims(build.shape(parameter), parameter))
@@ -80,33 +88,28 @@ def _norm(op: str, kernel: str, match: Match, build: Builder) -> ir.Value:
 @formula_rule("layernorm", *((each, _affine((X - MEAN) / each)) for each in DEVIATIONS))
 def layernorm(match: Match, build: Builder) -> ir.Value:
     """(x − mean)/√(variance + ε)·scale + bias → LayerNormalization."""
-    return _norm("private.LayerNorm", "LayerNormalization", match, build)
+    return _norm("private.LayerNorm", match, build)
 
 
 @formula_rule("rmsnorm", (RMS, [X / RMS * SCALE, X / RMS]))
 def rmsnorm(match: Match, build: Builder) -> ir.Value | None:
     """x/√(mean(x²) + ε)·scale → RMSNormalization."""
-    centring = made_by(match[X], "Sub")
-    mean = centring and made_by(centring.inputs[1], "ReduceMean", "GlobalAveragePool")
-    if centring and mean and mean.inputs[0] is centring.inputs[0]:
+    if first_match(_CENTRED, match[X]):
         return None  # This is the tail of a LayerNorm, and that rule has said why it stays.
-    return _norm("private.RMSNorm", "RMSNormalization", match, build)
+    return _norm("private.RMSNorm", match, build)
 
 
-def _without_casts(name: str, op: str, kernel: str) -> Rule:
+def _without_casts(name: str, op: str, kernel: str, steps: tuple[str, ...]) -> Rule:
+    normed = result_of(op, result_of("Cast", _ROWS))
+
     @rule(name, op, role="fusion")
     def without_casts(node: ir.Node, build: Builder) -> Replacement:
         """The kernels take float16 and keep their statistics in float32, as the Casts did."""
-        facts, widening = build.facts, made_by(node.inputs[0], "Cast")
-        narrowing = links.only_reader(node.outputs[0])
-        if (
-            widening is None
-            or narrowing is None
-            or kind(narrowing) != "Cast"
-            or len(node.inputs) > 1
-        ):
+        facts, narrowing = build.facts, links.only_reader(node.outputs[0])
+        found = first_match(result_of("Cast", normed), narrowing.outputs[0] if narrowing else None)
+        if narrowing is None or found is None or len(node.inputs) > 1:
             return None
-        x, result = operands(widening)[0], narrowing.outputs[0]
+        x, result = found[_ROWS], narrowing.outputs[0]
         narrow = facts.dtype(x)
         if facts.dtype(node.outputs[0]) != ir.DataType.FLOAT or facts.dtype(result) != narrow:
             return None
@@ -116,14 +119,16 @@ def _without_casts(name: str, op: str, kernel: str) -> Rule:
             return None
         build.claim(node, narrowing)
         parameters: list[ir.Value | None] = []
-        for step in ("Mul", "Add") if op == "private.LayerNorm" else ("Mul",):
+        for step in steps:
             reader = links.only_reader(result)
-            if reader is None or kind(reader) != step or reader.graph is not node.graph:
+            if reader is None or reader.graph is not node.graph:
                 break
-            other = operand(reader, int(reader.inputs[0] is result))
-            if other is None or not _is_parameter(other, x, tuple(attribute(node, "axes")), build):
+            found = first_match(result_of(step, exactly(result), _PARAMETER), reader.outputs[0])
+            if found is None or (other := found[_PARAMETER]) is result:
                 break
-            if other is result or not facts.fits_into(other, facts.shape(x)):
+            if not _is_parameter(other, x, tuple(attribute(node, "axes")), build):
+                break
+            if not facts.fits_into(other, facts.shape(x)):
                 break
             build.claim(reader)
             parameters.append(other)
@@ -136,6 +141,6 @@ def _without_casts(name: str, op: str, kernel: str) -> Rule:
 RULES = (
     layernorm,
     rmsnorm,
-    _without_casts("layernorm", "private.LayerNorm", "LayerNormalization"),
-    _without_casts("rmsnorm", "private.RMSNorm", "RMSNormalization"),
+    _without_casts("layernorm", "private.LayerNorm", "LayerNormalization", ("Mul", "Add")),
+    _without_casts("rmsnorm", "private.RMSNorm", "RMSNormalization", ("Mul",)),
 )

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.formula import call, variable
 from onnxfuse.engine.matching import Match, formula_rule
-from onnxfuse.engine.rule import DeclinedError
 from onnxfuse.graph.facts import Facts, array_of, fixed
 from onnxfuse.graph.nodes import attribute, kind, made_by, operands
-from onnxfuse.graph.positions import operand_axes
+from onnxfuse.ops import DeclinedError
+from onnxfuse.ops.positions import operand_axes
 
 X, COS, SIN = variable("x"), variable("cos"), variable("sin")
 HALVES, PAIRS = call("rotate_halves", X), call("rotate_pairs", X)

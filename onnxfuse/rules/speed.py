@@ -10,7 +10,9 @@ from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Facts, fixed, tensor_of
-from onnxfuse.graph.nodes import ELEMENTWISE, RESHAPES, attribute, kind, made_by, operand, operands
+from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.ops import ELEMENTWISE
 
 # The blocked kernels take channels in groups of this many.
 _BLOCK = 8
@@ -19,7 +21,7 @@ _MAX_READERS = 8
 
 def _is_tunable(node: ir.Node, build: Builder) -> bool:
     plain = build.facts.dtype(node.outputs[0]) == ir.DataType.FLOAT and not in_quantized_group(node)
-    return plain and build.target.is_cpu_runtime
+    return plain and build.target.is_tuned_for_cpu
 
 
 @rule("residual-sum", "Add")

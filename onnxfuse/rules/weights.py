@@ -8,17 +8,26 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Replacement, rule
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.structure import (
+    anything,
+    first_match,
+    result_of,
+)
 from onnxfuse.engine.workspace import SHARED_BYTES
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import padded
 from onnxfuse.graph.facts import Array, array_of, fixed, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.ops import DeclinedError
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _ARITHMETIC = "Mul Div Add Sub"
 # A larger shift may be what centres the input, and moving it past the sum would lose digits.
 _MAX_INPUT_SHIFT = 16
+
+_PRODUCT = result_of("MatMul Gemm")
+_BIASED = result_of("Add", _PRODUCT, anything())
 
 
 @dataclass(frozen=True)
@@ -98,10 +107,8 @@ def _output_factors(layer: ir.Node, shape: tuple[int, ...], scale: Array) -> Arr
 
 
 def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
-    bias_add = made_by(x, "Add")
-    product = bias_add and next(
-        (v for v in operands(bias_add) if made_by(v, "MatMul", "Gemm")), None
-    )
+    biased = first_match(_BIASED, x)
+    bias_add, product = (biased.node(_BIASED), biased[_PRODUCT]) if biased else (None, None)
     layer = made_by(product or x, *_CONVOLUTIONS, "Gemm", "MatMul")
     shape = build.facts.shape(x)
     if layer is None or not shape or tensor_of(layer.inputs[1]) is None:

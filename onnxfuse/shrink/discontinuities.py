@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import captured, kind, operands, walk
-from onnxfuse.shrink.mode import Item
+from onnxfuse.shrink.items import Item
 
 _JUMPS = frozenset({"Ceil", "Floor", "Round", "ArgMax", "ArgMin", "TopK", "NonMaxSuppression"})
 

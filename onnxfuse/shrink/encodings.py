@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.facts import Array
-from onnxfuse.shrink.editing import Cursor, dims_of, lazy
+from onnxfuse.engine.builder import Builder
+from onnxfuse.graph.facts import Array, dims_of, lazy
 
 FLOAT16_MAX = 65504.0
 BLOCK = 32
@@ -37,7 +37,7 @@ class Half:
     source: ir.TensorProtocol
     peak: float
 
-    def widened(self, at: Cursor, name: str) -> ir.Value:
+    def widened(self, build: Builder, name: str) -> ir.Value:
         faint = 2.0**-100 < self.peak < _FAINT
         factor = np.float32(2.0 ** math.floor(math.log2(self.peak)) if faint else 1)
 
@@ -45,8 +45,8 @@ class Half:
             return self.source.numpy() / factor if faint else self.source.numpy()
 
         stored = lazy(scaled, ir.DataType.FLOAT16, dims_of(self.source))
-        wide = at.cast(at.editor.constant(stored, f"{name}_fp16"), ir.DataType.FLOAT)
-        return at.op("Mul", wide, at.editor.constant(factor, f"{name}_factor")) if faint else wide
+        wide = build.cast(build.stored(stored, f"{name}_fp16"), ir.DataType.FLOAT)
+        return build.op("Mul", wide, build.like(factor, wide)) if faint else wide
 
 
 class Blocks:
@@ -80,17 +80,14 @@ class Blocks:
         blocks /= self._scales.astype(np.float32)
         return np.rint(blocks, out=blocks)
 
-    def widened(self, at: Cursor, name: str) -> ir.Value:
-        constant = at.editor.constant
+    def widened(self, build: Builder, name: str) -> ir.Value:
         stored = lazy(self._integers, ir.DataType.INT8, (len(self._scales), self._block))
-        integers = at.cast(constant(stored, f"{name}_int8"), ir.DataType.FLOAT)
-        scales = at.cast(constant(self._scales, f"{name}_scales"), ir.DataType.FLOAT)
-        shape = constant(np.array(self._dims, np.int64), f"{name}_shape")
-        even = at.op("Reshape", at.op("Mul", integers, scales), shape)
-        factors = self._factors.reshape(self._row_dims if self._factors.ndim else ())
-        wide = at.op("Mul", even, constant(factors, f"{name}_factors"))
-        dtype = self._source.dtype
-        return wide if dtype == ir.DataType.FLOAT else at.cast(wide, dtype)
+        integers = build.cast(build.stored(stored, f"{name}_int8"), ir.DataType.FLOAT)
+        scales = build.cast(build.stored(self._scales, f"{name}_scales"), ir.DataType.FLOAT)
+        even = build.reshape(build.op("Mul", integers, scales), self._dims)
+        factors = np.reshape(self._factors, self._row_dims if self._factors.ndim else ())
+        wide = build.op("Mul", even, build.stored(np.asarray(factors), f"{name}_factors"))
+        return build.cast(wide, self._source.dtype)
 
 
 def _block_size(width: int) -> int:

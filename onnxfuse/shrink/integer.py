@@ -7,19 +7,27 @@ MatMulIntegerToFloat.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from functools import cached_property, partial
+from collections.abc import (
+    Sequence,
+)
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import replacing
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import Array
-from onnxfuse.graph.nodes import attribute, kind, operand, operands, walk
-from onnxfuse.shrink.editing import Cursor, Editor, lazy
-from onnxfuse.shrink.mode import Form, Item, Mode, Selection
+from onnxfuse.graph.facts import Array, lazy
+from onnxfuse.graph.nodes import kind, operands, walk
+from onnxfuse.ops.definition import Results
+from onnxfuse.ops.products import Linear
+from onnxfuse.shrink.items import Copies, Form, Item, Selection
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import Observer
-from onnxfuse.shrink.products import Matrix, exposed_product, weight_matrix
+from onnxfuse.shrink.products import Matrix, weight_matrix
 from onnxfuse.shrink.storage import HALF, Storage
 from onnxfuse.shrink.switches import Switchboard
 
@@ -29,7 +37,6 @@ _WORTH_OF_STORAGE = 0.05
 _HALF_NOISE = 0.01
 # An input is smoothed if its largest channel is this many times the median one.
 _UNEVEN = 2.0
-_REDUCE_AXES_INPUT_OPSET = 18
 
 
 class _Quantized:
@@ -39,6 +46,8 @@ class _Quantized:
         """`peaks` holds the largest magnitude that was seen in each channel of the input."""
         self.matrix = matrix
         self.smoothing = None if peaks is None else _smoothing(peaks)
+        # The integers and their scales in the model that was last written to.
+        self._stored: tuple[ir.Value, ir.Value] | None = None
 
     def _smoothed(self) -> Array:
         weights = self.matrix.numpy()
@@ -56,6 +65,24 @@ class _Quantized:
     def integers(self) -> Array:
         return np.asarray(np.rint(self._smoothed() / self.scales))
 
+    def product(self, node: ir.Node, build: Builder) -> Results:
+        """Products on one input share its quantization, since the builder reuses equal nodes."""
+        linear, name = Linear.of(node), self.matrix.weight.name
+        x = linear.a
+        if self.smoothing is not None:
+            x = build.op("Mul", x, build.stored(self.smoothing, "smoothing"))
+        x, x_scale, x_zero = build.node("DynamicQuantizeLinear", [x], outputs=3).outputs
+        if self._stored is None or self._stored[0].graph is not build.workspace.graph:
+            weights = lazy(self.integers, ir.DataType.INT8, self.matrix.dims)
+            self._stored = (
+                build.stored(weights, f"{name}_int8"),
+                build.stored(self.scales, f"{name}_scales"),
+            )
+        sums = build.cast(build.op("MatMulInteger", x, self._stored[0], x_zero), ir.DataType.FLOAT)
+        y = build.op("Mul", sums, build.op("Mul", x_scale, self._stored[1]))
+        y = y if linear.bias is None else build.op("Add", y, linear.bias)
+        return linear.activated(y, build), y
+
 
 def _smoothing(peaks: Array) -> Array | None:
     """Factors for the input's channels, which move half of their unevenness into the weights.
@@ -69,61 +96,22 @@ def _smoothing(peaks: Array) -> Array | None:
     return np.asarray(np.sqrt(usual / np.maximum(peaks, usual)), np.float32)
 
 
-class _Writer:
-    """Rewrites products in one model, sharing what they have in common."""
-
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self._weights: dict[_Quantized, tuple[ir.Value, ir.Value]] = {}
-        self._inputs: dict[Hashable, Sequence[ir.Value]] = {}
-
-    def rewrite(self, quantized: _Quantized, node: ir.Node) -> None:
-        product = exposed_product(node, self._editor)
-        at = self._editor.before(product)
-        x, x_scale, x_zero = self._input(product, quantized.smoothing, at)
-        weights, scales = self._weight(quantized)
-        sums = at.cast(at.op("MatMulInteger", x, weights, x_zero), ir.DataType.FLOAT)
-        result = at.op("Mul", sums, at.op("Mul", x_scale, scales))
-        if (bias := operand(product, 2)) is not None:
-            result = at.op("Add", result, bias)
-        if activation := attribute(product, "activation"):
-            result = at.op(activation, result)
-        self._editor.replace_node(product, [result])
-
-    def _input(self, product: ir.Node, smoothing: Array | None, at: Cursor) -> Sequence[ir.Value]:
-        x = operands(product)[0]
-        key = product.graph, x, None if smoothing is None else smoothing.tobytes()
-        if key not in self._inputs:
-            if smoothing is not None:
-                x = at.op("Mul", x, self._editor.constant(smoothing, "smoothing"))
-            self._inputs[key] = at.node("DynamicQuantizeLinear", [x], 3).outputs
-        return self._inputs[key]
-
-    def _weight(self, quantized: _Quantized) -> tuple[ir.Value, ir.Value]:
-        if quantized not in self._weights:
-            name, constant = quantized.matrix.weight.name, self._editor.constant
-            stored = lazy(quantized.integers, ir.DataType.INT8, quantized.matrix.dims)
-            pair = constant(stored, f"{name}_int8"), constant(quantized.scales, f"{name}_scales")
-            self._weights[quantized] = pair
-        return self._weights[quantized]
-
-
 class IntegerProducts(Mode):
     """Weights that take part in no integer product are stored narrow, as far as the budget goes."""
 
     # A batch shares one scale, so the error grows on batches larger than those searched.
     spent_share = 0.75
 
-    def __init__(self, model: ir.Model, observer: Observer | None) -> None:
-        super().__init__(model)
-        self._storage = Storage(model, int8=True, worth=_WORTH_OF_STORAGE)
+    def __init__(self, wide: Workspace, observer: Observer | None) -> None:
+        super().__init__(wide)
+        self._storage = Storage(wide, int8=True, worth=_WORTH_OF_STORAGE)
         self.excluded = self._storage.excluded
         stored = {item.name: item for item in self._storage.items}
         products: dict[Matrix, list[ir.Node]] = defaultdict(list)
-        for node in walk(model.graph):
-            if (matrix := weight_matrix(node, model)) and matrix.weight.name in stored:
+        for node in walk(wide.graph):
+            if (matrix := weight_matrix(node)) and matrix.weight.name in stored:
                 products[matrix].append(node)
-        peaks = _input_peaks(model, products, observer) if observer else {}
+        peaks = _input_peaks(wide, products, observer) if observer else {}
 
         self._quantized: dict[Item, _Quantized] = {}
         for matrix, nodes in products.items():
@@ -138,32 +126,19 @@ class IntegerProducts(Mode):
         self._storage.items = list(stored.values())
         self.items = [*self._quantized, *stored.values()]
 
-    def build(self, selection: Selection) -> ir.Model:
-        editor = Editor(self.model.clone())
-        copies = dict(zip(walk(self.model.graph), walk(editor.graph), strict=True))
-        chosen = {
-            node: self._quantized[item]
-            for item, form in selection.items()
-            if form.name == INTEGER
-            for node in item.readers
-        }
-        writer = _Writer(editor)
-        for node, copy in copies.items():  # in order, since siblings share their quantized input
-            if node in chosen:
-                writer.rewrite(chosen[node], copy)
-        editor.drop_unused_weights()
-        stored = {item.name: form.name for item, form in selection.items() if form.name != INTEGER}
-        self._storage.apply(stored, editor)
-        _drop_uncalled_functions(editor.model)
-        return editor.model
+    def narrow(self, selection: Selection, workspace: Workspace, copies: Copies) -> None:
+        for item in (item for item, form in selection.items() if form.name == INTEGER):
+            for node in item.readers:
+                driver.edit(copies[node], replacing(self._quantized[item].product), workspace)
+        workspace.tidy(reorder=True)
+        stored = {item: form for item, form in selection.items() if form.name != INTEGER}
+        self._storage.narrow(stored, workspace, copies)
 
     def wire(self, board: Switchboard) -> None:
-        writer, switched = _Writer(board.editor), set()
         for item, quantized in self._quantized.items():
             for node in item.readers:
-                switched.add(board.copies[node])
-                board.switch(board.copies[node], item, partial(writer.rewrite, quantized))
-        self._storage.wire(board, switched)
+                board.switch(node, item, quantized.product)
+        self._storage.wire(board, {node for item in self._quantized for node in item.readers})
 
     def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         total = sum(len(item.readers) for item in self._quantized)
@@ -182,31 +157,19 @@ def _is_read_only_by(weight: ir.Value, nodes: Sequence[ir.Node]) -> bool:
 
 
 def _input_peaks(
-    model: ir.Model, products: dict[Matrix, list[ir.Node]], observer: Observer
+    wide: Workspace, products: dict[Matrix, list[ir.Node]], observer: Observer
 ) -> dict[Matrix, Array]:
     """The largest magnitude in each channel, over all inputs that a matrix multiplies."""
     names = {m: [operands(node)[0].name or "" for node in nodes] for m, nodes in products.items()}
     widths = {name: matrix.dims[0] for matrix, own in names.items() for name in own}
 
-    def channel_peaks(at: Cursor, x: ir.Value) -> ir.Value:
-        shape = at.editor.constant(np.array([-1, widths[x.name or ""]], np.int64), "rows")
-        rows = at.op("Abs", at.op("Reshape", x, shape))
-        if at.editor.opset < _REDUCE_AXES_INPUT_OPSET:
-            return at.op("ReduceMax", rows, axes=[0], keepdims=0)
-        return at.op(
-            "ReduceMax", rows, at.editor.constant(np.zeros(1, np.int64), "axes"), keepdims=0
-        )
+    def channel_peaks(build: Builder, x: ir.Value) -> ir.Value:
+        rows = build.op("Reshape", x, build.const([-1, widths[x.name or ""]]))
+        return build.reduce("ReduceMax", build.op("Abs", rows), 0, keep=False)
 
-    seen = observer.largest(model, widths, channel_peaks)
+    seen = observer.largest(wide, widths, channel_peaks)
     return {
         matrix: np.max([seen[name] for name in own], axis=0)
         for matrix, own in names.items()
         if all(name in seen for name in own)
     }
-
-
-def _drop_uncalled_functions(model: ir.Model) -> None:
-    graphs = (model.graph, *(function.graph for function in model.functions.values()))
-    called = {node.op_identifier() for graph in graphs for node in walk(graph)}
-    for identifier in model.functions.keys() - called:
-        del model.functions[identifier]

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import (
+    Hashable,
+)
+from functools import partial
 from hashlib import blake2b
+from operator import methodcaller
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import FileTensor
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, INDEX_TYPES, Array
-from onnxfuse.graph.nodes import graphs_in, kind
-from onnxfuse.shrink.editing import Editor, dims_of
+from onnxfuse.graph.facts import FLOATS, INDEX_TYPES, Array, dims_of
+from onnxfuse.graph.nodes import (
+    kind,
+)
+from onnxfuse.runtimes.features import Feature
 from onnxfuse.shrink.readers import may_be_computed, own_weights
 
 # A node costs about a hundred bytes, and hides its weight from whoever reads the graph.
@@ -27,13 +36,14 @@ _FILLABLE = {*FLOATS, *INDEX_TYPES} - {ir.DataType.BFLOAT16}
 Weight = tuple[ir.Value, ir.TensorProtocol]
 
 
-def compact(model: ir.Model) -> dict[str, int]:
-    """Rewrite the model in place, and return the bytes saved by cause."""
-    editor, saved = Editor(model), Counter[str]()
-    for graph in list(graphs_in(model.graph)):
-        for group in _lookalikes(graph):
-            distinct = _merge_equal(group, saved)
-            _merge_transposed(_fill_uniform(distinct, editor, saved), editor, saved)
+def compact(workspace: Workspace) -> dict[str, int]:
+    """Returns the bytes saved by cause."""
+    saved = Counter[str]()
+    for group in _lookalikes(workspace.graph):
+        distinct = _merge_equal(group, workspace, saved)
+        if workspace.target.allows(Feature.COMPUTED_WEIGHTS):
+            _merge_transposed(_fill_uniform(distinct, workspace, saved), workspace, saved)
+    workspace.tidy(reorder=bool(saved))
     return dict(saved)
 
 
@@ -84,7 +94,11 @@ def _digest(tensor: ir.TensorProtocol) -> bytes:
     return digest.digest()
 
 
-def _merge_equal(group: list[Weight], saved: Counter[str]) -> list[Weight]:
+def _same(weight: ir.Value, _build: Builder) -> ir.Value:
+    return weight
+
+
+def _merge_equal(group: list[Weight], workspace: Workspace, saved: Counter[str]) -> list[Weight]:
     shapes = Counter(dims_of(tensor) for _, tensor in group)
     firsts: dict[Hashable, Weight] = {}
     for value, tensor in group:
@@ -92,27 +106,27 @@ def _merge_equal(group: list[Weight], saved: Counter[str]) -> list[Weight]:
         key = dims, _digest(tensor) if shapes[dims] > 1 else None
         first = firsts.setdefault(key, (value, tensor))[0]
         if first is not value:
-            assert isinstance(value.graph, ir.Graph) and value.name
-            links.redirect(value, first)
-            del value.graph.initializers[value.name]
+            driver.recompute(value, partial(_same, first), workspace)
             saved["equal weights"] += tensor.nbytes
     return list(firsts.values())
 
 
-def _fill_uniform(group: list[Weight], editor: Editor, saved: Counter[str]) -> list[Weight]:
+def _fill_uniform(group: list[Weight], workspace: Workspace, saved: Counter[str]) -> list[Weight]:
     """Returns the weights that are still stored."""
     stored = []
     for value, tensor in group:
-        allowed = editor.opset >= _CONSTANT_OF_SHAPE_OPSET and may_be_computed(value)
+        allowed = workspace.facts.opset >= _CONSTANT_OF_SHAPE_OPSET and may_be_computed(value)
         element = _only_element(tensor) if allowed and _may_fill(tensor) else None
         if element is None:
             stored.append((value, tensor))
             continue
-        shape = editor.constant(np.array(dims_of(tensor), np.int64), f"{value.name}_shape")
-        filled = editor.after(value).op("ConstantOfShape", shape, value=ir.Tensor(element))
-        editor.replace_weight(value, filled)
+        driver.recompute(value, partial(_filled, element, dims_of(tensor)), workspace)
         saved["constants of one value"] += tensor.nbytes
     return stored
+
+
+def _filled(element: Array, dims: tuple[int, ...], build: Builder) -> ir.Value:
+    return build.op("ConstantOfShape", build.const(dims), value=ir.Tensor(element))
 
 
 def _only_element(tensor: ir.TensorProtocol) -> Array | None:
@@ -122,7 +136,7 @@ def _only_element(tensor: ir.TensorProtocol) -> Array | None:
     return bits.flat[:1].view(tensor.dtype.numpy()) if bits.min() == bits.max() else None
 
 
-def _merge_transposed(group: list[Weight], editor: Editor, saved: Counter[str]) -> None:
+def _merge_transposed(group: list[Weight], workspace: Workspace, saved: Counter[str]) -> None:
     matrices = [
         (value, tensor)
         for value, tensor in group
@@ -139,7 +153,7 @@ def _merge_transposed(group: list[Weight], editor: Editor, saved: Counter[str]) 
         if twin is None:
             kept.append((value, tensor))
         else:
-            editor.replace_weight(value, editor.after(value).op("Transpose", twin, perm=[1, 0]))
+            driver.recompute(value, methodcaller("swap", twin), workspace)
             saved["transposed weights"] += tensor.nbytes
 
 

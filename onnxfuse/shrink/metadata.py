@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import graphs_in
-from onnxfuse.targets.functions import SIGNATURE
+from onnxfuse.targets.bodies import SIGNATURE
 
 
 def strip(model: ir.Model) -> int:

@@ -2,39 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import (
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-if TYPE_CHECKING:
-    from onnxfuse.shrink.switches import Switchboard
-
-
-@dataclass(frozen=True)
-class Form:
-    """One way to hold a weight or to run a node."""
-
-    name: str
-    gain: float  # over the wide form, in the mode's own unit
-    noise: float = 1.0  # the error that it causes, as a share of that of the item's narrowest form
-
-
-@dataclass(frozen=True, eq=False)
-class Item:
-    """A weight or a node that can be narrowed."""
-
-    name: str
-    forms: tuple[Form, ...]  # each narrower than the one before
-    readers: tuple[ir.Node, ...]  # the nodes whose results it changes first
-    wide: str = "float32"
-
-
-# The form of each item that is narrowed.
-Selection = Mapping[Item, Form]
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.shrink.items import Copies, Item, Selection
+from onnxfuse.shrink.switches import Switchboard
+from onnxfuse.targets.finish import finished
 
 
 class Mode:
@@ -45,8 +25,8 @@ class Mode:
     spent_share = 0.85
     why_nothing = "the model has no large constant weight that is wider, outside quantized ops"
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = model
+    def __init__(self, wide: Workspace) -> None:
+        self.wide, self.model = wide, wide.model
         self.items: Sequence[Item] = ()
         # What the policy keeps wide whatever the budget, and in which form.
         self.excluded: dict[str, str] = {}
@@ -56,6 +36,12 @@ class Mode:
         yield {item: item.forms[-1] for item in self.items}
 
     def build(self, selection: Selection) -> ir.Model:
+        workspace, copies = self.wide.fork()
+        self.narrow(selection, workspace, copies)
+        return finished(workspace)
+
+    def narrow(self, selection: Selection, workspace: Workspace, copies: Copies) -> None:
+        """Rewrite a fork of the wide model."""
         raise NotImplementedError
 
     def wire(self, board: Switchboard) -> None:

@@ -9,21 +9,26 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfuse.engine.target import CPU
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError, ParityError, UnverifiableError
 from onnxfuse.files import stage_model
+from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
+from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.discontinuities import items_before_jumps
-from onnxfuse.shrink.editing import with_weights_gathered
 from onnxfuse.shrink.integer import IntegerProducts
+from onnxfuse.shrink.items import Selection
 from onnxfuse.shrink.mixed import MixedHalf
-from onnxfuse.shrink.mode import Mode, Selection
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.search import Search
 from onnxfuse.shrink.storage import Storage
+from onnxfuse.targets import opset
+from onnxfuse.targets.finish import reopen
 from onnxfuse.verify import Reference
 
 DEFAULT_BUDGETS = {"fp16": 0.005, "int8": 0.05, "int8-dynamic": 0.05, "mixed-fp16": 0.01}
@@ -65,17 +70,19 @@ def _severity(parity: Parity) -> tuple[bool, float]:
 
 
 def narrow(
-    model: ir.Model, options: Options, reference: Reference | None, provider: str
+    model: ir.Model, options: Options, reference: Reference | None, target: Target
 ) -> Narrowed:
     """Narrow a copy of a finished model as far as the budget allows.
 
     Without a reference, everything is narrowed that the mode's policy allows.
     """
-    precision, budget = _settings(model, options, provider)
+    precision, budget = _settings(options)
+    wide = reopen(model.clone(), target)
+    _make_room(precision, wide)
     cases = None if reference is None else _cases(model, reference, options)
     observer = Observer(reference.runner, cases.searched) if reference and cases else None
     options.progress(f"Preparing {precision}")
-    mode = _mode(precision, with_weights_gathered(model), observer, provider)
+    mode = _mode(precision, wide, observer)
     if not mode.items:
         raise ParityError(f"--precision {precision} can save nothing: {mode.why_nothing}")
     if reference is None or cases is None:
@@ -86,27 +93,45 @@ def narrow(
         selection, error, judges = outcome.selection, outcome.error, (reference, cases)
     result = mode.build(selection)
     kept_wide = _kept_wide(mode, selection)
-    notes = mode.notes(selection, result) + _caveats(
-        mode, selection, cases, given=bool(options.inputs)
+    notes = (
+        wide.journal.notes
+        + mode.notes(selection, result)
+        + _caveats(mode, selection, cases, given=bool(options.inputs))
     )
     return Narrowed(
         result, Shrink(precision, budget, error, len(selection), kept_wide), notes, mode, judges
     )
 
 
-def _settings(model: ir.Model, options: Options, provider: str) -> tuple[str, float]:
+def _settings(options: Options) -> tuple[str, float]:
     precision = options.precision
     if precision not in PRECISIONS:
         raise InputError(f"--precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     budget = DEFAULT_BUDGETS[precision] if options.max_error is None else options.max_error
     if not 0 < budget < math.inf:
         raise InputError(f"--max-error must be a number above 0, not {budget:g}")
-    if precision == "int8-dynamic" and provider != CPU:
-        raise InputError(f"--precision int8-dynamic is for the CPU; with {provider} use mixed-fp16")
-    opset, first = model.opset_imports.get(""), _FIRST_OPSETS[precision]
-    if opset is not None and opset < first:
-        raise InputError(f"--precision {precision} needs opset {first}, and the model has {opset}")
     return precision, budget
+
+
+def _make_room(precision: str, wide: Workspace) -> None:
+    """Refuse a precision that the target cannot run, and raise the opset as far as it needs."""
+    target, first = wide.target, _FIRST_OPSETS[precision]
+    if precision == "int8-dynamic" and not target.on_cpu:
+        raise InputError("--precision int8-dynamic is for the CPU; on a GPU use mixed-fp16")
+    for profile in target.profiles:
+        ops = ("DynamicQuantizeLinear", "MatMulInteger") if precision == "int8-dynamic" else ()
+        lacking = [op for op in ops if not profile.runs(op, first, None)]
+        if not profile.has(Feature.COMPUTED_WEIGHTS):
+            lacking.append(Feature.COMPUTED_WEIGHTS.value)
+        if lacking:
+            raise InputError(f"--precision {precision} needs {lacking[0]}, which {profile} lacks")
+    if (own := wide.model.opset_imports.get("", first)) < first:
+        if own not in KNOWN_OPSETS or target.ceiling < first:
+            cause = (
+                f"{target.ceiling_cause} holds it at" if own in KNOWN_OPSETS else "the model has"
+            )
+            raise InputError(f"--precision {precision} needs opset {first}, and {cause} {own}")
+        opset.raise_to(wide, first, f"--precision {precision}")
 
 
 def _cases(model: ir.Model, reference: Reference, options: Options) -> Cases:
@@ -118,12 +143,12 @@ def _cases(model: ir.Model, reference: Reference, options: Options) -> Cases:
     return Cases(reference, given=bool(options.inputs))
 
 
-def _mode(precision: str, model: ir.Model, observer: Observer | None, provider: str) -> Mode:
+def _mode(precision: str, wide: Workspace, observer: Observer | None) -> Mode:
     if precision == "int8-dynamic":
-        return IntegerProducts(model, observer)
+        return IntegerProducts(wide, observer)
     if precision == "mixed-fp16":
-        return MixedHalf(model, observer, force_rounding=provider == CPU)
-    return Storage(model, int8=precision == "int8")
+        return MixedHalf(wide, observer)
+    return Storage(wide, int8=precision == "int8")
 
 
 def _kept_wide(mode: Mode, selection: Selection) -> dict[str, str]:

@@ -11,9 +11,11 @@ import numpy as np
 from onnxfuse.errors import UnverifiableError
 from onnxfuse.files import stage_model
 from onnxfuse.options import Progress
-from onnxfuse.shrink.mode import Item, Mode
+from onnxfuse.shrink.items import Item
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import feed_for
 from onnxfuse.shrink.switches import Switchboard
+from onnxfuse.targets.finish import finished
 from onnxfuse.verify import Case, Failure, Runner, compare
 from onnxfuse.verify.runner import Outputs
 
@@ -30,10 +32,10 @@ class Probe:
 
     def __init__(self, mode: Mode, runner: Runner, cleanup: ExitStack) -> None:
         self._items, self._runner, self._model = mode.items, runner, mode.model
-        board = Switchboard(mode.model, mode.items)
+        board = Switchboard(mode.wide, mode.items)
         mode.wire(board)
-        self._input = board.input_name
-        self._path = cleanup.enter_context(stage_model(board.editor.model, None)).path
+        self._input = board.flags.name or ""
+        self._path = cleanup.enter_context(stage_model(finished(board.workspace), None)).path
         self._wide: dict[Case, Outputs] = {}
 
     def load(self) -> None:

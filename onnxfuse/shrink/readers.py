@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import DEQUANTIZE, MICROSOFT, ONNXFUSE, made_by
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, made_by
+from onnxfuse.ops import DEQUANTIZE
 
 _QUANTIZED_WORDS = (
     "Quant",
@@ -42,6 +43,6 @@ def is_quantized(node: ir.Node) -> bool:
 def may_be_computed(weight: ir.Value) -> bool:
     """Quantized groups and ops that we do not know may need the weight itself to be stored."""
     return all(
-        node.domain in ("", MICROSOFT, ONNXFUSE) and not is_quantized(node)
+        node.domain in ("", MICROSOFT, ONNXFUSE, PRIVATE) and not is_quantized(node)
         for node in links.readers(weight)
     )

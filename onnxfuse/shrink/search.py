@@ -13,7 +13,8 @@ from onnxfuse.files import stage_model
 from onnxfuse.options import Progress
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.discontinuities import items_before_jumps
-from onnxfuse.shrink.mode import Form, Item, Mode, Selection
+from onnxfuse.shrink.items import Form, Item, Selection
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.probe import Probe
 from onnxfuse.verify import Case, Reference
 

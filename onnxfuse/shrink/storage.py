@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import (
+    Container,
+    Iterator,
+)
 from functools import partial
 
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
+from onnxfuse.graph.facts import dims_of
 from onnxfuse.graph.nodes import kind
-from onnxfuse.shrink.editing import Cursor, Editor, dims_of
 from onnxfuse.shrink.encodings import FLOAT16_MAX, Blocks, Half, peak_of
-from onnxfuse.shrink.mode import Form, Item, Mode, Selection
+from onnxfuse.shrink.items import Copies, Form, Item, Selection
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.readers import may_be_computed, own_weights
 from onnxfuse.shrink.switches import Switchboard
 
@@ -27,13 +34,13 @@ _TAKES_INT8 = ("MatMul", "Gemm", "Conv", "Gather", "LSTM", "GRU", "RNN", "Einsum
 
 
 class Storage(Mode):
-    def __init__(self, model: ir.Model, *, int8: bool, worth: float = 1.0) -> None:
+    def __init__(self, wide: Workspace, *, int8: bool, worth: float = 1.0) -> None:
         """`worth` is the gain of one byte."""
-        super().__init__(model)
+        super().__init__(wide)
         self._int8 = int8
         self._halves: dict[str, Half] = {}
         self._blocks: dict[tuple[str, str], Blocks] = {}
-        found = (self._item(value, tensor, worth) for value, tensor in own_weights(model.graph))
+        found = (self._item(value, tensor, worth) for value, tensor in own_weights(wide.graph))
         self.items = [item for item in found if item is not None]
 
     def _item(self, value: ir.Value, tensor: ir.TensorProtocol, worth: float) -> Item | None:
@@ -61,34 +68,25 @@ class Storage(Mode):
             }
         yield narrowest
 
-    def widened(self, name: str, form: str, at: Cursor) -> ir.Value:
+    def widened(self, name: str, form: str, build: Builder) -> ir.Value:
         if form == HALF:
-            return self._halves[name].widened(at, name)
+            return self._halves[name].widened(build, name)
         if (name, form) not in self._blocks:
             self._blocks[name, form] = Blocks(self._halves[name].source, whole_rows=form == ROWS)
-        return self._blocks[name, form].widened(at, name)
+        return self._blocks[name, form].widened(build, name)
 
-    def build(self, selection: Selection) -> ir.Model:
-        editor = Editor(self.model.clone())
-        self.apply({item.name: form.name for item, form in selection.items()}, editor)
-        return editor.model
-
-    def apply(self, forms: dict[str, str], editor: Editor) -> None:
-        """Store each of the named weights that the editor's model still has in its form."""
-        for name, weight in list(editor.graph.initializers.items()):
-            if name in forms:
-                editor.replace_weight(weight, self.widened(name, forms[name], editor.after(weight)))
+    def narrow(self, selection: Selection, workspace: Workspace, copies: Copies) -> None:
+        for item, form in reversed(list(selection.items())):
+            if (weight := workspace.graph.initializers.get(item.name)) is not None:
+                driver.recompute(weight, partial(self.widened, item.name, form.name), workspace)
 
     def wire(self, board: Switchboard, skipped: Container[ir.Node] = ()) -> None:
         """The nodes in `skipped` have a switch of their own, so they read the wide weight."""
-        makers: dict[ir.Value, tuple[Item, Callable[[Cursor], ir.Value]]] = {
-            board.editor.graph.initializers[item.name]: (
-                item,
-                partial(self.widened, item.name, item.forms[-1].name),
+        for item in sorted(self.items, key=lambda item: -item.forms[-1].gain):
+            readers = [node for node in item.readers if node not in skipped]
+            board.switch_weight(
+                item, readers, partial(self.widened, item.name, item.forms[-1].name)
             )
-            for item in self.items
-        }
-        board.switch_weights(makers, skipped)
 
     def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         counts = Counter(form.name for form in selection.values())

@@ -5,96 +5,95 @@ One session can then measure any choice of items, where a file for each would co
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Sequence,
+)
+from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, in_place_of
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import attribute, kind, operands, subgraphs, walk
-from onnxfuse.shrink.editing import Cursor, Editor
-from onnxfuse.shrink.mode import Item
+from onnxfuse.graph.facts import Fact
+from onnxfuse.graph.nodes import attribute, kind, subgraphs
+from onnxfuse.ops.definition import Results
+from onnxfuse.shrink.items import Item
 
-Maker = Callable[[Cursor], ir.Value]
+Variant = Callable[[ir.Node, Builder], Results]
+Branch = Callable[[Builder], list[ir.Value]]
 
 
 class Switchboard:
-    def __init__(self, model: ir.Model, items: Sequence[Item]) -> None:
-        self.editor = editor = Editor(model.clone())
-        self.copies = dict(zip(walk(model.graph), walk(editor.graph), strict=True))
-        self.input_name = editor.fresh_name("narrowed")
-        flags = ir.val(self.input_name, ir.DataType.BOOL, [len(items)])
-        editor.graph.inputs.append(flags)
-        at = editor.after(flags)
-        self._flags = {
-            item: at.op("Gather", flags, editor.constant(np.int64(index), "item"))
-            for index, item in enumerate(items)
-        }
-        for node in self.copies.values():
-            _mute_randomness(node, editor)
+    def __init__(self, wide: Workspace, items: Sequence[Item]) -> None:
+        self.workspace, self._copies = wide.fork()
+        self._numbers = {item: index for index, item in enumerate(items)}
+        self.flags = ir.val(self.workspace.fresh_name("narrowed"), ir.DataType.BOOL, [len(items)])
+        self.workspace.graph.inputs.append(self.flags)
+        self.workspace.facts[self.flags] = Fact(ir.DataType.BOOL, (len(items),))
+        for node in self._copies.values():
+            driver.edit(node, _muted, self.workspace)
 
-    def switch(self, node: ir.Node, item: Item, narrow: Callable[[ir.Node], None]) -> None:
-        """Put a node of the copy into both branches of an If, and let `narrow` rewrite one."""
-        narrowed, wide = self._branch(node), self._branch(node)
-        narrow(narrowed[0])
-        branches = [ir.AttrGraph("then_branch", narrowed), ir.AttrGraph("else_branch", wide)]
-        choice = self.editor.before(node).node(
-            "If", [self._flags[item]], len(wide.outputs), branches
-        )
-        for old, new in zip([v for v in node.outputs if v.name], choice.outputs, strict=True):
-            links.swap_producers(old, new)
-        assert node.graph is not None
-        links.detach(node)
-        node.graph.remove(node)
+    def switch(self, node: ir.Node, item: Item, narrow: Variant) -> None:
+        """Put a node into an If, whose other branch holds what `narrow` makes of it."""
 
-    def switch_weights(
-        self, makers: Mapping[ir.Value, tuple[Item, Maker]], skipped: Container[ir.Node] = ()
+        def rewrite(copy: ir.Node, build: Builder) -> Replacement:
+            read = [value for value in copy.outputs if links.is_used(value)]
+
+            def branch(variant: Variant, inner: Builder) -> list[ir.Value]:
+                replaced = in_place_of(copy, variant(copy, inner))
+                return [replaced[value] for value in read]
+
+            chosen = self._either(item, partial(branch, narrow), partial(branch, _same), build)
+            return dict(zip(read, chosen, strict=True))
+
+        driver.edit(self._copies[node], rewrite, self.workspace)
+
+    def switch_weight(
+        self, item: Item, readers: Sequence[ir.Node], make: Callable[[Builder], ir.Value]
     ) -> None:
-        """A node is switched for its largest weight, which is then never copied at run time."""
-        for node in self.copies.values():
-            if node in skipped:
-                continue
-            weights = [value for value in dict.fromkeys(operands(node)) if value in makers]
-            weights.sort(key=lambda value: makers[value][0].forms[-1].gain)
-            for weight in weights:
-                reader = node
-                if weight is not weights[-1] or subgraphs(node):
-                    reader = self.editor.before(node).node("Identity", [weight])
-                    _replace_operand(node, weight, reader.outputs[0])
-                self._switch_operand(reader, weight, *makers[weight])
+        """Switching the readers saves copying the weight at run time, but each has one switch."""
+        weight = self.workspace.graph.initializers[item.name]
 
-    def _switch_operand(self, node: ir.Node, weight: ir.Value, item: Item, make: Maker) -> None:
-        self.switch(
-            node, item, lambda copy: _replace_operand(copy, weight, make(self.editor.before(copy)))
-        )
+        def narrow(node: ir.Node, build: Builder) -> Results:
+            return build.copy(
+                node, [make(build) if x is weight else x for x in node.inputs]
+            ).outputs
 
-    def _branch(self, node: ir.Node) -> ir.Graph:
-        copy = self.editor.node(
-            kind(node), node.inputs, len(node.outputs), node.attributes.values()
-        )
-        copy.overload = node.overload
-        for old, new in zip(node.outputs, copy.outputs, strict=True):
-            new.name = old.name and new.name
-        outputs = [value for value in copy.outputs if value.name]
-        return ir.Graph([], outputs, nodes=[copy], name=self.editor.fresh_name("branch"))
+        def either(build: Builder) -> ir.Value:
+            return self._either(
+                item, lambda b: [make(b)], lambda b: [b.op("Identity", weight)], build
+            )[0]
 
+        copies = [self._copies[node] for node in readers]
+        if all(self.workspace.is_alive(each) and not subgraphs(each) for each in copies):
+            for node in dict.fromkeys(readers):
+                self.switch(node, item, narrow)
+        else:
+            driver.recompute(weight, either, self.workspace)
 
-def _replace_operand(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
-    for index, value in enumerate(node.inputs):
-        if value is old:
-            links.set_input(node, index, new)
+    def _either(
+        self, item: Item, narrow: Branch, wide: Branch, build: Builder
+    ) -> Sequence[ir.Value]:
+        flag = build.op("Gather", self.flags, build.const(self._numbers[item]))
+        graphs = {"then_branch": build.subgraph(narrow), "else_branch": build.subgraph(wide)}
+        attributes = ir.convenience.convert_attributes(graphs)
+        return build.node("If", [flag], attributes, len(graphs["then_branch"].outputs)).outputs
 
 
-def _mute_randomness(node: ir.Node, editor: Editor) -> None:
+def _same(node: ir.Node, build: Builder) -> Results:
+    return build.copy(node, node.inputs).outputs
+
+
+def _muted(node: ir.Node, build: Builder) -> Replacement:
     """Two runs must differ by their switches alone, so each draw gives a fixed number."""
     if kind(node) in ("RandomNormal", "RandomNormalLike"):
         # A scale of 0 would abort onnxruntime.
-        drawn = node.outputs[0]
-        nothing = editor.after(drawn).node("Sub", [None, None])
-        spare = nothing.outputs[0]
-        links.swap_producers(drawn, spare)
-        for index in (0, 1):
-            links.set_input(nothing, index, spare)
-    elif kind(node) in ("RandomUniform", "RandomUniformLike"):
+        return build.op("Sub", node.outputs[0], node.outputs[0])
+    if kind(node) in ("RandomUniform", "RandomUniformLike"):
         middle = (attribute(node, "low", 0.0) + attribute(node, "high", 1.0)) / 2
-        node.attributes.update({name: ir.AttrFloat32(name, middle) for name in ("low", "high")})
+        return build.copy(node, node.inputs, low=middle, high=middle).outputs[0]
+    return None

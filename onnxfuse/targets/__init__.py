@@ -1,7 +1,14 @@
-"""Chooses the nodes that each target runs for a private op."""
+"""Chooses the nodes that the runtimes get for each private op, and makes a valid model of them."""
 
-from onnxfuse.targets import activation, attention, gemm, norm, primitives, rotary
+from onnxfuse.targets import activation, attention, conv, expand, gemm, norm, rotary
 
-LOWERINGS = (*activation.RULES, attention.lower, gemm.lower, norm.lower, rotary.lower)
-# For a private op that no lowering takes.
-FALLBACKS = (primitives.expand, gemm.expand)
+# A private op that no other lowering takes goes back to its parts.
+LOWERINGS = (
+    *activation.RULES,
+    attention.lower,
+    conv.lower,
+    gemm.lower,
+    norm.lower,
+    rotary.lower,
+    expand.private,
+)

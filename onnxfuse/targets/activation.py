@@ -6,15 +6,16 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.target import Target
-from onnxfuse.graph.nodes import attribute, operands
-from onnxfuse.targets import primitives
-from onnxfuse.targets.functions import call_function
+from onnxfuse.graph.nodes import (
+    attribute,
+    operands,
+)
+from onnxfuse.runtimes.target import Target
 
 
 def gelu_kernel(target: Target, dtype: ir.DataType | None, approximate: str) -> str:
     contrib = "ms.FastGelu" if approximate == "tanh" else "ms.Gelu"
-    return target.choose(dtype, "Gelu" if target.name == "onnx" else contrib)
+    return target.choose(dtype, contrib if target.contrib else "Gelu")
 
 
 def gelu(build: Builder, x: ir.Value, approximate: str) -> ir.Value:
@@ -36,16 +37,17 @@ def lower_quick_gelu(node: ir.Node, build: Builder) -> Replacement:
 @rule("lower-hard-swish", "private.HardSwish", role="lowering")
 def lower_hard_swish(node: ir.Node, build: Builder) -> Replacement:
     # onnxruntime runs the standard op as HardSigmoid and Mul, so it is no kernel of its own.
-    if build.target.name == "ort" or build.target.ceiling < 14:
+    kernels_only = build.target.contrib and not build.target.functions
+    if kernels_only or not build.target.runs("HardSwish", build.facts.dtype(node.inputs[0])):
         return None
     return build.op("HardSwish", node.inputs[0])
 
 
 @rule("lower-exp-sub-scale", "private.ExpSubScale", role="lowering")
 def lower_exp_sub_scale(node: ir.Node, build: Builder) -> Replacement:
-    inputs = dict(zip("XYS", node.inputs, strict=True))
-    build.workspace.journal.wrappers["exp-sub-scale"] += 1
-    return call_function(build, "onnxfuse.ExpSubScale", inputs, primitives.exp_sub_scale)[0]
+    call = build.op("onnxfuse.ExpSubScale", *node.inputs)
+    build.workspace.journal.only_wrapped(node)
+    return call
 
 
 RULES = (lower_gelu, lower_quick_gelu, lower_hard_swish, lower_exp_sub_scale)

@@ -9,27 +9,25 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.target import CPU, Target
 from onnxfuse.graph.bounds import bounds, lowest
-from onnxfuse.graph.dims import Shape, padded, product
-from onnxfuse.graph.movement import permutation
-from onnxfuse.graph.nodes import LAYOUT, attribute, made_by, operand, operands
-from onnxfuse.targets.functions import call_function
+from onnxfuse.graph.dims import Shape, nonnegative, padded, product
+from onnxfuse.graph.movement import LAYOUT, permutation
+from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.ops.definition import Results
+from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.target import Target
 
 MULTI_HEAD = "ms.MultiHeadAttention"
 _HEADS_FIRST = (0, 2, 1, 3)
-# From this many keys on, MultiHeadAttention's tiled path for unmasked attention pays.
-_MANY_KEYS = 128
 
 
 def kernel_type(target: Target, dtype: ir.DataType, *, masked: bool) -> ir.DataType:
     """The type to attend in. Declines if no kernel is at least as precise as `dtype`."""
-    kernels = ("Attention",) if target.name == "onnx" else (MULTI_HEAD,)
     # The CPU computes float16 in float32 anyway, where a mask of −65504 absorbs no score.
-    widen = target.provider == CPU and (masked or target.name != "onnx")
+    widen = target.on_cpu and (masked or target.contrib)
     if dtype == ir.DataType.FLOAT16 and widen:
         dtype = ir.DataType.FLOAT
-    target.choose(dtype, *kernels)
+    target.choose(dtype, MULTI_HEAD if target.contrib else "Attention")
     return dtype
 
 
@@ -61,6 +59,13 @@ def _spread(parts: _Operands, build: Builder) -> _Operands:
         build.with_rank(parts.mask, len(build.shape(query))), sizes, query, key
     )
     return replace(parts, query=query, key=key, value=value, mask=mask)
+
+
+def _unshared(mask: ir.Value, lead: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+    """Older MultiHeadAttention kernels misread a mask that the batch or the heads share."""
+    if all(map(build.target.allows, (Feature.SHARED_MASK, Feature.MASK_WITHOUT_HEADS))):
+        return mask
+    return build.expand(mask, (*lead, 1, 1), *near)
 
 
 def _with_four_axes(parts: _Operands, build: Builder) -> _Operands:
@@ -96,10 +101,10 @@ def _split_heads(x: ir.Value, like: Shape, build: Builder, *near: ir.Value) -> i
     return build.transpose(split, _HEADS_FIRST)
 
 
-def _comes_merged(x: ir.Value) -> bool:
-    """Whether merging the heads of `x` only undoes a Transpose."""
-    node = made_by(x, "Transpose")
-    return node is not None and tuple(permutation(node, 4)) == _HEADS_FIRST
+def comes_merged(attention: ir.Node) -> bool:
+    """Whether merging the heads of its keys and values only undoes two Transposes."""
+    swaps = [made_by(x, "Transpose") for x in attention.inputs[1:3]]
+    return all(swap and tuple(attribute(swap, "perm", ())) == _HEADS_FIRST for swap in swaps)
 
 
 def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
@@ -117,6 +122,10 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
             mask = build.reshape(
                 mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3])
             )
+    mask = mask and _unshared(mask, (batch, shared), build, parts.query)
+    if mask is None and not build.target.allows(Feature.EMPTY_UNMASKED_ATTENTION):
+        # Merged and unmasked, it takes a tiled path, which divides by the lengths.
+        merged = merged and all(nonnegative(n - 1) for n in (rows, build.shape(parts.key)[2]))
     # Keys and values that are split into heads must be equally wide.
     merged = merged or width != size
     key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
@@ -174,31 +183,25 @@ def _has_cache(key: ir.Value, build: Builder) -> bool:
     return joined is not None and attribute(joined, "axis") % rank == rank - 2
 
 
-def _function(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
-    keys = build.shape(parts.key)[-2]
-    # Without a mask the standard op needs no nodes around it, and means just the same.
-    standard = (
-        parts.mask is None
-        and build.target.runs("Attention", build.facts.dtype(parts.query))
-        and not (isinstance(keys, int) and keys >= _MANY_KEYS)
-    )
+def _call(parts: _Operands, build: Builder) -> ir.Value:
     swap, rank = made_by(parts.key, "Transpose"), len(build.shape(parts.key))
     transposed = (
         swap is not None
         and permutation(swap, rank) == [*range(rank - 2), rank - 1, rank - 2]
         and made_by(swap.inputs[0], *LAYOUT) is None
     )
-
-    def body(
-        inner: Builder, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None
-    ) -> ir.Value:
-        formal = _Operands(q, inner.swap(k) if transposed else k, v, mask, parts.scale)
-        return _kernel(formal, inner, standard=standard, merged=merged and not standard)
-
     key = swap.inputs[0] if swap and transposed else parts.key
-    inputs = {"Q": parts.query, "K": key, "V": parts.value, "mask": parts.mask}
+    # Outside the function, all layers share one copy of the mask.
+    mask = parts.mask and _unshared(parts.mask, build.shape(parts.query)[:-2], build, parts.query)
     settings = {"scale": parts.scale, "k_transposed": int(transposed)}
-    return call_function(build, "ms.FusedAttention", inputs, body, **settings)[0]
+    return build.op("ms.FusedAttention", parts.query, key, parts.value, mask, **settings)
+
+
+def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
+    query, key, value = inputs[:3]
+    key = build.swap(key) if attribute(call, "k_transposed") else key
+    parts = _Operands(query, key, value, (*inputs, None)[3], attribute(call, "scale", 1.0))
+    return _kernel(parts, build, standard=False, merged=comes_merged(call))
 
 
 @rule("lower-attention", "private.Attention", role="lowering")
@@ -212,13 +215,12 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     if len(lead) == 2 and isinstance(lead[1], int) and single and groups == 1:
         groups = lead[1]
     parts = _Operands(query, key, value, operand(node, 3), attribute(node, "scale"), groups)
-    standard = target.name == "onnx" or (
+    standard = not target.contrib or (
         "standard-attention" in target.alternatives
         and target.runs("Attention", build.facts.dtype(query))
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
-    merged = len(lead) == 2 and _comes_merged(key) and _comes_merged(value)
     parts = _spread(parts, build)
-    if target.name == "fused" and not standard and groups == 1 and not _has_cache(key, build):
-        return _function(parts, build, merged=merged)
-    return _kernel(parts, build, standard=standard, merged=merged)
+    if target.functions and not standard and groups == 1 and not _has_cache(key, build):
+        return _call(parts, build)
+    return _kernel(parts, build, standard=standard, merged=comes_merged(node))

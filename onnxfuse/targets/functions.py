@@ -1,80 +1,206 @@
-"""Model-local functions, which let stock onnxruntime run an op that it has no kernel for."""
+"""Defines our fused ops as model-local functions, so that a stock onnxruntime runs them.
+
+Each name gets one body, since onnxruntime before 1.27 mixes up overloads. Where calls differ only
+in a number, the body refers to an attribute of the call.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
 from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, Rule, in_place_of, rule
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.graph.dims import Dim
-from onnxfuse.graph.facts import Fact
-from onnxfuse.graph.nodes import kind, split_kind
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import Fact, fixed
+from onnxfuse.graph.nodes import (
+    attribute,
+    kind,
+    kind_of,
+    operands,
+    walk,
+)
+from onnxfuse.ops import FUNCTIONS, MASK_INPUTS, OPS
+from onnxfuse.ops.definition import Results
+from onnxfuse.ops.products import LINEAR_FUNCTIONS
+from onnxfuse.targets import attention, bodies, chains, gemm, norm
 
-# Marks a function as ours, so that a later run may trust its name. The number is the format.
-SIGNATURE = "onnxfuse function, format 1"
-
-Body = Callable[..., ir.Value | Sequence[ir.Value]]
-
-
-def call_function(
-    build: Builder, op: str, inputs: dict[str, ir.Value | None], body: Body, **attributes: Any
-) -> Sequence[ir.Value]:
-    """Call `op`, and define it as what `body(builder, *formal inputs)` builds.
-
-    A body may depend on the ranks and fixed sizes of its inputs. Each distinct one is an overload.
-    """
-    present = {name: value for name, value in inputs.items() if value is not None}
-    names: dict[Dim, str] = {}
-    formals = {name: _formal(name, build.facts[value], names) for name, value in present.items()}
-    graph = ir.Graph(list(formals.values()), [], nodes=[], opset_imports={"": build.facts.opset})
-    inner = Builder(Workspace(ir.Model(graph, ir_version=10), build.target), graph)
-    results = body(inner, *(formals.get(name) for name in inputs))
-    graph.outputs.extend([results] if isinstance(results, ir.Value) else results)
-    graph.extend(inner.nodes)
-    inner.workspace.remove_dead(graph)
-    inner.workspace.tidy(reorder=False)
-
-    settings = ir.convenience.convert_attributes(attributes)
-    _refer_to_attributes(graph, settings)
-    domain, op_type = split_kind(op)
-    key = (op, len(formals), *map(_describe, graph))
-    if key not in build.workspace.bodies:
-        count = sum(other[0] == op for other in build.workspace.bodies)  # type: ignore[index]
-        declared = [ir.Attr(each.name, ir.AttributeType.UNDEFINED, None) for each in settings]
-        graph.doc_string = SIGNATURE
-        build.workspace.bodies[key] = ir.Function(
-            domain, op_type, f"v{count + 1}" if count else "", graph=graph, attributes=declared
-        )
-    build.workspace.defined.add(op)
-    overload = build.workspace.bodies[key].overload
-    return build.node(op, inputs.values(), settings, len(graph.outputs), overload).outputs
+Calls = dict[ir.Node, ir.Graph]
 
 
-def _formal(name: str, fact: Fact, names: dict[Dim, str]) -> ir.Value:
-    dims = [
-        dim if isinstance(dim, int) else names.setdefault(dim, f"d{len(names)}")
-        for dim in fact.shape or ()
-    ]
-    dtype = None if fact.dtype is None else ir.TensorType(fact.dtype)
-    return ir.Value(name=name, type=dtype, shape=None if fact.shape is None else ir.Shape(dims))
+def _parts(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
+    expansion = OPS[kind(call)].expansion
+    assert expansion is not None
+    stand_in = ir.Node(call.domain, call.op_type, inputs, call.attributes.values())
+    try:
+        return expansion(stand_in, build)
+    finally:
+        links.detach(stand_in)
 
 
-def _refer_to_attributes(graph: ir.Graph, settings: Sequence[ir.Attr]) -> None:
-    """Let the kernel in a body take the call's attributes, so that one body serves all values."""
-    for node in graph:
-        if node.op_type.endswith(("Attention", "Normalization")):
-            for each in settings:
-                if each.name in node.attributes and node.attributes[each.name].value == each.value:
-                    node.attributes[each.name] = ir.RefAttr(each.name, each.name, each.type)
+# The names of each function's inputs, and what builds its body.
+_BODIES: dict[str, tuple[str, Callable[..., Results]]] = {
+    **dict.fromkeys(LINEAR_FUNCTIONS, ("A B bias", gemm.body)),
+    "ms.FusedAttention": (f"Q K V {bodies.OPTIONAL}", attention.body),
+    "ms.LayerNormalization": ("X Scale B", norm.body),
+    "onnxfuse.RMSNorm": ("X Scale", norm.body),
+    "onnxfuse.ConvHardSwish": ("X W B", _parts),
+    "onnxfuse.ExpSubScale": ("X Y S", _parts),
+}
 
 
-def _describe(node: ir.Node) -> tuple[object, ...]:
-    inputs = tuple(
-        value and (value.name if value.const_value is None else repr(value.const_value.numpy()))
-        for value in node.inputs
+def take_out(model: ir.Model) -> list[ir.Function]:
+    """Remove and return the definitions of our fused ops, whose calls say what they compute."""
+    ours = [each for each in model.functions.values() if _is_fused_op(each)]
+    for function in ours:
+        del model.functions[function.identifier()]
+    return ours
+
+
+def _is_fused_op(function: ir.Function) -> bool:
+    """A user's chain may have such a name too, and an older body may hold a Gemm's settings."""
+    names = _BODIES.get(kind_of(function.domain, function.name), ("",))[0].split()
+    settings = (
+        found for node in function if kind(node) == "Gemm" for found in node.attributes.values()
     )
-    settings = tuple((name, repr(each.value)) for name, each in node.attributes.items())
-    return kind(node), inputs, settings
+    return (
+        function.doc_string == bodies.SIGNATURE
+        and [value.name for value in function.inputs[:1]] == names[:1]
+        and all(found.is_ref() for found in settings)
+    )
+
+
+def define(workspace: Workspace, cleanup: Sequence[Rule]) -> list[ir.Function]:
+    """One function for each fused op. A call that its body cannot serve gets the kernels itself."""
+    _apply_to_calls(workspace, _alike, _calls(workspace), cleanup)
+    odd: dict[str, list[ir.Node]] = {}
+    for op, calls in _calls(workspace).items():
+        graphs = _bodies_of(calls, workspace)
+        structures = {graph: bodies.structure(graph) for graph in set(graphs.values())}
+        counts = Counter(structures[graph] for graph in graphs.values())
+        usual: str | None = max(sorted(counts), key=counts.__getitem__)
+        if chains.named(workspace, op):
+            usual = None
+        odd[op] = [call for call, graph in graphs.items() if structures[graph] != usual]
+    _apply_to_calls(workspace, _unwrapped, odd, cleanup)
+    return [_function(op, _bodies_of(calls, workspace)) for op, calls in _calls(workspace).items()]
+
+
+def _calls(workspace: Workspace) -> dict[str, list[ir.Node]]:
+    calls = defaultdict(list)
+    for node in walk(workspace.graph):
+        if kind(node) in FUNCTIONS and node.op_identifier() not in workspace.model.functions:
+            workspace.ensure_facts(node)
+            if kind(node) in MASK_INPUTS and None in map(workspace.facts.shape, operands(node)):
+                continue  # The input had it with no definition, and none can be written for it.
+            node.overload = ""
+            for name in node.attributes.keys() - OPS[kind(node)].attributes:
+                del node.attributes[name]
+            calls[kind(node)].append(node)
+    return calls
+
+
+def _apply_to_calls(
+    workspace: Workspace,
+    make: Callable[[list[ir.Node]], Callable[[ir.Node, Builder], Replacement]],
+    calls: dict[str, list[ir.Node]],
+    cleanup: Sequence[Rule],
+) -> None:
+    rules = [rule("functions", op, role="lowering")(make(own)) for op, own in calls.items() if own]
+    driver.run(workspace, rules, cleanup)
+
+
+def _alike(calls: list[ir.Node]) -> Callable[[ir.Node, Builder], Replacement]:
+    """Brings calls to one form where that costs next to nothing."""
+    some_biased = any(len(call.inputs) == 3 for call in calls)
+    some_straight = not all(attribute(call, "k_transposed") for call in calls)
+
+    def rewrite(call: ir.Node, build: Builder) -> Replacement:
+        x, second, *rest = operands(call)
+        if attribute(call, "k_transposed") and some_straight:
+            return build.copy(call, [x, build.swap(second), *rest], k_transposed=0).outputs[0]
+        if some_biased and not rest:
+            shape = build.shape(second)[: 1 if call.op_type == "ConvHardSwish" else None]
+            sizes = fixed(shape)
+            zeros = build.like(np.zeros(sizes or ()), second)
+            return build.copy(call, [x, second, build.expand(zeros, shape, second)]).outputs[0]
+        return None
+
+    return rewrite
+
+
+def _unwrapped(calls: list[ir.Node]) -> Callable[[ir.Node, Builder], Replacement]:
+    chosen = set(calls)
+
+    def rewrite(call: ir.Node, build: Builder) -> Replacement:
+        fill = _BODIES[kind(call)][1]
+        return in_place_of(call, fill(call, build, *operands(call))) if call in chosen else None
+
+    return rewrite
+
+
+def _bodies_of(calls: list[ir.Node], workspace: Workspace) -> Calls:
+    """Calls that look alike share a graph."""
+    facts, (names, fill) = workspace.facts, _BODIES[kind(calls[0])]
+    # Without the first operand's rank, a product is a MatMul, which takes any.
+    ranks = {(facts.rank(call.inputs[0]), facts.rank(call.inputs[1])) for call in calls}
+    any_rank = fill is gemm.body and len(ranks) > 1
+    built: dict[Hashable, ir.Graph] = {}
+    found = {}
+    for call in calls:
+        known = [facts[value] for value in operands(call)]
+        known[0] = Fact(known[0].dtype) if any_rank else known[0]
+        inputs = bodies.formals(names.split(), known)
+        settings = [(name, bodies.setting(call, name)) for name in sorted(call.attributes)]
+        key = repr(
+            (
+                [(v.type, v.shape) for v in inputs],
+                settings,
+                len(call.outputs),
+                attention.comes_merged(call),
+            )
+        )
+        if key not in built:
+            built[key] = bodies.build_body(inputs, partial(fill, call), workspace).graph
+            bodies.embed_constants(built[key])
+        found[call] = built[key]
+    return found
+
+
+def _function(op: str, calls: Calls) -> ir.Function:
+    """The bodies have one structure. What differs between them becomes attributes of the calls."""
+    nodes = {graph: list(graph) for graph in calls.values()}
+    template = max(nodes, key=lambda graph: len(graph.inputs))
+    own = sorted({name for call in calls for name in call.attributes})
+    references = {(name, *(bodies.setting(call, name) for call in calls)): name for name in own}
+    declared, constants = list(own), dict[Hashable, ir.Value]()
+    for index, node in enumerate(nodes[template]):
+        twins = [nodes[graph][index] for graph in calls.values()]
+        for name in sorted({name for twin in twins for name in twin.attributes}):
+            key = (name, *(bodies.setting(twin, name) for twin in twins))
+            if key not in references and len(set(key[1:])) > 1:
+                stem = (
+                    name
+                    if name != "value"
+                    else next(links.readers(node.outputs[0])).op_type.lower()
+                )
+                references[key] = f"{stem}_{len(declared) - len(own) + 1}"
+                declared.append(references[key])
+                for call, twin in zip(calls, twins, strict=True):
+                    if (held := twin.attributes.get(name)) is not None:
+                        call.attributes.add(ir.Attr(references[key], held.type, held.value))
+            if key in references:
+                held = next(twin.attributes[name] for twin in twins if name in twin.attributes)
+                node.attributes[name] = ir.RefAttr(name, references[key], held.type)
+        if kind(node) == "Constant":
+            first = constants.setdefault(bodies.setting(node, "value"), node.outputs[0])
+            if first is not node.outputs[0]:
+                links.redirect(node.outputs[0], first)
+                template.remove(node)
+    return bodies.as_function(op, template, declared)

@@ -5,20 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, OutputFixPass, RemoveUnusedFunctionsPass
 
-from onnxfuse.engine.target import CPU, kernel_types
-from onnxfuse.graph.nodes import MICROSOFT, subgraphs, walk
+from onnxfuse.graph.nodes import kind_of, subgraphs, walk
 from onnxfuse.graph.schemas import schema_at
-from onnxfuse.targets.functions import SIGNATURE
-
-
-def take_our_contracts(model: ir.Model) -> list[ir.Function]:
-    """Remove and return our definitions of com.microsoft ops, whose names say what they do."""
-    ours = [
-        f for f in model.functions.values() if f.domain == MICROSOFT and f.doc_string == SIGNATURE
-    ]
-    for function in ours:
-        del model.functions[function.identifier()]
-    return ours
+from onnxfuse.runtimes.deployment import ONNXRUNTIME
+from onnxfuse.runtimes.runtime import CPU, runtime_named
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -47,13 +37,9 @@ def inline_functions(model: ir.Model) -> None:
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
     """Give the function the model's opsets, if its body is what runs and means the same in them."""
-    registered = (
-        kernel_types(CPU, function.domain, function.name)
-        if function.domain in ("", MICROSOFT)
-        else None
-    )
-    if registered or (
-        not function.domain and schema_at(function.name, model.opset_imports.get("", 1))
+    op, opset = kind_of(function.domain, function.name), model.opset_imports.get("", 1)
+    if runtime_named(ONNXRUNTIME).kernels(op, opset, CPU) or (
+        not function.domain and schema_at(op, opset)
     ):
         return False  # A runtime's own op of that name beats the function.
     for domain, own in function.opset_imports.items():

@@ -10,9 +10,24 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import attribute, operand, operands
-from onnxfuse.targets import primitives
-from onnxfuse.targets.functions import call_function
+from onnxfuse.graph.nodes import (
+    attribute,
+    operand,
+    operands,
+)
+from onnxfuse.ops.definition import Results
+from onnxfuse.ops.norms import in_arithmetic
+from onnxfuse.runtimes.target import Target
+
+KERNELS = {"LayerNorm": "LayerNormalization", "RMSNorm": "RMSNormalization"}
+
+
+def check_kernel(op: str, dtype: ir.DataType | None, target: Target) -> None:
+    """Decline a norm that the target has neither a kernel nor another use for."""
+    name = op.removeprefix("private.")
+    # A function can hold the parts, and onnxruntime joins those of an RMSNorm at load.
+    if dtype is None or not (target.functions or (target.contrib and name == "RMSNorm")):
+        target.choose(dtype, KERNELS[name])
 
 
 @rule("lower-norm", "private.LayerNorm private.RMSNorm", role="lowering")
@@ -40,35 +55,29 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         if not stored or math.isinf(stored):
             return None
         x = build.op("Mul", x, build.like(math.sqrt(stored / epsilon), x))
+    centred = node.op_type == "LayerNorm"
     settings = {"axis": -len(axes), "epsilon": stored}
-    if node.op_type == "RMSNorm":
-        build.target.choose(build.facts.dtype(x), "RMSNormalization")
-        y = build.op("RMSNormalization", x, scale, **settings, stash_type=1)
+    has_kernel = build.target.runs(KERNELS[node.op_type], build.facts.dtype(x))
+    if build.target.functions and (centred or not has_kernel):
+        op = "ms.LayerNormalization" if centred else "onnxfuse.RMSNorm"
+        y = build.op(op, x, scale, bias, **settings)
     else:
-        y = _layer_norm(build, x, scale, bias, -len(axes), stored)
+        y = _kernel(build, [x, scale, bias], -len(axes), stored, centred=centred)
+    if not has_kernel:
+        build.workspace.journal.only_wrapped(node)
     return build.transpose(y, [order.index(axis) for axis in range(len(order))])
 
 
-def _layer_norm(
-    build: Builder,
-    x: ir.Value,
-    scale: ir.Value | None,
-    bias: ir.Value | None,
-    axis: int,
-    epsilon: float,
+def _kernel(
+    build: Builder, inputs: list[ir.Value | None], axis: int, epsilon: float, *, centred: bool
 ) -> ir.Value:
-    has_kernel = build.target.runs("LayerNormalization", build.facts.dtype(x))
+    kernel = KERNELS["LayerNorm" if centred else "RMSNorm"]
+    if not build.target.runs(kernel, build.facts.dtype(inputs[0])):
+        return in_arithmetic(build, inputs, tuple(range(axis, 0)), epsilon, centred=centred)
+    # onnxruntime crashes on a body that leaves stash_type to its default.
+    return build.op(kernel, *inputs, axis=axis, epsilon=epsilon, stash_type=1)
 
-    def body(inner: Builder, *inputs: ir.Value | None) -> ir.Value:
-        if not has_kernel:
-            return primitives.norm(inner, [*inputs], tuple(range(axis, 0)), epsilon, centred=True)
-        # onnxruntime crashes on a body that leaves stash_type to its default.
-        return inner.op("LayerNormalization", *inputs, axis=axis, epsilon=epsilon, stash_type=1)
 
-    if build.target.name != "fused":
-        return body(build, x, scale, bias)
-    build.workspace.journal.wrappers["layernorm"] += not has_kernel
-    inputs = {"X": x, "Scale": scale, "B": bias}
-    return call_function(build, "ms.LayerNormalization", inputs, body, axis=axis, epsilon=epsilon)[
-        0
-    ]
+def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
+    axis, epsilon = attribute(call, "axis", -1), attribute(call, "epsilon", 1e-5)
+    return _kernel(build, [*inputs], axis, epsilon, centred=call.op_type == "LayerNormalization")

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes import PassError
 from onnx_ir.passes.common import InlinePass
 
-from onnxfuse.graph.nodes import attribute, operand, subgraphs
+from onnxfuse.graph.facts import constant_tensor
+from onnxfuse.graph.nodes import operand, subgraphs
 from onnxfuse.verify.comparison import Array
 
 SMALL_CONSTANT = 1 << 14
@@ -42,18 +43,10 @@ def scalar_constant(value: ir.Value | None) -> float | None:
 def _stored_tensor(value: ir.Value | None, through: frozenset[str]) -> ir.TensorProtocol | None:
     while value is not None and value.const_value is None:
         node = value.producer()
-        if node is not None and node.op_type == "Constant":
-            return _constant_tensor(node)
+        if (tensor := constant_tensor(node)) is not None:
+            return tensor
         value = operand(node, 0) if node is not None and node.op_type in through else None
     return None if value is None else value.const_value
-
-
-def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
-    for name in ("value_int", "value_ints", "value_float", "value_floats"):
-        if (numbers := attribute(node, name)) is not None:
-            return ir.Tensor(np.array(numbers))
-    tensor: ir.TensorProtocol | None = attribute(node, "value")
-    return tensor
 
 
 def values_read(node: ir.Node) -> Iterator[ir.Value]:

@@ -9,7 +9,8 @@ from onnxfuse.cli import main, values
 from onnxfuse.options import Options
 from tests.render import records
 
-EVERY_FLAG = """--target ort --opset 17 --disable gelu --disable layernorm,attention
+EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt
+    --opset 17 --disable gelu --disable layernorm,attention
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
     --precision int8 --max-error 0.05 --strip --external-data --inputs x.npz --inputs ids=i.npy
     --dim past=0 --range x=-1:2.5 --seed 7 --provider cuda --custom-op-library ops.so --timeout 9
@@ -31,6 +32,7 @@ def options_of(cli, use_pipeline):
 def test_every_flag_reaches_its_field(options_of):
     assert options_of(EVERY_FLAG) == Options(
         target="ort",
+        runtimes=("opencv:4", "nxrt"),
         opset=17,
         disable=["gelu", "layernorm", "attention"],
         patterns=("p.toml",),

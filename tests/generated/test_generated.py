@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.generated.models import generate
-from tests.support.judge import TARGETS
+from tests.support.judge import NEWEST, TARGETS
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -19,5 +19,7 @@ from tests.support.judge import TARGETS
 )
 @given(random=st.randoms(use_true_random=True))
 def test_a_generated_model_keeps_its_results(target, random):
-    _, report = generate(random).optimize(target=target)
-    assert report.exit_code == 0
+    original = generate(random)
+    # This raises unless the results are equal, the checker passes and a second run is idle.
+    model, _ = original.optimize(target=target, runtimes=random.choice([(), NEWEST]))
+    assert not any(function.overload for function in model.functions)

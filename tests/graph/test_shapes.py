@@ -7,7 +7,7 @@ import pytest
 from onnxfuse.graph.bounds import bounds
 from onnxfuse.graph.dims import Symbols, divide, symbol
 from onnxfuse.graph.facts import Facts, tensor_of
-from onnxfuse.graph.shapes import infer_model
+from onnxfuse.ops.inference import infer_model
 
 A, B = symbol("A"), symbol("B")
 

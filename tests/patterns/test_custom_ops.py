@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from onnxfuse import CustomOp, FusionPattern, InputError, optimize
 from onnxfuse.cli import main
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.shapes import infer_model
+from onnxfuse.ops.inference import infer_model
 from onnxfuse.patterns import load_extensions
 from tests.patterns.models import NORM, model, ops
 

@@ -4,7 +4,9 @@ import pytest
 from tests.support.blocks import cases, gelu, with_special_values
 from tests.support.check import check
 from tests.support.graphs import Graph
+from tests.support.judge import NEWEST
 
+FOR_NEWEST = {"target": "ort", "runtimes": NEWEST}
 SPATIAL = [0, 0, 1, 2, 0, 0, 3, 0]
 
 
@@ -77,21 +79,33 @@ activations = cases(
 def test_activations_join_the_convolution(case):
     g = Graph()
     y = case(g, g.Conv(g.input("B", 2, "H", "W"), g.weight(3, 2, 3, 3), pads=[1] * 4))
-    check(g, y, "conv-activation", {"ms.FusedConv": 1, "Conv": 0}, target="ort")
+    check(g, y, "conv-activation", {"ms.FusedConv": 1, "Conv": 0}, **FOR_NEWEST)
 
 
 def test_the_default_target_joins_only_what_onnxruntime_does_not_at_load():
     g = Graph()
     first, second = (g.Conv(g.input("B", 2, 5), g.weight(3, 2, 3)) for _ in range(2))
     ops = {"ms.FusedConv": 1, "HardSwish": 0, "Relu": 1}
-    check(g, [g.HardSwish(first), g.Relu(second)], "conv-activation", ops)
+    check(g, [g.HardSwish(first), g.Relu(second)], "conv-activation", ops, runtimes=NEWEST)
+
+
+@pytest.mark.parametrize(
+    ("target", "ops"), [("fused", {"onnxfuse.ConvHardSwish": 3}), ("ort", {"HardSigmoid": 3})]
+)
+def test_hard_swish_gets_no_kernel_that_only_new_releases_have(target, ops):
+    g = Graph()
+    x = g.HardSwish(g.Conv(g.input("B", 2, 9), g.weight(3, 2, 3)))
+    x = g.HardSwish(g.Conv(x, g.weight(3, 1, 3), g.weight(3), group=3, pads=[1, 1]))
+    y = g.HardSwish(g.Conv(x, g.weight(2, 3, 1), strides=[2]))
+    _, report = check(g, y, "conv-activation", ops | {"ms.FusedConv": 0}, target=target)
+    assert report.wrappers == report.fusions == {"conv-activation": 3}
 
 
 @activations
 def test_a_fused_convolution_keeps_nan_and_infinity(case):
     g = Graph()
     y = case(g, g.Conv(g.input(1, 1, 4, 4, fill=with_special_values), g.weight(2, 1, 1, 1)))
-    check(g, y, "conv-activation", {"ms.FusedConv": 1}, target="ort")
+    check(g, y, "conv-activation", {"ms.FusedConv": 1}, **FOR_NEWEST)
 
 
 @cases(gelu=gelu, computed_limit=lambda g, x: g.Clip(x, g.input()), elu=lambda g, x: g.Elu(x))

@@ -4,6 +4,7 @@ import pytest
 from tests.support.blocks import cases, every_target, layer_norm, normalised, rms_norm
 from tests.support.check import check
 from tests.support.graphs import Graph
+from tests.support.judge import NEWEST
 
 FUSED = {"ms.LayerNormalization": 1, "ReduceMean": 0, "ReduceSum": 0}
 RMS = {"RMSNormalization": 1, "ReduceMean": 0}
@@ -85,7 +86,15 @@ def test_layernorm_over_any_axes(case):
 def test_a_parameter_may_widen_an_axis_of_one(build, target):
     g = Graph()
     sizes = [{"B": 2, "H": 8}, {"B": 3, "H": 1}]
-    check(g, build(g, g.input("B", "H")), None, {"ReduceMean": 0}, sizes=sizes, target=target)
+    check(
+        g,
+        build(g, g.input("B", "H")),
+        None,
+        {"ReduceMean": 0},
+        sizes=sizes,
+        target=target,
+        runtimes=NEWEST,
+    )
 
 
 @cases(
@@ -147,7 +156,15 @@ def test_a_constant_row_without_epsilon_stays_nan(target):
 def test_norms_take_empty_inputs(case, build, target):
     g = Graph()
     y = build(g, g.input("B", "S", 8))
-    check(g, y, None, {"ReduceMean": 0}, sizes=[{"B": 1, "S": 2}, *case], target=target)
+    check(
+        g,
+        y,
+        None,
+        {"ReduceMean": 0},
+        sizes=[{"B": 1, "S": 2}, *case],
+        target=target,
+        runtimes=NEWEST,
+    )
 
 
 @every_target
@@ -159,14 +176,26 @@ def test_norms_take_empty_inputs(case, build, target):
 )
 def test_rmsnorm_spellings(case, dtype, target):
     g = Graph(14, dtype)
-    check(g, case(g, g.input("B", "S", 8)), "rmsnorm", RMS, target=target)
+    check(g, case(g, g.input("B", "S", 8)), "rmsnorm", RMS, target=target, runtimes=NEWEST)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(("target", "op"), [("fused", "onnxfuse.RMSNorm"), ("ort", "Pow")])
+def test_rmsnorm_leaves_the_opset_alone_by_default(target, op, opset, dtype):
+    g = Graph(opset, dtype)
+    x = rms_norm(g, g.input("B", "S", 8))
+    y = g.Tanh(x) * (g.mean(g.Tanh(x) ** 2.0) + 1e-3) ** -0.5
+    _, report = check(g, y, "rmsnorm", {op: 2}, target=target)
+    assert report.wrappers == report.fusions == {"rmsnorm": 2}
+    assert report.after.opset == opset
 
 
 def test_rmsnorm_takes_the_casts_around_it():
     g = Graph(dtype=np.float16)
     wide = g.cast(g.input("B", 8, fill=lambda rng, shape: 300 * rng.random(shape)), np.float32)
     y = g.cast(wide / g.Sqrt(g.mean(wide * wide) + np.float32(1e-6))) * g.weight(8)
-    check(g, y, "rmsnorm", RMS | {"Cast": 0, "Mul": 0})
+    check(g, y, "rmsnorm", RMS | {"Cast": 0, "Mul": 0}, runtimes=NEWEST)
 
 
 @cases(

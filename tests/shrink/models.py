@@ -10,9 +10,16 @@ from onnx import numpy_helper
 
 from onnxfuse.files import load_model, to_bytes
 from onnxfuse.options import Options
+from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.shrink import narrow
 
 CPU = "CPUExecutionProvider"
+
+
+def target_for(model, provider=CPU, **settings):
+    return Deployment.of((), None, provider, settings.get("opset")).target_for(
+        model.opset_imports[""]
+    )
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -37,7 +44,8 @@ def to_proto(model):
 
 
 def unmeasured(proto, precision, **options):
-    return narrow(to_ir(proto), Options(precision=precision, **options), None, CPU)
+    model = to_ir(proto)
+    return narrow(model, Options(precision=precision, **options), None, target_for(model))
 
 
 def run(model, **feed):

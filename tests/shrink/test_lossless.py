@@ -2,10 +2,11 @@ import numpy as np
 import onnx
 import pytest
 
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, to_bytes
-from onnxfuse.shrink import compact, strip
-from onnxfuse.targets.functions import SIGNATURE
-from tests.shrink.models import normal, ops, ops_at_load, parse, run, to_ir, to_proto
+from onnxfuse.shrink import lossless, strip
+from onnxfuse.targets.bodies import SIGNATURE
+from tests.shrink.models import normal, ops, ops_at_load, parse, run, target_for, to_ir, to_proto
 
 TWO_PRODUCTS = "g (float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, a)  y = MatMul(h, b) }"
 TIED = "g (int64[N] ids) => (float[N, 100] y) { h = Gather(table, ids)  y = MatMul(h, head) }"
@@ -19,6 +20,10 @@ def load(request, tmp_path):
         return load_model(tmp_path / "model.onnx").model
 
     return to_ir if request.param == "memory" else from_file
+
+
+def compact(model):
+    return lossless.compact(Workspace(model, target_for(model)))
 
 
 def test_equal_weights_are_stored_once(load):

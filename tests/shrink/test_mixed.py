@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnxfuse
+from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.mixed.audit import disagreements
 from onnxfuse.shrink.mixed.cut import NARROW, WIDE, wide_side
-from onnxfuse.shrink.mixed.policy import element_types
 from onnxfuse.shrink.mixed.rounding import force_rounding
+from onnxfuse.targets.finish import reopen
 from tests.shrink.models import (
     error,
     normal,
@@ -19,6 +20,7 @@ from tests.shrink.models import (
     parse,
     run,
     stored_types,
+    target_for,
     to_ir,
     to_proto,
     two_layers,
@@ -29,7 +31,7 @@ MODELS = Path(__file__).parents[2] / "models"
 
 
 def in_float16(model):
-    facts = element_types(model)
+    facts = reopen(model, target_for(model)).facts
     nodes = [node for node in model.graph if node.op_type != "Cast"]
     return [node.op_type for node in nodes if facts.dtype(node.outputs[0]).name == "FLOAT16"]
 
@@ -125,7 +127,7 @@ def test_no_choice_of_types_needs_fewer_casts(nets):
 def test_the_audit_lists_nodes_that_break_the_policy():
     text = """g (float16[N] h, float[N] f) => (float16[N] y) {
         [soft] s = Softmax(h)  [mixed] y = Add(s, f) }"""
-    assert list(disagreements(to_ir(parse(text)))) == ["soft", "mixed"]
+    assert list(disagreements(to_ir(parse(text)), Target())) == ["soft", "mixed"]
 
 
 @pytest.mark.parametrize("name", ["tiny_bert", "tiny_convnet"])
@@ -133,5 +135,5 @@ def test_an_optimized_model_halves(name):
     model, report = onnxfuse.optimize(MODELS / f"{name}.onnx", precision="mixed-fp16")
     onnx.checker.check_model(model)
     assert report.after.bytes < 0.55 * report.before.bytes
-    assert not disagreements(to_ir(model))
+    assert not disagreements(to_ir(model), Target())
     assert 0 < report.shrink.error <= 0.01

@@ -9,13 +9,13 @@ from onnxfuse.options import Options
 from onnxfuse.shrink import narrow
 from onnxfuse.verify import Reference
 from tests.shrink.models import (
-    CPU,
     branching,
     error,
     normal,
     one_sensitive_weight,
     parse,
     run,
+    target_for,
     to_ir,
     to_proto,
     two_layers,
@@ -27,7 +27,7 @@ def searched(proto, folder, **keywords):
     options = Options(**keywords)
     onnx.save(proto, folder / "original.onnx")
     with Reference(folder / "original.onnx", options) as reference:
-        narrowed = narrow(to_ir(proto), options, reference, CPU)
+        narrowed = narrow(to_ir(proto), options, reference, target_for(to_ir(proto)))
         onnx.save(to_proto(narrowed.model), folder / "final.onnx")
         yield narrowed, narrowed.check(folder / "final.onnx")
 
@@ -54,7 +54,7 @@ def test_just_the_sensitive_items_stay_wider(precision, budget, kept, tmp_path):
 
 def test_the_search_reaches_into_subgraphs(tmp_path):
     with searched(branching(), tmp_path, precision="int8", max_error=0.002) as (narrowed, parity):
-        assert narrowed.record.kept_wide == {"w": "float16", "inner_1": "float16"}
+        assert narrowed.record.kept_wide == {"w": "float16", "inner": "float16"}
         assert parity.status == "passed"
 
 

@@ -16,6 +16,7 @@ from tests.shrink.models import (
     parse,
     run,
     stored_types,
+    target_for,
     to_ir,
     to_proto,
     two_layers,
@@ -41,7 +42,7 @@ def test_weights_are_narrow_in_the_file_and_wide_once_loaded(precision, size, li
 def test_subgraphs_are_narrowed_and_the_argument_is_left_alone(precision):
     model = to_ir(branching())
     before = to_bytes(model)
-    narrowed = narrow(model, Options(precision=precision), None, CPU)
+    narrowed = narrow(model, Options(precision=precision), None, target_for(model))
     assert to_bytes(model) == before
     result = to_proto(narrowed.model)
     assert result.ByteSize() < 0.55 * len(before)
@@ -121,10 +122,10 @@ def test_overridable_and_quantized_weights_leave_nothing_to_save(precision):
         ({"precision": "int4"}, CPU, 17, "must be one of"),
         ({"precision": "fp16", "max_error": 0}, CPU, 17, "above 0"),
         ({"precision": "int8-dynamic"}, "CUDAExecutionProvider", 17, "is for the CPU"),
-        ({"precision": "int8-dynamic"}, CPU, 10, "needs opset 11"),
+        ({"precision": "int8-dynamic"}, CPU, 10, "needs opset 11, and --opset holds it at 10"),
     ],
 )
 def test_wrong_combinations(options, provider, opset, message):
     model = to_ir(parse(PRODUCT, opset=opset, w=normal(64, 64)))
     with pytest.raises(InputError, match=message):
-        narrow(model, Options(**options), None, provider)
+        narrow(model, Options(**options), None, target_for(model, provider, opset=opset))

@@ -9,6 +9,7 @@ import onnxfuse
 from tests.support import runtime
 
 TARGETS = ("fused", "ort", "onnx")
+NEWEST = "onnxruntime:1.32"
 
 
 class FaultError(AssertionError):

@@ -14,6 +14,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse.options import TARGETS
+from tests.support.judge import NEWEST
 from tests.traps.directives import parse_directives
 
 TRAPS = sorted(Path(__file__).with_name("models").glob("*.onnxtxt"))
@@ -23,13 +24,16 @@ SIZE_SLACK = 4096
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("path", TRAPS, ids=lambda path: path.stem)
-def test_trap(path, target):
+@pytest.mark.parametrize("runtimes", [(), NEWEST], ids=["default", "newest"])
+def test_trap(path, target, runtimes):
     text = path.read_text(encoding="utf-8")
     directives = parse_directives(text)
+    if not runtimes and path.stem == "fuse_rmsnorm":
+        directives.max_nodes = None  # Its one-node form needs opset 23.
     original = onnx.parser.parse_model(text)
     onnx.checker.check_model(original, full_check=True)
 
-    optimized, _ = onnxfuse.optimize(original, target=target, verify=False)
+    optimized, _ = onnxfuse.optimize(original, target=target, verify=False, runtimes=runtimes)
 
     assert original == onnx.parser.parse_model(text), "the argument was changed"
     onnx.checker.check_model(optimized)

@@ -7,16 +7,23 @@ import math
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Replacement, rule
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.structure import (
+    first_match,
+    result_of,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import RESHAPES, attribute, kind, label, made_by, operand, operands
+from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.nodes import attribute, kind, label, operand, operands
+from onnxfuse.ops import MASK_INPUTS, DeclinedError
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
 from onnxfuse.targets.attention import kernel_type
 
-_MASK_INPUTS = {"private.Attention": 3, "Attention": 3, "ms.MultiHeadAttention": 5}
+# A mask as `_attend` leaves it for a guarded attention.
+_CLEARED = result_of("Where", result_of("Less", result_of("Abs")))
 _MAX_LOOK_BACK = 200
 
 
@@ -90,11 +97,8 @@ def _earlier_source_of_nan(product: ir.Node, build: Builder) -> ir.Node | None:
     found = {product}
     queue = [product]
     for node in queue:
-        mask = operand(node, _MASK_INPUTS[kind(node)]) if kind(node) in _MASK_INPUTS else None
-        cleared = made_by(mask, "Where")
-        test = made_by(cleared.inputs[0], "Less") if cleared else None
-        is_guarded = test is not None and made_by(test.inputs[0], "Abs") is not None
-        if mask is not None and not is_guarded and may_be_infinite(mask, build):
+        mask = operand(node, MASK_INPUTS[kind(node)]) if kind(node) in MASK_INPUTS else None
+        if mask is not None and not first_match(_CLEARED, mask) and may_be_infinite(mask, build):
             return node
         for source in filter(None, (value.producer() for value in operands(node))):
             if source not in found and len(queue) < _MAX_LOOK_BACK:

@@ -7,21 +7,21 @@ import math
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError
+from onnxfuse.engine.structure import (
+    anything,
+    constant,
+    exactly,
+    first_match,
+    matches,
+    result_of,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import bounds, bounds_given
 from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import scalar_of
-from onnxfuse.graph.nodes import (
-    LAYOUT,
-    RESHAPES,
-    attribute,
-    kind,
-    label,
-    leading_to,
-    made_by,
-    operands,
-)
+from onnxfuse.graph.movement import LAYOUT, RESHAPES
+from onnxfuse.graph.nodes import attribute, kind, label, leading_to, made_by, operands
+from onnxfuse.ops import DeclinedError
 from onnxfuse.rules.attention.trace import Step, switch
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
@@ -31,6 +31,9 @@ HIDING = -(2.0**27)
 # Added to any real score, a number below this is left exactly as it is.
 _ABSORBING = -1e30
 _FLOAT16_HIDING = -6e4
+
+_OTHER, _FACTOR = anything(), constant()
+_SCALED = result_of("Mul Div", _OTHER, _FACTOR)
 
 
 def without_factor(value: ir.Value, build: Builder, depth: int = 0) -> tuple[ir.Value, float]:
@@ -47,8 +50,8 @@ def without_factor(value: ir.Value, build: Builder, depth: int = 0) -> tuple[ir.
     if op in LAYOUT:
         inner, factor = without_factor(inputs[0], build, depth + 1)
         return (value if factor == 1 else build.copy(node, [inner, *inputs[1:]]).outputs[0]), factor
-    for index in {"Mul": (1, 0), "Div": (1,)}.get(op, ()):
-        number, kept = scalar_of(inputs[index]), inputs[1 - index]
+    for found in matches(_SCALED, value):
+        number, kept = scalar_of(found[_FACTOR]), found[_OTHER]
         if number and 0 < number < math.inf and build.facts.rank(kept) == build.facts.rank(value):
             inner, factor = without_factor(kept, build, depth + 1)
             return inner, factor * (number if op == "Mul" else 1 / number)
@@ -119,9 +122,9 @@ class Scores:
     def _switch(self, condition: ir.Value, step: Step) -> None:
         """keep·scores + (1 − keep)·fill is how some exporters write Where."""
         build, added = self.build, links.only_reader(step.node.outputs[0])
-        terms = operands(added) if added and kind(added) == "Add" else []
-        fill = next((term for term in terms if term is not step.node.outputs[0]), None)
-        if fill is None:
+        filled = result_of("Add", exactly(step.node.outputs[0]), _OTHER)
+        found = first_match(filled, added.outputs[0] if added else None)
+        if found is None or (fill := found[_OTHER]) is step.node.outputs[0]:
             raise DeclinedError(f"'{label(step.node)}' zeroes scores, and adds no fill")
         build.rely_on(*filter(None, [step.other.producer()]), *leading_to(fill, condition))
         if self.mask is not None:

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxfuse.engine.structure import (
+    constant,
+    exactly,
+    first_match,
+    result_of,
+)
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
-from onnxfuse.graph.nodes import RESHAPES, attribute, kind, made_by, operands
+from onnxfuse.graph.facts import FLOATS, Facts
+from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 
 _MAX_STEPS = 10
 
@@ -87,10 +94,9 @@ def _is_wide_enough(product: ir.Value, scores: ir.Value, facts: Facts) -> bool:
 
 def is_nan_guard(node: ir.Node, probabilities: ir.Value) -> bool:
     """Where(IsNaN(p), 0, p)."""
-    test = made_by(node.inputs[0], "IsNaN") if kind(node) == "Where" else None
-    if test is None or test.inputs[0] is not probabilities:
-        return False
-    return node.inputs[2] is probabilities and scalar_of(node.inputs[1]) == 0
+    p = exactly(probabilities)
+    guard = result_of("Where", result_of("IsNaN", p), constant(0), p)
+    return first_match(guard, node.outputs[0]) is not None
 
 
 def to_values(probabilities: ir.Value, depth: int = 0) -> list[ir.Node] | None:

@@ -18,8 +18,8 @@ from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import FLOATS
-from onnxfuse.graph.nodes import ELEMENTWISE, attribute, kind, operands
-from onnxfuse.graph.positions import NORMS, WEIGHT_PRODUCTS
+from onnxfuse.graph.nodes import attribute, kind, operands
+from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, weight_work
 from onnxfuse.rules.prune.tokens import TOKENS, PaddingMask, TokenReaders, find_padding_mask
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from onnxfuse.graph.facts import Facts, tensor_of
 from onnxfuse.graph.nodes import kind
-from onnxfuse.graph.positions import WEIGHT_PRODUCTS, is_plain_attention, operand_axes
+from onnxfuse.ops import WEIGHT_PRODUCTS
+from onnxfuse.ops.positions import is_plain_attention, operand_axes
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.dims import ENDLESS, nonnegative
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.movement import slices
-from onnxfuse.graph.nodes import RESHAPES, attribute, graphs_in, kind, operands
+from onnxfuse.graph.movement import RESHAPES, slices
+from onnxfuse.graph.nodes import attribute, graphs_in, kind, operands
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
 
 NAME = "unread-rows"

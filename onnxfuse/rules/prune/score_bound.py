@@ -7,10 +7,22 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.facts import Array, Facts, array_of, fixed, tensor_of
+from onnxfuse.engine.structure import (
+    anything,
+    constant,
+    either,
+    first_match,
+    result_of,
+)
+from onnxfuse.graph.facts import Array, Facts, array_of, fixed
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
-from onnxfuse.graph.positions import NORMS
+from onnxfuse.ops import NORMS
+
+_ROWS, _WEIGHT, _BIAS = anything(), constant(), constant()
+_PRODUCT = result_of("MatMul", _ROWS, _WEIGHT)
+_SPLIT = result_of("Reshape", either(result_of("Add", _PRODUCT, _BIAS), _PRODUCT))
+_HEADS = result_of("Transpose", _SPLIT)
 
 
 def largest_score(attention: ir.Node, facts: Facts) -> float:
@@ -24,26 +36,17 @@ def largest_score(attention: ir.Node, facts: Facts) -> float:
 
 def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     """A bound on the length of each head's vector, for heads split from a dense layer on a norm."""
-    swap = made_by(value, "Transpose")
-    split = swap and made_by(swap.inputs[0], "Reshape")
-    sizes = split and fixed((facts.shape(split.outputs[0]) or ())[2:])
-    if (
-        not swap
-        or not split
-        or not sizes
-        or len(sizes) != 2
-        or permutation(swap, 4) != [0, 2, 1, 3]
-    ):
+    found = first_match(_HEADS, value)
+    if found is None or permutation(found.node(_HEADS), 4) != [0, 2, 1, 3]:
         return None
-    dense, bias = operands(split)[0], np.zeros(1)
-    if added := made_by(dense, "Add"):
-        dense, constant = sorted(operands(added), key=lambda each: tensor_of(each) is not None)
-        bias = array_of(constant)  # type: ignore[assignment]
-    product = made_by(dense, "MatMul")
-    weight = array_of(product.inputs[1]) if product else None
-    if product is None or weight is None or bias is None or bias.ndim > 1:
+    sizes = fixed((facts.shape(found[_SPLIT]) or ())[2:])
+    weight, bias = (
+        array_of(found[_WEIGHT]),
+        array_of(found[_BIAS]) if _BIAS in found else np.zeros(1),
+    )
+    if not sizes or len(sizes) != 2 or weight is None or bias is None or bias.ndim > 1:
         return None
-    norm = _norm_behind(operands(product)[0], facts)
+    norm = _norm_behind(found[_ROWS], facts)
     if norm is None or weight.shape[1:] != (math.prod(sizes),):
         return None
     scale, shift = (

@@ -14,7 +14,8 @@ from onnxfuse.graph.bounds import bounds_given
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import kind, operand, operands, subgraphs
-from onnxfuse.graph.positions import NORMS, is_plain_attention
+from onnxfuse.ops import NORMS
+from onnxfuse.ops.positions import is_plain_attention
 from onnxfuse.rules.attention.scores import HIDING
 from onnxfuse.rules.prune.reads import Read, is_costly
 from onnxfuse.rules.prune.rows import selection, take

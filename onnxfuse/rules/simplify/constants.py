@@ -12,7 +12,8 @@ from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.evaluate import evaluate
 from onnxfuse.graph.facts import Facts, fixed, tensor_of
 from onnxfuse.graph.movement import MOVING
-from onnxfuse.graph.nodes import RANDOM, attribute, kind, operands, subgraphs
+from onnxfuse.graph.nodes import attribute, kind, operands, subgraphs
+from onnxfuse.ops import RANDOM
 
 # Folding these would undo a quantization, or take the node out of a group that onnxruntime fuses.
 _NEVER_FOLDED = RANDOM | {"Constant", "DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear"}

@@ -5,24 +5,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Replacement, rule
+from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import scalar_of, tensor_of
-from onnxfuse.graph.movement import LARGEST_INDICES, permutation
-from onnxfuse.graph.nodes import (
-    BROADCASTING,
-    LAYOUT,
-    REDUCTIONS,
-    RESHAPES,
-    UNARY,
-    attribute,
-    kind,
-    made_by,
-    operand,
-    operands,
-)
+from onnxfuse.graph.movement import LARGEST_INDICES, LAYOUT, RESHAPES, permutation
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.graph.views import compose, transposition
+from onnxfuse.ops import BROADCASTING, REDUCTIONS, UNARY, DeclinedError
 
 _MAX_CHAIN = 8
 

@@ -6,10 +6,18 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.structure import (
+    Found,
+    anything,
+    constant,
+    result_of,
+    structure_rule,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, product
 from onnxfuse.graph.facts import FLOATS, tensor_of
-from onnxfuse.graph.nodes import RESHAPES, attribute, kind, made_by, operand, operands
+from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 
 
 def _subscripts(node: ir.Node, build: Builder) -> list[str] | None:
@@ -105,20 +113,16 @@ def flattened_product(node: ir.Node, build: Builder) -> Replacement:
     return build.reshape(y if bias is None else build.op("Add", y, bias), result, x)
 
 
-@rule("flattened-product", "Add")
-def bias_after_reshape(node: ir.Node, build: Builder) -> Replacement:
+_PRODUCT, _TARGET, _BIAS = result_of("MatMul"), anything(), constant()
+_SPLIT = result_of("Reshape", _PRODUCT, _TARGET)
+
+
+@structure_rule("flattened-product", result_of("Add", _SPLIT, _BIAS))
+def bias_after_reshape(found: Found, build: Builder) -> Replacement:
     """A bias that is added after the heads were split is added to the product itself."""
-    for split, bias in (operands(node), operands(node)[::-1]):
-        reshape = made_by(split, "Reshape") if tensor_of(bias) is not None else None
-        if (
-            reshape is None
-            or not made_by(reshape.inputs[0], "MatMul")
-            or links.only_reader(split) is not node
-        ):
-            continue
-        x, own = operands(reshape)[0], build.shape(bias)
-        width = build.shape(x)[-1:]
-        if own and build.shape(split)[-len(own) :] == own and width == (product(own),):
-            flat = build.op("Add", x, build.reshape(bias, width))
-            return build.copy(reshape, [flat, reshape.inputs[1]]).outputs[0]
-    return None
+    own, width = build.shape(found[_BIAS]), build.shape(found[_PRODUCT])[-1:]
+    fits = own and build.shape(found[_SPLIT])[-len(own) :] == own and width == (product(own),)
+    if not fits or links.only_reader(found[_SPLIT]) is None:
+        return None
+    flat = build.op("Add", found[_PRODUCT], build.reshape(found[_BIAS], width))
+    return build.copy(found.node(_SPLIT), [flat, found[_TARGET]]).outputs[0]

@@ -7,22 +7,22 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import ANY_OP, Replacement, rule
+from onnxfuse.engine.structure import (
+    Found,
+    anything,
+    result_of,
+    structure_rule,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
 from onnxfuse.graph.movement import slices
 from onnxfuse.graph.nodes import made_by, operand, operands
 
-# The operand that leaves the other as it is, and the places where it may stand.
-_NEUTRAL = {
-    "Add": (0, (0, 1)),
-    "Sub": (0, (1,)),
-    "Mul": (1, (0, 1)),
-    "Div": (1, (1,)),
-    "Pow": (1, (1,)),
-    "And": (1, (0, 1)),
-    "Or": (0, (0, 1)),
-}
+# The second operand that leaves the first as it is.
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
+_KEPT, _OTHER = anything(), anything()
+_BINARY = result_of(_NEUTRAL, _KEPT, _OTHER)
 
 
 def _does_nothing(node: ir.Node, facts: Facts) -> bool:
@@ -62,33 +62,25 @@ def cast_like(node: ir.Node, build: Builder) -> Replacement:
     return None if node.attributes else build.cast(x, build.facts.dtype(other))
 
 
-def _without_neutral(node: ir.Node, build: Builder, *, parameters: bool) -> Replacement:
-    neutral, places = _NEUTRAL[node.op_type]
-    facts, result = build.facts, node.outputs[0]
-    for place in places if len(node.inputs) == 2 else ():
-        other, kept = operands(node)[place], operands(node)[1 - place]
-        tensor = tensor_of(other)
-        if tensor is not None and tensor.size > 1 and not parameters:
-            continue
-        if uniform(other, facts) != neutral:
-            continue
-        if facts.fits_into(other, facts.shape(kept)):
-            return kept
-        if facts.dtype(result) == ir.DataType.BOOL and tensor is None:
-            return build.expand(kept, build.shape(other), other)
-    return None
-
-
-@rule("neutral-operand", _NEUTRAL)
-def neutral_operand(node: ir.Node, build: Builder) -> Replacement:
+@structure_rule("neutral-operand", _BINARY)
+def neutral_operand(found: Found, build: Builder) -> Replacement:
     """Adding 0, multiplying by 1 and the like are removed."""
-    return _without_neutral(node, build, parameters=False)
+    tensor = tensor_of(found[_OTHER])
+    return None if tensor is not None and tensor.size > 1 else _without_neutral(found, build)
 
 
-@rule("neutral-operand", _NEUTRAL)
-def neutral_parameter(node: ir.Node, build: Builder) -> Replacement:
+def _without_neutral(found: Found, build: Builder) -> Replacement:
     """A bias of zeros or a scale of ones goes only once the fusions have had their turn."""
-    return _without_neutral(node, build, parameters=True)
+    facts, kept, other = build.facts, found[_KEPT], found[_OTHER]
+    if uniform(other, facts) != _NEUTRAL[found.node(_BINARY).op_type]:
+        return None
+    if facts.fits_into(other, facts.shape(kept)):
+        return kept
+    computed_mask = facts.dtype(found[_BINARY]) == ir.DataType.BOOL and tensor_of(other) is None
+    return build.expand(kept, build.shape(other), other) if computed_mask else None
+
+
+neutral_parameter = structure_rule("neutral-operand", _BINARY)(_without_neutral)
 
 
 def _keeps_every_value(source: ir.DataType, middle: ir.DataType) -> bool:

@@ -6,20 +6,22 @@ import onnx_ir as ir
 
 from onnxfuse.graph.facts import FLOATS
 from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.mixed.policy import (
     ARITHMETIC,
     MOVEMENT,
     PRODUCTS,
     STATISTICS,
-    element_types,
     typed_operands,
 )
+from onnxfuse.targets.finish import reopen
 
 
-def disagreements(model: ir.Model) -> dict[str, str]:
+def disagreements(model: ir.Model, target: Target) -> dict[str, str]:
     """Each node that breaks the policy, and how."""
-    facts, found = element_types(model), {}
-    for node in walk(model.graph):
+    workspace, found = reopen(model.clone(), target), {}
+    facts = workspace.facts
+    for node in walk(workspace.graph):
         op = kind(node)
         dtypes = {facts.dtype(value) for _, value in typed_operands(node)} & set(FLOATS)
         if op in STATISTICS and ir.DataType.FLOAT16 in dtypes:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import (
+    Container,
+    Hashable,
+)
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph import links
-from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import kind, walk
-from onnxfuse.shrink.editing import Cursor, Editor, dims_of, lazy
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.graph.facts import Fact, dims_of, lazy, tensor_of
+from onnxfuse.graph.nodes import kind, operands
+from onnxfuse.ops import MASK_INPUTS
+from onnxfuse.shrink.items import Copies
 from onnxfuse.shrink.mixed.cut import NARROW, WIDE, wide_side
-from onnxfuse.shrink.mixed.policy import MASK_OPERANDS, Policy, Role
+from onnxfuse.shrink.mixed.policy import Policy, Role
 
 # Half of float16's lowest number, so that adding a score cannot overflow to −inf.
 MASK_FLOOR = -32768.0
-
-Slot = tuple[ir.Node, int]
 
 
 def narrow_nodes(policy: Policy, kept_wide: Container[ir.Node]) -> list[ir.Node]:
@@ -42,67 +47,53 @@ def narrow_nodes(policy: Policy, kept_wide: Container[ir.Node]) -> list[ir.Node]
     return [node for node in policy.roles if member(node) not in wide]
 
 
-def convert(model: ir.Model, policy: Policy, narrow: list[ir.Node]) -> ir.Model:
-    editor = Editor(model.clone())
-    copies = dict(zip(walk(model.graph), walk(editor.graph), strict=True))
-    slots = {(copies[node], index): None for node in narrow for index, _ in policy.operands(node)}
-    made = {
-        copies[node].outputs[v.index() or 0]: None for node in narrow for v in policy.results(node)
-    }
-    for value in made:
-        _widen_for_other_readers(value, slots, editor)
-    wanted: dict[tuple[ir.Value, bool], list[Slot]] = defaultdict(list)
-    for node, index in slots:
-        operand = node.inputs[index]
-        if operand is not None and operand not in made:
-            wanted[operand, index == MASK_OPERANDS.get(kind(node))].append((node, index))
-    for (value, is_mask), readers in wanted.items():
-        half = _narrowed(
-            value, editor, is_mask=is_mask, shared=len(readers) < links.use_count(value)
-        )
-        for node, index in readers:
-            links.set_input(node, index, half)
-    editor.drop_unused_weights()
-    return editor.model
-
-
-def clamped(mask: ir.Value, at: Cursor) -> ir.Value:
-    return at.op("Max", mask, at.editor.constant(np.float32(MASK_FLOOR), "mask_floor"))
-
-
-def _narrowed(value: ir.Value, editor: Editor, *, is_mask: bool, shared: bool) -> ir.Value:
-    tensor = tensor_of(value)
+def convert(policy: Policy, narrow: list[ir.Node], workspace: Workspace, copies: Copies) -> None:
+    """Each node gets Casts around it, and those between two narrow nodes are never built."""
+    slots = {(copies[node], index) for node in narrow for index, _ in policy.operands(node)}
     # A weight that a wide node reads too is stored once, and cast at load.
-    if tensor is not None and (not shared or tensor.size == 1):
-        floor = np.float32(MASK_FLOOR if is_mask else -np.inf)
-        stored = lazy(
-            lambda: np.maximum(tensor.numpy(), floor), ir.DataType.FLOAT16, dims_of(tensor)
-        )
-        return editor.constant(stored, f"{value.name}_fp16")
-    at = editor.after(value)
-    return at.cast(clamped(value, at) if is_mask else value, ir.DataType.FLOAT16)
+    shared = {
+        value
+        for node, index in slots
+        if (value := node.inputs[index]) is not None and not slots.issuperset(value.uses())
+    }
+    halves: dict[ir.Value, ir.Value] = {}
+    weights: dict[tuple[ir.Value, bool], ir.Value] = {}
+
+    def half(value: ir.Value, build: Builder, *, is_mask: bool) -> ir.Value:
+        tensor = tensor_of(value)
+        if value in halves:
+            return halves[value]
+        if tensor is None or (value in shared and tensor.size > 1):
+            return build.cast(clamped(value, build) if is_mask else value, ir.DataType.FLOAT16)
+        if (value, is_mask) not in weights:
+            floor = np.float32(MASK_FLOOR if is_mask else -np.inf)
+            stored = lazy(
+                lambda: np.maximum(tensor.numpy(), floor), ir.DataType.FLOAT16, dims_of(tensor)
+            )
+            weights[value, is_mask] = build.stored(stored, f"{value.name}_fp16")
+        return weights[value, is_mask]
+
+    def in_half(node: ir.Node, build: Builder) -> Replacement:
+        mask = MASK_INPUTS.get(kind(node))
+        inputs = [
+            half(value, build, is_mask=index == mask) if value and (node, index) in slots else value
+            for index, value in enumerate(node.inputs)
+        ]
+        replaced = dict(zip(node.outputs, build.copy(node, inputs).outputs, strict=True))
+        for old, new in replaced.items():
+            if build.facts.dtype(old) == ir.DataType.FLOAT:
+                build.facts[new] = Fact(ir.DataType.FLOAT16, build.facts.shape(old))
+                halves[old], replaced[old] = new, build.cast(new, ir.DataType.FLOAT)
+        return replaced
+
+    def shape_of_half(node: ir.Node, build: Builder) -> Replacement:
+        source = halves.get(operands(node)[0])
+        return source and build.copy(node, [source]).outputs[0]
+
+    for node in narrow:
+        driver.edit(copies[node], in_half, workspace)
+    driver.run(workspace, [rule("mixed-fp16", "Shape Size", role="lowering")(shape_of_half)])
 
 
-def _widen_for_other_readers(value: ir.Value, slots: Container[Slot], editor: Editor) -> None:
-    others = [
-        (node, index)
-        for node, index in value.uses()
-        if (node, index) not in slots and kind(node) not in ("Shape", "Size")
-    ]
-    if others or value.is_graph_output():
-        wide = editor.after(value).cast(value, ir.DataType.FLOAT)
-        for node, index in others:
-            links.set_input(node, index, wide)
-        if value.is_graph_output():
-            _take_place_in_interface(value, wide)
-    value.type = value.shape = None
-
-
-def _take_place_in_interface(old: ir.Value, new: ir.Value) -> None:
-    assert isinstance(old.graph, ir.Graph)
-    old.name, new.name = new.name, old.name
-    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    outputs = old.graph.outputs
-    for index in [index for index, value in enumerate(outputs) if value is old]:
-        outputs[index] = new
+def clamped(mask: ir.Value, build: Builder) -> ir.Value:
+    return build.op("Max", mask, build.const(MASK_FLOOR, ir.DataType.FLOAT))

@@ -3,40 +3,50 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import (
+    Iterator,
+)
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, stage_model
-from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import kind, label, operands, walk
-from onnxfuse.shrink.editing import Cursor
+from onnxfuse.ops import MASK_INPUTS
+from onnxfuse.ops.definition import Results
+from onnxfuse.shrink.items import Copies, Form, Item, Selection
 from onnxfuse.shrink.mixed import rounding
 from onnxfuse.shrink.mixed.audit import disagreements
 from onnxfuse.shrink.mixed.convert import clamped, convert, narrow_nodes
-from onnxfuse.shrink.mixed.policy import ARITHMETIC, MASK_OPERANDS, Policy, Role, element_types
-from onnxfuse.shrink.mixed.unfuse import unfuse_float32_kernels
-from onnxfuse.shrink.mode import Form, Item, Mode, Selection
+from onnxfuse.shrink.mixed.policy import ARITHMETIC, Policy, Role
+from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.switches import Switchboard
+from onnxfuse.targets import expand
+
+_FLOAT32_ONLY = ("ms.FusedConv", "ms.FusedGemm", "onnxfuse.ConvHardSwish")
 
 
 class MixedHalf(Mode):
     unit = "node"
     why_nothing = "the model has no float32 product or convolution within float16's range"
 
-    def __init__(self, model: ir.Model, observer: Observer | None, *, force_rounding: bool) -> None:
-        model = model.clone()
-        unfuse_float32_kernels(model)
-        super().__init__(model)
-        self._force_rounding = force_rounding
-        facts = element_types(model)
+    def __init__(self, wide: Workspace, observer: Observer | None) -> None:
+        # onnxruntime fuses again at load those that stay float32.
+        driver.run(wide, [expand.expanding(*_FLOAT32_ONLY)])
+        wide.target = replace(wide.target, widening=True)
+        super().__init__(wide)
+        model, facts, self._force_rounding = wide.model, wide.facts, wide.target.on_cpu
         values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
         names = {v.name for v in values if v.name and facts.dtype(v) == ir.DataType.FLOAT}
-        seen = observer.largest(model, names, _peak) if observer else {}
+        seen = observer.largest(wide, names, _peak) if observer else {}
         self._policy = policy = Policy(model, facts, {name: float(x) for name, x in seen.items()})
         self.excluded = {label(n): "float32: outside float16's range" for n in policy.overflowing}
 
@@ -53,30 +63,24 @@ class MixedHalf(Mode):
     def _narrow(self, selection: Selection) -> list[ir.Node]:
         return narrow_nodes(self._policy, {i.readers[0] for i in self.items if i not in selection})
 
-    def build(self, selection: Selection) -> ir.Model:
-        return convert(self.model, self._policy, self._narrow(selection))
+    def narrow(self, selection: Selection, workspace: Workspace, copies: Copies) -> None:
+        convert(self._policy, self._narrow(selection), workspace, copies)
 
     def wire(self, board: Switchboard) -> None:
-        rounder = rounding.Rounder(board.editor)
         for item in self.items:
-            node = item.readers[0]
+            board.switch(item.readers[0], item, partial(self._rounded_around, item.readers[0]))
 
-            def round_around(copy: ir.Node, node: ir.Node = node) -> None:
-                at = board.editor.before(copy)
-                for index, _ in self._policy.operands(node):
-                    x = copy.inputs[index]
-                    assert x is not None
-                    x = clamped(x, at) if index == MASK_OPERANDS.get(kind(node)) else x
-                    if (tensor := tensor_of(x)) is not None:
-                        x = rounding.rounded_weight(tensor, at)
-                    else:
-                        x = rounder.rounded(x, at)
-                    links.set_input(copy, index, x)
-                results = [copy.outputs[v.index() or 0] for v in self._policy.results(node)]
-                for value in results:
-                    rounder.round_result(value, ir.DataType.FLOAT)
-
-            board.switch(board.copies[node], item, round_around)
+    def _rounded_around(self, node: ir.Node, copy: ir.Node, build: Builder) -> Results:
+        inputs = list(copy.inputs)
+        for index, _ in self._policy.operands(node):
+            x = copy.inputs[index]
+            assert x is not None
+            x = clamped(x, build) if index == MASK_INPUTS.get(kind(node)) else x
+            inputs[index] = rounding.rounded(x, build)
+        return [
+            rounding.rounded(new, build) if self._policy.is_float32(old) else new
+            for old, new in zip(node.outputs, build.copy(copy, inputs).outputs, strict=True)
+        ]
 
     @contextmanager
     def as_measured(self, path: Path) -> Iterator[Path]:
@@ -99,14 +103,14 @@ class MixedHalf(Mode):
                 "This model is for a GPU. On the CPU it is slower, and its error there is taken "
                 "with each float16 result rounded by force."
             )
-        found = disagreements(result)
+        found = disagreements(result, self.wide.target)
         return notes + [
             f"Node '{name}' disagrees with the policy: {how}." for name, how in found.items()
         ]
 
 
-def _peak(at: Cursor, x: ir.Value) -> ir.Value:
-    return at.op("ReduceMax", at.op("Abs", x), keepdims=0)
+def _peak(build: Builder, x: ir.Value) -> ir.Value:
+    return build.op("ReduceMax", build.op("Abs", x), keepdims=0)
 
 
 def _weight_bytes(node: ir.Node) -> int:

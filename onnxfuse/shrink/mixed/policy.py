@@ -2,74 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import (
+    Mapping,
+)
 from enum import Enum, auto
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, Fact, Facts, tensor_of
-from onnxfuse.graph.nodes import LAYOUT, REDUCTIONS, attribute, kind, walk
-from onnxfuse.graph.shapes import infer_model
+from onnxfuse.graph.facts import FLOATS, Facts, tensor_of
+from onnxfuse.graph.nodes import attribute, kind, walk
+from onnxfuse.ops import MASK_INPUTS, NORMS, REDUCTIONS, Trait, having
 from onnxfuse.shrink.encodings import FLOAT16_MAX, peak_of
 from onnxfuse.shrink.readers import is_quantized
-from onnxfuse.targets.functions import SIGNATURE
 
 # Other inputs may give larger values than those that were observed.
 SAFE_PEAK = FLOAT16_MAX / 2
 _SMALLEST_NORMAL = 2.0**-14
 
 
-def _ops(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-# The operand that holds an additive mask, which is clamped on its way in.
-MASK_OPERANDS = {
-    "Attention": 3,
-    "ms.FusedAttention": 3,
-    "ms.Attention": 5,
-    "ms.MultiHeadAttention": 5,
-}
-PRODUCTS = frozenset(MASK_OPERANDS) | _ops("""
-    MatMul Gemm Conv ConvTranspose Einsum ms.FusedMatMul ms.FusedMatMulBias ms.GroupQueryAttention
-    onnxfuse.MatMulBiasGelu onnxfuse.MatMulBiasFastGelu onnxfuse.MatMulBiasRelu
-    onnxfuse.MatMulBiasSigmoid onnxfuse.MatMulBiasTanh
-""")
-# With stash_type 1, these take float16 and keep their statistics in float32.
-NORMS = _ops("LayerNormalization RMSNormalization ms.LayerNormalization")
-ARITHMETIC = NORMS | _ops("""
-    Add Sub Mul Div Sum Sigmoid Tanh Erf Gelu LeakyRelu PRelu Elu HardSigmoid HardSwish AveragePool
-    RotaryEmbedding Resize ms.RotaryEmbedding ms.Gelu ms.BiasGelu ms.FastGelu ms.QuickGelu
-""")
-# These give elements of their inputs, so they add no error of their own.
-MOVEMENT = LAYOUT | _ops("""
-    Identity Concat Split Slice Gather GatherND GatherElements ScatterND Expand Tile Pad Where
-    Compress Trilu DepthToSpace SpaceToDepth Relu Neg Abs Max Min MaxPool
-""")
-STATISTICS = REDUCTIONS | _ops("""
-    Softmax LogSoftmax CumSum GlobalAveragePool BatchNormalization InstanceNormalization
-    GroupNormalization LpNormalization Exp Log Pow Sqrt Reciprocal
-""")
-_READS_NO_ELEMENTS = _ops("Shape Size")
+PRODUCTS, ARITHMETIC = having(Trait.PRODUCT), having(Trait.HALF_SAFE)
+MOVEMENT, STATISTICS = having(Trait.MOVEMENT), having(Trait.STATISTIC)
+_READS_NO_ELEMENTS = ("Shape", "Size")
 
 
 class Role(Enum):
     NARROW = auto()
     WIDE = auto()
     EITHER = auto()
-
-
-def element_types(model: ir.Model) -> Facts:
-    facts = Facts(model.opset_imports.get("", 1))
-
-    def like_first_input(node: ir.Node, facts: Facts) -> list[Fact]:
-        return [Fact(facts.dtype(node.inputs[0]))] * len(node.outputs)
-
-    facts.custom_ops = dict.fromkeys(PRODUCTS | {"onnxfuse.ExpSubScale"}, like_first_input)
-    infer_model(model.graph, facts)
-    return facts
 
 
 def typed_operands(node: ir.Node) -> list[tuple[int, ir.Value]]:
@@ -111,7 +72,7 @@ class Policy:
             return Role.WIDE
         if op not in PRODUCTS | ARITHMETIC | MOVEMENT or not operands or not self._can_narrow(node):
             return Role.WIDE
-        values = [value for index, value in operands if index != MASK_OPERANDS.get(op)]
+        values = [value for index, value in operands if index != MASK_INPUTS.get(op)]
         if any(map(self._overflows, (*values, *self.results(node)))):
             if op in PRODUCTS:
                 self.overflowing.append(node)
@@ -139,10 +100,10 @@ class Policy:
         dtypes = {self.facts.dtype(value) for value in values}
         if None in dtypes or dtypes & set(FLOATS) != {ir.DataType.FLOAT} or is_quantized(node):
             return False
-        function = self._model.functions.get(node.op_identifier())
-        if function is None:
-            return node.op_type not in NORMS or _keeps_statistics_wide(node)
-        return function.doc_string == SIGNATURE and all(map(_suits_any_float, function))
+        # With stash_type 1, a norm takes float16 and keeps its statistics in float32.
+        alone = attribute(node, "stash_type", 1) == 1 and len(node.outputs) == 1
+        foreign = node.op_identifier() in self._model.functions
+        return not foreign and (alone or kind(node) not in NORMS)
 
     def _peak(self, value: ir.Value) -> float | None:
         tensor = tensor_of(value)
@@ -163,17 +124,6 @@ class Policy:
 
 def _is_constant(value: ir.Value) -> bool:
     return tensor_of(value) is not None
-
-
-def _keeps_statistics_wide(node: ir.Node) -> bool:
-    return attribute(node, "stash_type", 1) == 1 and len(node.outputs) == 1
-
-
-def _suits_any_float(node: ir.Node) -> bool:
-    """Whether a node of a function's body is as right for float16 as for float32."""
-    if kind(node) == "Constant":
-        return bool(attribute(node, "value").dtype not in FLOATS)
-    return kind(node) != "Cast" and kind(node) not in STATISTICS
 
 
 def _squares_for_a_norm(node: ir.Node) -> bool:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxfuse.graph.dims import Dim, symbol
 from onnxfuse.graph.facts import Fact, Facts
 from onnxfuse.graph.nodes import attribute, kind
-from onnxfuse.graph.shapes.registry import infers, need
+from onnxfuse.ops.definition import define, need
 
 # Exporters write these for axes that need not be equal.
 _PLACEHOLDERS = frozenset({"none", "null", "unk", "unknown", "dyn", "dynamic", "any", "n/a"})
@@ -68,13 +68,11 @@ def common(a: Fact, b: Fact, facts: Facts) -> Fact:
     return Fact(a.dtype or b.dtype, shape)
 
 
-@infers("If")
 def branches(node: ir.Node, facts: Facts) -> list[Fact]:
     outputs = (attribute(node, name).outputs for name in ("then_branch", "else_branch"))
     return [common(facts[a], facts[b], facts) for a, b in zip(*outputs, strict=True)]
 
 
-@infers("Loop")
 def loop(node: ir.Node, facts: Facts) -> list[Fact]:
     outputs, initial = attribute(node, "body").outputs[1:], node.inputs[2:]
     results = [common(facts[a], facts[b], facts) for a, b in zip(initial, outputs, strict=False)]
@@ -86,7 +84,6 @@ def loop(node: ir.Node, facts: Facts) -> list[Fact]:
     return results
 
 
-@infers("Scan")
 def scan(node: ir.Node, facts: Facts) -> list[Fact]:
     need(facts.opset > 8 or None)
     states = len(node.inputs) - attribute(node, "num_scan_inputs")
@@ -105,3 +102,13 @@ def scan(node: ir.Node, facts: Facts) -> list[Fact]:
             shape = (*shape[:place], length, *shape[place:])
         results.append(Fact(facts.dtype(output), shape))
     return results
+
+
+define("If", branches, attributes="then_branch else_branch")
+define("Loop", loop, attributes="body")
+define(
+    "Scan",
+    scan,
+    attributes="""body num_scan_inputs directions scan_input_axes scan_input_directions
+    scan_output_axes scan_output_directions""",
+)

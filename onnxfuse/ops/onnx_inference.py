@@ -6,16 +6,16 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim
-from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, tensor_of
+from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, fixed, tensor_of
 from onnxfuse.graph.nodes import subgraphs
 from onnxfuse.graph.schemas import first_opset, schema_at
-from onnxfuse.graph.shapes.registry import need
+from onnxfuse.ops.definition import need
 
 # onnx and onnxruntime can disagree about these ops' sizes, so only the ranks are taken.
-_DISPUTED = frozenset({"Resize", "Upsample", "MaxPool", "AveragePool", "LpPool", "ConvTranspose"})
+DISPUTED = frozenset({"Resize", "Upsample", "MaxPool", "AveragePool", "LpPool", "ConvTranspose"})
 
 
-def infer_standard(node: ir.Node, facts: Facts) -> list[Fact]:
+def infer_standard(node: ir.Node, facts: Facts, *, trusting: bool = False) -> list[Fact]:
     opset = need(None if node.domain or subgraphs(node) else first_opset(node.op_type, facts.opset))
     schema = need(schema_at(node.op_type, opset))
     dims: dict[str, Dim] = {}
@@ -31,6 +31,10 @@ def infer_standard(node: ir.Node, facts: Facts) -> list[Fact]:
         types[name] = onnx.helper.make_tensor_type_proto(need(fact.dtype), shape)
         if tensor is not None and tensor.size <= MAX_DATA:
             data[name] = ir.serde.serialize_tensor(tensor)
+        elif (numbers := facts.ints(value)) is not None:
+            data[name] = onnx.helper.make_tensor(
+                name, need(fact.dtype), need(fixed(fact.shape)), numbers
+            )
     outputs = [f"o{index}" for index in range(len(node.outputs))]
     proto = onnx.helper.make_node(node.op_type, names, outputs)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
@@ -40,7 +44,7 @@ def infer_standard(node: ir.Node, facts: Facts) -> list[Fact]:
         return []
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if node.op_type in _DISPUTED and axis > 1:
+        if node.op_type in DISPUTED and axis > 1 and not trusting:
             return facts.symbols.unknown()
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value

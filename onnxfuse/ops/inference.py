@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim, Shape, unwieldy
 from onnxfuse.graph.facts import INDEX_TYPES, MAX_DATA, Fact, Facts, fixed, tensor_of
-from onnxfuse.graph.nodes import LAYOUT, REDUCTIONS, UNARY, graphs_in, kind, operands, subgraphs
-from onnxfuse.graph.shapes import compute, control, layout  # noqa: F401 - they register themselves
-from onnxfuse.graph.shapes.data import follow
-from onnxfuse.graph.shapes.registry import SHAPE_FUNCTIONS, NotInferableError
-from onnxfuse.graph.shapes.standard import infer_standard
+from onnxfuse.graph.movement import LAYOUT
+from onnxfuse.graph.nodes import graphs_in, kind, operands, subgraphs
+from onnxfuse.ops import OPS, REDUCTIONS, UNARY, control
+from onnxfuse.ops.definition import NotInferableError
+from onnxfuse.ops.onnx_inference import infer_standard
+from onnxfuse.ops.size_arithmetic import follow
 
 # A branch that no input takes may hold nodes that are invalid for the shapes that reach them.
 _UNKNOWABLE = (NotInferableError, IndexError, ValueError, TypeError, ZeroDivisionError)
@@ -126,8 +127,9 @@ def _unusable(dim: Dim) -> bool:
 
 
 def _results(node: ir.Node, facts: Facts) -> list[Fact]:
-    op = kind(node)
-    for function in (facts.custom_ops.get(op), SHAPE_FUNCTIONS.get(op), infer_standard):
+    op = OPS.get(kind(node))
+    own = op.shape if op and op.lists(node) else None
+    for function in (facts.custom_ops.get(kind(node)), own, infer_standard):
         try:
             if function is not None:
                 found = function(node, facts)

@@ -12,7 +12,7 @@ from onnxfuse.graph.dims import ENDLESS, Dim, divide, nonnegative, product, term
 from onnxfuse.graph.facts import Array, Fact, Facts, as_data, fixed
 from onnxfuse.graph.movement import MOVING, move
 from onnxfuse.graph.nodes import attribute, kind, operands
-from onnxfuse.graph.shapes.registry import need
+from onnxfuse.ops.definition import need
 
 _LONG_AXIS = 1 << 16
 

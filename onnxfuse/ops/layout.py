@@ -1,4 +1,4 @@
-"""Shapes of the ops that move, select or create elements."""
+"""Ops that move, select or create elements."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from onnxfuse.graph.dims import ENDLESS, Dim, Poly, nonnegative, product
 from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
 from onnxfuse.graph.movement import permutation, slice_range, slices
 from onnxfuse.graph.nodes import attribute, operand
-from onnxfuse.graph.shapes.registry import infers, like_input, need, shape_of
+from onnxfuse.ops.definition import Trait, define, like_input, need, same_shape, shape_of
 
 INT64 = ir.DataType.INT64
 
@@ -23,7 +23,6 @@ def _target(value: ir.Value | None, facts: Facts) -> list[Dim]:
     return [facts.symbols.unknown((value, index)) for index in range(length)]
 
 
-@infers("Shape")
 def shape(node: ir.Node, facts: Facts) -> Fact:
     if facts.shape(node.inputs[0]) is None:
         return Fact(INT64, (facts.symbols.unknown(),))
@@ -31,12 +30,10 @@ def shape(node: ir.Node, facts: Facts) -> Fact:
     return Fact(INT64, (len(dims),), as_data(dims))
 
 
-@infers("Size")
 def size(node: ir.Node, facts: Facts) -> Fact:
     return Fact(INT64, (), as_data(product(shape_of(node, facts))))
 
 
-@infers("Reshape")
 def reshape(node: ir.Node, facts: Facts) -> Fact:
     source, symbols = facts.shape(node.inputs[0]), facts.symbols
     dims = _target(node.inputs[1], facts)
@@ -56,13 +53,11 @@ def reshape(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, dims)
 
 
-@infers("Flatten")
 def flatten(node: ir.Node, facts: Facts) -> Fact:
     dims, axis = shape_of(node, facts), attribute(node, "axis", 1)
     return like_input(node, facts, (product(dims[:axis]), product(dims[axis:])))
 
 
-@infers("Squeeze")
 def squeeze(node: ir.Node, facts: Facts) -> Fact:
     dims, axes = shape_of(node, facts), need(facts.setting(node, "axes", 1))
     if not axes:
@@ -72,7 +67,6 @@ def squeeze(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, (dim for axis, dim in enumerate(dims) if axis not in gone))
 
 
-@infers("Unsqueeze")
 def unsqueeze(node: ir.Node, facts: Facts) -> Fact:
     dims, axes = list(shape_of(node, facts)), need(facts.setting(node, "axes", 1))
     for axis in sorted(range(len(dims) + len(axes))[axis] for axis in axes):
@@ -80,7 +74,6 @@ def unsqueeze(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, dims)
 
 
-@infers("Transpose")
 def transpose(node: ir.Node, facts: Facts) -> Fact:
     dims = shape_of(node, facts)
     order = permutation(node, len(dims))
@@ -88,7 +81,6 @@ def transpose(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, (dims[axis] for axis in order))
 
 
-@infers("Concat")
 def concat(node: ir.Node, facts: Facts) -> Fact:
     shapes = [need(facts.shape(value)) for value in node.inputs]
     dims = [
@@ -100,7 +92,6 @@ def concat(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, dims)
 
 
-@infers("Split")
 def split(node: ir.Node, facts: Facts) -> list[Fact]:
     dims, count = shape_of(node, facts), len(node.outputs)
     axis = range(len(dims))[attribute(node, "axis", 0)]
@@ -114,19 +105,16 @@ def split(node: ir.Node, facts: Facts) -> list[Fact]:
     return [like_input(node, facts, (*dims[:axis], part, *dims[axis + 1 :])) for part in sizes]
 
 
-@infers("Gather")
 def gather(node: ir.Node, facts: Facts) -> Fact:
     dims = shape_of(node, facts)
     axis = range(len(dims))[attribute(node, "axis", 0)]
     return like_input(node, facts, dims[:axis] + shape_of(node, facts, 1) + dims[axis + 1 :])
 
 
-@infers("GatherElements")
 def gather_elements(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, shape_of(node, facts, 1))
 
 
-@infers("GatherND")
 def gather_nd(node: ir.Node, facts: Facts) -> Fact:
     indices = shape_of(node, facts, 1)
     (depth,) = need(fixed(indices[-1:]))
@@ -148,7 +136,6 @@ def _sliced(size: Dim, start: Dim, end: Dim, step: int, facts: Facts) -> Dim:
     return facts.symbols.derived(_slice_length, size, start, end, step)
 
 
-@infers("Slice")
 def slice_(node: ir.Node, facts: Facts) -> Fact:
     dims = list(shape_of(node, facts))
     for axis, (start, end, step) in need(slices(node, facts)).items():
@@ -159,19 +146,16 @@ def slice_(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, dims)
 
 
-@infers("Expand")
 def expand(node: ir.Node, facts: Facts) -> Fact:
     target = tuple(_target(node.inputs[1], facts))
     return like_input(node, facts, facts.symbols.broadcast_shapes(shape_of(node, facts), target))
 
 
-@infers("Tile")
 def tile(node: ir.Node, facts: Facts) -> Fact:
     pairs = zip(shape_of(node, facts), _target(node.inputs[1], facts), strict=True)
     return like_input(node, facts, (dim * repeats for dim, repeats in pairs))
 
 
-@infers("Pad")
 def pad(node: ir.Node, facts: Facts) -> Fact:
     dims = list(shape_of(node, facts))
     pads = attribute(node, "pads") or need(facts.dims(operand(node, 1)))
@@ -181,7 +165,6 @@ def pad(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, dims)
 
 
-@infers("ConstantOfShape")
 def constant_of_shape(node: ir.Node, facts: Facts) -> Fact:
     fill = attribute(node, "value")
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
@@ -192,7 +175,6 @@ def _range_length(start: int, limit: int, delta: int) -> int:
     return len(range(start, limit, delta))
 
 
-@infers("Range")
 def range_(node: ir.Node, facts: Facts) -> Fact:
     if all(array_of(value) is not None for value in node.inputs):
         need(facts.dims(node.inputs[0]))
@@ -203,3 +185,28 @@ def range_(node: ir.Node, facts: Facts) -> Fact:
     if delta == 1 and nonnegative(limit - start):
         return like_input(node, facts, (limit - start,))
     return like_input(node, facts, (facts.symbols.derived(_range_length, start, limit, delta),))
+
+
+MOVEMENT = Trait.MOVEMENT
+define("Shape", shape, attributes="start end")
+define("Size", size)
+define("Reshape", reshape, MOVEMENT, "allowzero")
+define("Flatten", flatten, MOVEMENT, "axis")
+define("Squeeze", squeeze, MOVEMENT, "axes")
+define("Unsqueeze", unsqueeze, MOVEMENT, "axes")
+define("Transpose", transpose, MOVEMENT, "perm")
+define("Concat", concat, MOVEMENT, "axis")
+define("Split", split, MOVEMENT, "axis split num_outputs")
+define("Gather", gather, MOVEMENT, "axis")
+define("GatherElements", gather_elements, MOVEMENT, "axis")
+define("GatherND", gather_nd, MOVEMENT, "batch_dims")
+define("ScatterND", same_shape, MOVEMENT, "reduction")
+define("ScatterElements", same_shape, attributes="axis reduction")
+define("Slice", slice_, MOVEMENT, "starts ends axes")
+define("Expand", expand, MOVEMENT)
+define("Tile", tile, MOVEMENT)
+define("Pad", pad, MOVEMENT, "mode pads value")
+define("Trilu", same_shape, MOVEMENT, "upper")
+define("Compress DepthToSpace SpaceToDepth", None, MOVEMENT, "axis blocksize mode")
+define("ConstantOfShape", constant_of_shape, attributes="value")
+define("Range", range_, attributes="stash_type")

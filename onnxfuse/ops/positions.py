@@ -9,14 +9,9 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dims import Shape, product
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.movement import permutation, slices
-from onnxfuse.graph.nodes import ELEMENTWISE, REDUCTIONS, RESHAPES, attribute, kind, operand
-
-NORMS = frozenset(
-    {"private.LayerNorm", "private.RMSNorm", "LayerNormalization", "RMSNormalization"}
-    | {"SimplifiedLayerNormalization"}
-)
-WEIGHT_PRODUCTS = frozenset({"MatMul", "Gemm", "private.Linear", "ms.MatMulNBits"})
+from onnxfuse.graph.movement import RESHAPES, permutation, slices
+from onnxfuse.graph.nodes import attribute, kind, operand
+from onnxfuse.ops import ELEMENTWISE, NORMS, REDUCTIONS, WEIGHT_PRODUCTS, unhandled_part
 
 # For each input that varies along the axis, its own axis. The other inputs are needed whole.
 Axes = dict[int, int]
@@ -25,7 +20,8 @@ Axes = dict[int, int]
 def is_plain_attention(node: ir.Node) -> bool:
     """Attention over (query, key, value, mask?), with rows on the second axis from the end."""
     if kind(node) == "Attention":
-        return len(node.inputs) <= 4 and len(node.outputs) == 1 and not attribute(node, "is_causal")
+        alone = len(node.inputs) <= 4 and len(node.outputs) == 1
+        return alone and not attribute(node, "is_causal") and not unhandled_part(node)
     return kind(node) == "private.Attention"
 
 
@@ -36,7 +32,7 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts) -> Axes | None:
     """
     op, shape = kind(node), facts.shape(node.outputs[0])
     source = facts.shape(operand(node, 0))
-    if shape is None or source is None:
+    if shape is None or source is None or unhandled_part(node):
         return None
     rank, everything = len(shape), range(len(node.inputs))
     if op in ELEMENTWISE or (op == "private.Rotary" and axis != rank - 1):

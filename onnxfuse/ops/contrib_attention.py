@@ -1,4 +1,4 @@
-"""onnxruntime's attention and rotary ops, in private and standard ops."""
+"""onnxruntime's attention ops."""
 
 from __future__ import annotations
 
@@ -6,39 +6,19 @@ import math
 
 import onnx_ir as ir
 
-from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.rule import DeclinedError, Replacement, rule
 from onnxfuse.graph.bounds import lowest
-from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute, operand, operands
-from onnxfuse.targets.decompose.simple import refuse_outputs
+from onnxfuse.ops.attention import kernel_shape, later_keys, scale_of, with_past
+from onnxfuse.ops.definition import Results, Trait, define
+from onnxfuse.ops.heads import heads_of, merged
+from onnxfuse.ops.rotary import rotated
+from onnxfuse.ops.spelling import DeclinedError, Speller
 
 INT64 = ir.DataType.INT64
 
 
-def refuse(node: ir.Node, inputs: range, *attributes: str) -> None:
-    used = [name for name in attributes if (attribute(node, name) or 0) > 0]
-    used += [f"input {index}" for index in inputs if operand(node, index) is not None]
-    if used:
-        raise DeclinedError(f"it uses {used[0]}")
-
-
-def heads_of(x: ir.Value, count: int, build: Builder) -> ir.Value:
-    shape = build.shape(x)
-    if len(shape) == 4:
-        return x
-    if len(shape) != 3 or not isinstance(shape[2], int):
-        raise DeclinedError(f"the head size of '{x.name}' is not known")
-    return build.transpose(build.reshape(x, (*shape[:2], count, shape[2] // count)), (0, 2, 1, 3))
-
-
-def merged(x: ir.Value, build: Builder) -> ir.Value:
-    batch, heads, rows, size = build.shape(x)
-    return build.reshape(build.transpose(x, (0, 2, 1, 3)), (batch, rows, heads * size))
-
-
-def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Builder) -> ir.Value:
+def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Speller) -> ir.Value:
     """Lengths, or ones and zeros for each key, as an added mask."""
     rank, mask = len(build.shape(mask)), build.cast(mask, INT64)
     if rank > 3 or (rank == 1 and build.shape(mask)[0] != build.shape(key)[0]):
@@ -51,15 +31,9 @@ def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Builder) -> ir.V
     return build.op("Where", keep, build.like(0, key), build.like(fill, key))
 
 
-def later_keys(query: ir.Value, key: ir.Value, past: Dim, build: Builder) -> ir.Value:
-    """For each query, the keys that come after it."""
-    own = build.arange(past, past + build.shape(query)[2], query, key)
-    return build.op("Greater", build.arange(0, build.shape(key)[2], key), build.unsqueeze(own, 1))
-
-
 def _attend(
     node: ir.Node,
-    build: Builder,
+    build: Speller,
     qkv: list[ir.Value],
     padding: ir.Value | None,
     bias: ir.Value | None,
@@ -77,19 +51,7 @@ def _attend(
     return merged(attended, build)
 
 
-def scale_of(node: ir.Node, query: ir.Value, build: Builder) -> float:
-    (size,) = fixed(build.shape(query)[3:]) or (1,)
-    return float(attribute(node, "scale") or 1 / math.sqrt(size))
-
-
-def with_past(past: ir.Value | None, new: ir.Value, build: Builder) -> ir.Value:
-    return new if past is None else build.op("Concat", past, new, axis=2)
-
-
-@rule("decompose", "ms.MultiHeadAttention", role="lowering")
-def multi_head(node: ir.Node, build: Builder) -> Replacement:
-    refuse(node, range(8, 10))
-    refuse_outputs(node, 3)
+def multi_head(node: ir.Node, build: Speller) -> Results:
     if operand(node, 2) is None:
         raise DeclinedError("its queries, keys and values are packed")
     qkv, heads = operands(node)[:3], attribute(node, "num_heads")
@@ -108,12 +70,10 @@ def multi_head(node: ir.Node, build: Builder) -> Replacement:
         raise DeclinedError("it is causal, and may have more new keys than queries")
     key, value = with_past(operand(node, 6), key, build), with_past(operand(node, 7), value, build)
     result = _attend(node, build, [query, key, value], operand(node, 4), operand(node, 5))
-    return dict(zip(node.outputs, (result, key, value), strict=False))
+    return result, key, value
 
 
-@rule("decompose", "ms.Attention", role="lowering")
-def projecting(node: ir.Node, build: Builder) -> Replacement:
-    refuse(node, range(6, 7), "do_rotary", "past_present_share_buffer")
+def projecting(node: ir.Node, build: Speller) -> Results:
     x, weight = operands(node)[:2]
     (total,) = fixed(build.shape(weight)[1:]) or (0,)
     packed = build.op("MatMul", x, weight)
@@ -128,50 +88,10 @@ def projecting(node: ir.Node, build: Builder) -> Replacement:
     results = [_attend(node, build, [query, *cache], operand(node, 3), operand(node, 5))]
     if len(node.outputs) > 1:
         results.append(build.op("Concat", *(build.unsqueeze(each, 0) for each in cache), axis=0))
-    return dict(zip(node.outputs, results, strict=True))
+    return results
 
 
-def rotated(
-    x: ir.Value, ids: ir.Value | None, tables: list[ir.Value], interleaved: int, build: Builder
-) -> ir.Value:
-    cos, sin = (
-        build.with_rank(build.op("Gather", table, ids) if ids else table, 3) for table in tables
-    )
-    sizes = fixed((build.shape(cos)[-1], build.shape(x)[-1]))
-    if sizes is None:
-        raise DeclinedError("the width of its tables is not known")
-    turned = build.slice(x, 3, 0, 2 * sizes[0])
-    angles = (build.unsqueeze(each, 1) for each in (cos, sin))
-    y = build.op("private.Rotary", turned, *angles, heads_axis=1, interleaved=interleaved)
-    return (
-        y
-        if 2 * sizes[0] == sizes[1]
-        else build.op("Concat", y, build.slice(x, 3, 2 * sizes[0], sizes[1]), axis=3)
-    )
-
-
-@rule("decompose", "ms.RotaryEmbedding", role="lowering")
-def rotary(node: ir.Node, build: Builder) -> Replacement:
-    refuse(node, range(0), "is_packed_batching")
-    x, ids, *tables = operands(node)
-    shape, widths = build.shape(x), fixed((build.shape(x)[-1], build.shape(tables[0])[-1]))
-    if widths is None:
-        raise DeclinedError("its head size is not known")
-    split = heads_of(x, attribute(node, "num_heads") or widths[0] // (2 * widths[1]), build)
-    if len(build.shape(ids)) < 2:
-        ids = build.op("Add", build.arange(0, build.shape(split)[2], x), ids)
-    if turned := attribute(node, "rotary_embedding_dim"):
-        tables = [build.slice(table, 1, 0, turned // 2) for table in tables]
-    y = rotated(split, ids, tables, attribute(node, "interleaved", 0), build)
-    return y if len(shape) == 4 else merged(y, build)
-
-
-@rule("decompose", "ms.GroupQueryAttention", role="lowering")
-def grouped(node: ir.Node, build: Builder) -> Replacement:
-    refuse(
-        node, range(11, 17), "softcap", "smooth_softmax", "kv_cache_bit_width", "local_window_size"
-    )
-    refuse_outputs(node, 3)
+def grouped(node: ir.Node, build: Speller) -> Results:
     heads, shared = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
     qkv = operands(node)[:3]
     if operand(node, 1) is None:
@@ -205,11 +125,11 @@ def grouped(node: ir.Node, build: Builder) -> Replacement:
     )
     settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
     result = merged(build.op("private.Attention", query, *cache, mask, **settings), build)
-    return dict(zip(node.outputs, (result, *cache), strict=False))
+    return result, *cache
 
 
 def _written_at(
-    past: ir.Value | None, new: ir.Value, positions: ir.Value, lengths: ir.Value, build: Builder
+    past: ir.Value | None, new: ir.Value, positions: ir.Value, lengths: ir.Value, build: Speller
 ) -> ir.Value:
     """The cache with `new` at each sequence's positions, and zeros after them."""
     if past is None:
@@ -221,4 +141,43 @@ def _written_at(
     return build.op("ScatterElements", room, indices, new, axis=2)
 
 
-RULES = (multi_head, projecting, rotary, grouped)
+_SETTINGS = "num_heads scale mask_filter_value unidirectional"
+define(
+    "ms.MultiHeadAttention",
+    kernel_shape,
+    Trait.PRODUCT,
+    _SETTINGS,
+    inputs=8,
+    outputs=3,
+    expansion=multi_head,
+    mask=5,
+)
+define(
+    "ms.Attention",
+    kernel_shape,
+    Trait.PRODUCT,
+    f"{_SETTINGS} qkv_hidden_sizes rotary_embedding_dim",
+    inert={"do_rotary": (0,), "past_present_share_buffer": (0,)},
+    inputs=6,
+    expansion=projecting,
+    mask=5,
+)
+define(
+    "ms.GroupQueryAttention",
+    kernel_shape,
+    Trait.PRODUCT,
+    # The epsilons belong to inputs that are not handled.
+    """num_heads kv_num_heads scale causal do_rotary rotary_interleaved
+    q_norm_epsilon k_norm_epsilon qk_norm_epsilon""",
+    inert={
+        **dict.fromkeys(
+            ("softcap", "qk_output", "kv_cache_bit_width", "sliding_window_cache"), (0,)
+        ),
+        **dict.fromkeys(("k_quant_type", "v_quant_type"), ("NONE",)),
+        "smooth_softmax": (0, -1),
+        "local_window_size": (-1,),
+    },
+    inputs=11,
+    outputs=3,
+    expansion=grouped,
+)

@@ -1,0 +1,130 @@
+"""What is known of an op. Each op is defined once, in the module of its family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnxfuse.graph import links
+from onnxfuse.graph.dims import Dim, Shape
+from onnxfuse.graph.facts import Fact, Facts
+from onnxfuse.graph.nodes import kind
+from onnxfuse.ops.spelling import Speller
+
+T = TypeVar("T")
+ShapeFunction = Callable[[ir.Node, Facts], Fact | Sequence[Fact]]
+# The node's outputs in simpler ops. Those that are None or missing must be unread.
+Results = ir.Value | Sequence[ir.Value | None]
+Expansion = Callable[[ir.Node, Speller], Results]
+
+# Before 7, arithmetic broadcasts by other rules. Later ones may change any op.
+KNOWN_OPSETS = range(7, 30)
+
+
+class Trait(Flag):
+    NONE = 0
+    UNARY = auto()  # the result at a position depends only on the first input there
+    BROADCASTING = auto()  # the same, for all inputs once they are broadcast
+    ACTIVATION = auto()
+    REDUCTION = auto()
+    NORM = auto()  # it normalises each row of its first input
+    PRODUCT = auto()  # it sums products of floats
+    WEIGHT_PRODUCT = auto()  # it multiplies each row of its first input by a matrix
+    MOVEMENT = auto()  # it returns elements of its inputs, so it adds no error
+    HALF_SAFE = auto()  # arithmetic that may run in float16
+    STATISTIC = auto()  # arithmetic that float16 overflows or blurs
+    RANDOM = auto()
+    QUANTIZE = auto()
+    DEQUANTIZE = auto()
+    FUNCTION = auto()  # a file that holds it must define it as a function
+
+
+@dataclass(frozen=True)
+class Op:
+    shape: ShapeFunction | None  # without one, onnx's inference is used
+    traits: Trait
+    attributes: frozenset[str]
+    # Attributes that no rule handles, each with the values at which it has no effect.
+    inert: Mapping[str, tuple[object, ...]]
+    inputs: int | None  # how many inputs and outputs the rules handle, if not all
+    outputs: int | None
+    expansion: Expansion | None
+    mask: int | None  # the input that holds an additive attention mask
+    flops: int  # for each element of the first input
+
+    def lists(self, node: ir.Node) -> bool:
+        """Whether the node has no attribute that came after this definition was written."""
+        listed = (name in self.attributes or name in self.inert for name in node.attributes)
+        return Trait.FUNCTION in self.traits or all(listed)
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(
+    names: str,
+    shape: ShapeFunction | None = None,
+    traits: Trait = Trait.NONE,
+    attributes: str = "",
+    *,
+    inert: Mapping[str, tuple[object, ...]] | None = None,
+    inputs: int | None = None,
+    outputs: int | None = None,
+    expansion: Expansion | None = None,
+    mask: int | None = None,
+    flops: int = 0,
+) -> None:
+    """Ops and attributes are separated by spaces, and ops are named as `kind` names them."""
+    known = frozenset(attributes.split())
+    op = Op(shape, traits, known, inert or {}, inputs, outputs, expansion, mask, flops)
+    for name in names.split():
+        assert name not in OPS, f"{name} is defined twice"
+        OPS[name] = op
+
+
+def having(traits: Trait) -> frozenset[str]:
+    """The ops that have any of these traits."""
+    return frozenset(name for name, op in OPS.items() if op.traits & traits)
+
+
+def unhandled_part(node: ir.Node) -> str | None:
+    """The attribute, input or output that keeps rules from acting on a node of a defined op."""
+    op = OPS.get(kind(node))
+    # The further attributes of a call only fill in its function's body.
+    if op is None or Trait.FUNCTION in op.traits:
+        return None
+    for name, found in node.attributes.data.items():
+        if name not in op.attributes and found.value not in op.inert.get(name, ()):
+            return f"it uses {name}"
+    for index, value in enumerate(node.inputs[op.inputs :], op.inputs) if op.inputs else ():
+        if value is not None:
+            return f"it uses input {index}"
+    read = filter(links.is_used, node.outputs[op.outputs :]) if op.outputs else ()
+    return next((f"its output '{value.name}' is read" for value in read), None)
+
+
+class NotInferableError(Exception):
+    """A shape function lacks something that it needs."""
+
+
+def need(known: T | None) -> T:
+    if known is None:
+        raise NotInferableError
+    return known
+
+
+def shape_of(node: ir.Node, facts: Facts, index: int = 0) -> Shape:
+    return need(facts.shape(node.inputs[index]))
+
+
+def like_input(node: ir.Node, facts: Facts, shape: Iterable[Dim] | None) -> Fact:
+    """A result with the first input's type."""
+    return Fact(facts.dtype(node.inputs[0]), None if shape is None else tuple(shape))
+
+
+def same_shape(node: ir.Node, facts: Facts) -> Fact:
+    return like_input(node, facts, facts.shape(node.inputs[0]))

@@ -1,0 +1,99 @@
+"""Turns `--runtime`, `--target`, `--provider` and `--opset` into the target for a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from onnxfuse.errors import InputError
+from onnxfuse.options import RUNTIMES, TARGETS
+from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.profile import Profile
+from onnxfuse.runtimes.releases import Release, parse_release, spell_release
+from onnxfuse.runtimes.runtime import CPU, Runtime, runtime_named
+from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
+
+ONNXRUNTIME = "onnxruntime"
+# Common ops had no CUDA kernels above this opset, in releases that read those opsets.
+_SAFE_OPSET = 20
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Where the user will run the output, as far as they have said."""
+
+    # Each runtime with its first release, if one was given.
+    named: tuple[tuple[Runtime, Release | None], ...] = ()
+    style: str | None = None
+    provider: str = CPU
+    opset: int | None = None
+
+    @classmethod
+    def of(
+        cls, runtimes: Iterable[str], style: str | None, provider: str, opset: int | None
+    ) -> Deployment:
+        if style not in (*TARGETS, None):
+            raise InputError(f"--target must be one of {', '.join(TARGETS)}, not '{style}'")
+        named = tuple(dict.fromkeys(map(_parse_runtime, runtimes)))
+        return cls(named, style, provider.lower().removesuffix("executionprovider"), opset)
+
+    def target_for(self, opset: int) -> Target:
+        """`opset` is the model's own."""
+        profiles = tuple(self._profiles(opset))
+        functions, contrib = (
+            all(each.has(feature) for each in profiles)
+            for feature in (Feature.FUNCTIONS, Feature.CONTRIB_OPS)
+        )
+        name = self.style or ("fused" if functions and contrib else "onnx")
+        contrib = contrib and name != "onnx"
+        # A release that is newer than its profile may run what the profile does not list.
+        binding = tuple(p for p in profiles if self.named and p.release[:2] <= p.runtime.newest)
+        target = Target(
+            name,
+            profiles,
+            binding,
+            max(opset, HIGHEST_OPSET) if self.opset is None else self.opset,
+            functions=functions and contrib and name == "fused",
+            contrib=contrib,
+            standard_only=self.style == "onnx",
+        )
+        for each in profiles:
+            highest = each.opset if self.named or not contrib else min(each.opset, _SAFE_OPSET)
+            target = target.held_at(highest if each in binding else max(highest, opset), str(each))
+        return target
+
+    def _profiles(self, opset: int) -> Iterator[Profile]:
+        onnxruntime = runtime_named(ONNXRUNTIME)
+        if not self.named and self.style == "onnx":
+            yield Profile(onnxruntime, onnxruntime.newest, self.provider)
+            return
+        for runtime, release in self.named or ((onnxruntime, None),):
+            # No release that is too old for the input's opset is owed the output.
+            needed = min(runtime.first_to_read("opsets", opset), runtime.newest)
+            first = release or max(runtime.default, needed)
+            yield Profile(runtime, first, self.provider if runtime is onnxruntime else CPU)
+            if not self.named and self.style != "ort" and self.provider == CPU:
+                yield Profile(runtime, first, "cuda")
+
+
+def _parse_runtime(text: str) -> tuple[Runtime, Release | None]:
+    name, colon, version = (part.strip() for part in str(text).lower().partition(":"))
+    if name not in RUNTIMES:
+        guess = "".join(f"did you mean {each}? " for each in get_close_matches(name, RUNTIMES, 1))
+        raise InputError(
+            f"--runtime: there is no runtime '{name}'; {guess}"
+            f"write NAME or NAME:VERSION, with one of {', '.join(RUNTIMES)}"
+        )
+    runtime = runtime_named(name)
+    try:
+        release = parse_release(version) if colon else None
+    except ValueError as error:
+        raise InputError(f"--runtime {text}: {error}") from error
+    if release is None or release >= runtime.oldest:
+        return runtime, release
+    # "opencv:4" means the oldest release of that line that is known.
+    if version == str(runtime.oldest[0]):
+        return runtime, runtime.oldest
+    oldest = spell_release(runtime.oldest)
+    raise InputError(f"onnxfuse knows {runtime.title} from {oldest} on, and not {version}")

@@ -1,0 +1,48 @@
+"""What a runtime can do beyond having a kernel of some name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from enum import Enum
+
+import onnx_ir as ir
+
+from onnxfuse.graph.facts import Facts
+from onnxfuse.graph.nodes import attribute, kind, operand
+
+
+class Feature(Enum):
+    """A profile lists these in lower case. Each value says what needs the feature."""
+
+    FUNCTIONS = "a local function"
+    OVERLOADS = "function overloads"
+    CONTRIB_OPS = "onnxruntime's own ops"
+    TUNED_FOR_CPU = "rewrites for the speed of onnxruntime's CPU kernels"
+    COMPUTED_WEIGHTS = "weights that are computed at load"
+    SHARED_MASK = "one mask for the whole batch"
+    MASK_WITHOUT_HEADS = "a mask for each row of the batch that its heads share"
+    EMPTY_UNMASKED_ATTENTION = "an empty sequence, with merged heads and no mask"
+    ANY_FUSED_GEMM = "transposes, factors or an activation other than Relu"
+    CONV_ACTIVATIONS = "an activation other than Relu"
+    CONV_HARD_SWISH = "the activation HardSwish"
+    EIGHT_BIT_BLOCKS = "weights of 8 bits"
+
+
+def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
+    """The forms of its op that this node has, and that some kernel gets wrong or refuses."""
+    op = kind(node)
+    if op == "ms.MultiHeadAttention":
+        mask, query = facts.shape(operand(node, 5)) or (), facts.shape(node.inputs[0])
+        no_heads = mask[1:2] == (1,) and attribute(node, "num_heads") != 1
+        if mask[:1] == (1,) and (no_heads or not query or query[0] != 1):
+            yield Feature.SHARED_MASK
+        elif no_heads:
+            yield Feature.MASK_WITHOUT_HEADS
+    elif op == "ms.FusedConv" and (activation := attribute(node, "activation", "Relu")) != "Relu":
+        yield Feature.CONV_HARD_SWISH if activation == "HardSwish" else Feature.CONV_ACTIVATIONS
+    elif op == "ms.FusedGemm":
+        defaults = {"activation": "Relu", "alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+        if any(attribute(node, name, usual) != usual for name, usual in defaults.items()):
+            yield Feature.ANY_FUSED_GEMM
+    elif op == "ms.MatMulNBits" and attribute(node, "bits") == 8:
+        yield Feature.EIGHT_BIT_BLOCKS

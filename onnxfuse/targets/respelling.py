@@ -1,0 +1,168 @@
+"""One node in the spelling of a higher or a lower opset."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, in_place_of
+from onnxfuse.graph.facts import Facts
+from onnxfuse.graph.nodes import (
+    attribute,
+    operand,
+    operands,
+)
+from onnxfuse.graph.schemas import schema_at
+from onnxfuse.ops import REDUCTIONS, DeclinedError
+
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+# From this opset on, these attributes are inputs, in this order. "" is an input with no attribute.
+_MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
+    **dict.fromkeys(REDUCTIONS, (18, ("axes",))),
+    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), (13, ("axes",))),
+    "Split": (13, ("split",)),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "TopK": (10, ("k",)),
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Dropout": (12, ("ratio",)),
+}
+# At this opset an attribute's default changed. The old one is written out.
+_DEFAULTS = {"RoiAlign": (16, "coordinate_transformation_mode", "output_half_pixel")}
+# From these opsets on, the same attributes and inputs mean something else.
+_CHANGED_MEANING = {"RoiAlign": 16, "DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# These only matter for types that an older opset does not have.
+_IGNORABLE = ("saturate", "round_mode")
+# Values that an attribute got later than the attribute itself came, with their first opset.
+_LATE_VALUES = {
+    ("Pad", "mode", "wrap"): 19,
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric"): 19,
+    **{
+        (op, "reduction", how): 18
+        for op in ("ScatterElements", "ScatterND")
+        for how in ("max", "min")
+    },
+}
+
+
+def changes_at(op: str) -> int:
+    """The opset from which this op's spelling depends on its inputs, if there is one."""
+    if op in (*_SOFTMAXES, "Resize", "Upsample"):
+        return 10 if op == "Upsample" else 13
+    since, names = _MOVED.get(op, (0, ()))
+    return 0 if names in (("axes",), ("split",)) else since
+
+
+def raised(crossed: range, node: ir.Node, build: Builder) -> Replacement:
+    op, inputs = node.op_type, list(node.inputs)
+    changes: dict[str, object] = {}
+
+    def moved(name: str) -> ir.Value | None:
+        held, changes[name] = attribute(node, name), None
+        if not isinstance(held, float):
+            return None if held is None else build.const(np.reshape(held, -1))
+        return build.const(
+            held, ir.DataType.FLOAT if op == "Dropout" else build.facts.dtype(inputs[0])
+        )
+
+    since, names = _MOVED.get(op, (0, ()))
+    if since in crossed and any(name in node.attributes for name in names):
+        inputs = [inputs[0], *map(moved, names)]
+    since, name, default = _DEFAULTS.get(op, (0, "", ""))
+    if since in crossed and name not in node.attributes:
+        changes[name] = default
+    if op == "Split" and 18 in crossed and (*inputs, None)[1] is None:
+        changes["num_outputs"] = len(node.outputs)
+    elif op == "BatchNormalization" and 9 in crossed and "spatial" in node.attributes:
+        changes["spatial"] = None
+    elif op == "GridSample" and 20 in crossed and attribute(node, "mode") in _GRID_MODES:
+        changes["mode"] = _GRID_MODES[attribute(node, "mode")]
+    elif op in _SOFTMAXES and 13 in crossed:
+        return _over_last_axis(node, build)
+    elif op in ("Upsample", "Resize"):
+        return _resize(crossed, node, build)
+    return in_place_of(node, build.copy(node, inputs, **changes).outputs) if changes else None
+
+
+def _over_last_axis(node: ir.Node, build: Builder) -> Replacement:
+    """Before opset 13 these ops flatten from their axis on; after it they take that axis alone."""
+    x, axis = operands(node)[0], attribute(node, "axis", 1)
+    if axis in (-1, (build.facts.rank(x) or 0) - 1):
+        return None
+    flat = build.copy(node, [build.op("Flatten", x, axis=axis)], axis=-1).outputs[0]
+    literal = 1 if build.facts.opset >= 14 else None
+    return build.op("Reshape", flat, build.op("Shape", x), allowzero=literal)
+
+
+def _resize(crossed: range, node: ir.Node, build: Builder) -> Replacement:
+    x, *rest = node.inputs
+    settings = {name: found.value for name, found in node.attributes.items()}
+    if "scales" in settings:
+        rest = [build.const(settings.pop("scales"), ir.DataType.FLOAT)]
+    if 11 in crossed:
+        rest.insert(0, build.const([], ir.DataType.FLOAT))
+        settings |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if 13 in crossed:
+        rest = [None if 0 in (build.facts.shape(each) or ()) else each for each in rest]
+    op = "Resize" if crossed.stop > 10 else "Upsample"
+    same = op == node.op_type and [x, *rest] == list(node.inputs)
+    return None if same else build.op(op, x, *rest, **settings)
+
+
+def lowered(old: int, node: ir.Node, build: Builder) -> Replacement:
+    """Declines a node that has no older form."""
+    facts, op, inputs = build.facts, node.op_type, list(node.inputs)
+    before, after = schema_at(op, old), schema_at(op, facts.opset)
+    if before is None or after is None:
+        raise DeclinedError("does not exist there")
+    if facts.opset < _CHANGED_MEANING.get(op, 0) <= old:
+        raise DeclinedError("has another meaning there")
+    for (late_op, name, late), since in _LATE_VALUES.items():
+        if op == late_op and facts.opset < since and attribute(node, name) == late:
+            raise DeclinedError(f"needs {name}={late}")
+    if op == "Shape" and node.attributes and not after.attributes:
+        whole = build.op("Shape", inputs[0])
+        return build.slice(whole, 0, attribute(node, "start", 0), attribute(node, "end", 2**31))
+    changes: dict[str, object] = {}
+    if op in REDUCTIONS and after.max_input == 1 and before.max_input > 1:
+        axes = facts.setting(node, "axes", 1)
+        if axes is None or (not axes and attribute(node, "noop_with_empty_axes")):
+            raise DeclinedError("needs its axes as an input")
+        inputs, changes = inputs[:1], {"noop_with_empty_axes": None, "axes": axes or None}
+    if op == "Split" and "num_outputs" in node.attributes and "num_outputs" not in after.attributes:
+        sizes = [(facts.shape(part) or [None])[attribute(node, "axis", 0)] for part in node.outputs]
+        if not all(isinstance(size, int) for size in sizes):
+            raise DeclinedError("splits an axis of unknown size")
+        inputs, changes = [inputs[0], build.const(sizes)], {"num_outputs": None}
+    for name in node.attributes:
+        if name not in after.attributes and name not in changes:
+            if not _is_droppable(node, name, before, facts):
+                raise DeclinedError(f"needs its attribute {name}")
+            changes[name] = None
+    if any(inputs[after.max_input :]):
+        raise DeclinedError("has an input that is not there")
+    allowed = {each.type_param_str: each.allowed_type_strs for each in after.type_constraints}
+    typed = (
+        *zip(after.inputs, inputs, strict=False),
+        *zip(after.outputs, node.outputs, strict=False),
+    )
+    for formal, value in typed:
+        name = (facts.dtype(value) or ir.DataType.UNDEFINED).name.lower()
+        if facts.dtype(value) and f"tensor({name})" not in allowed.get(
+            formal.type_str, formal.type_str
+        ):
+            raise DeclinedError(f"does not take {name} there")
+    same = not changes and len(inputs) <= after.max_input
+    return None if same else in_place_of(node, build.copy(node, inputs, **changes).outputs)
+
+
+def _is_droppable(node: ir.Node, name: str, schema: onnx.defs.OpSchema, facts: Facts) -> bool:
+    if name == "allowzero" and 0 not in (facts.dims(operand(node, 1)) or [0]):
+        return True  # A target without a literal 0 means the same, unless the tensor is empty.
+    default = schema.attributes[name].default_value if name in schema.attributes else None
+    if name in _IGNORABLE or default is None or not default.name:
+        return name in _IGNORABLE
+    return bool(ir.serde.deserialize_attribute(default).value == attribute(node, name))
