@@ -29,13 +29,16 @@ class RunOptions:
     atol: float | Mapping[str, float] | None = None
     provider: str = "cpu"
     custom_op_libraries: Sequence[StrPath] = ()
+    # The interpreters of deployment environments, in which the models are run too.
+    runtime_pythons: Sequence[StrPath] = ()
     timeout: float = 300.0
     save_failing: StrPath | None = None
     progress: Progress = lambda _step: None
 
     def __post_init__(self) -> None:
         # One name, path or feed needs no list around it.
-        for name in ("inputs", "custom_op_libraries", "disable", "patterns", "outputs", "runtimes"):
+        lists = "inputs custom_op_libraries runtime_pythons runtimes disable patterns outputs"
+        for name in lists.split():
             given = getattr(self, name, ())
             if isinstance(given, str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))

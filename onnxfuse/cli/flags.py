@@ -116,6 +116,13 @@ running = together(
     provider,
     flag(
         RUNNING,
+        "--runtime-python PATH ...",
+        "The interpreter of your deployment environment; the models also run in its runtime.",
+        type=FILE,
+        field="runtime_pythons",
+    ),
+    flag(
+        RUNNING,
         "--custom-op-library FILE ...",
         "A shared library with kernels for custom ops.",
         type=FILE,

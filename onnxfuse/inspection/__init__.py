@@ -12,7 +12,9 @@ from onnxfuse.inspection.cost import cost_of
 from onnxfuse.inspection.tensors import describe, largest_weights
 from onnxfuse.options import Options, StrPath
 from onnxfuse.pipeline.phases import make_plan, rewrite
+from onnxfuse.pipeline.portability import needs_of
 from onnxfuse.report.inspection import Inspection
+from onnxfuse.runtimes.limits import runs_on
 
 
 def inspect(
@@ -36,7 +38,8 @@ def inspect(
     inputs = [describe(value) for value in graph.inputs if value.const_value is None]
     outputs = [describe(value) for value in graph.outputs]
     opsets, weights = dict(graph.opset_imports), largest_weights(loaded.model)
-    journal = rewrite(loaded.model, plan)[0].journal
+    needs = needs_of(loaded.model, plan.deployment.every_runtime())
+    journal = rewrite(loaded.model, plan, strict=False)[0].journal
     return Inspection(
         model=loaded.label,
         inputs=inputs,
@@ -47,4 +50,5 @@ def inspect(
         cost=cost,
         fusions=dict(+journal.fusions),
         declines=journal.declines,
+        runs_on=runs_on(needs),
     )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+import onnx_ir as ir
 
 from onnxfuse import shrink
 from onnxfuse.errors import GateError, OnnxFuseError, ParityError, UnverifiableError
@@ -26,10 +27,12 @@ from onnxfuse.options import TARGETS, Options, StrPath
 from onnxfuse.pipeline.blame import first_wrong_rewrite
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates
-from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.phases import Plan, make_plan
+from onnxfuse.pipeline.portability import needs_of, require_met
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report, RewriteFault
+from onnxfuse.runtimes.limits import runs_on
 from onnxfuse.verify import Reference
 
 
@@ -109,15 +112,21 @@ def _checked_result(
     if reference is not None:
         _check_rewrites(candidate, reference, report)
 
-    model, narrowed = candidate.model, None
+    model, target, narrowed = candidate.model, candidate.workspace.target, None
     if options.precision is not None:
         weights = sum(model_stats(model, 0).weight_bytes.values())
-        narrowed = shrink.narrow(model, options, reference, candidate.workspace.target)
+        narrowed = shrink.narrow(model, options, reference, target)
         model, report.shrink = narrowed.model, narrowed.record
         report.notes += narrowed.notes
         report.saved_bytes[options.precision] = weights - sum(
             model_stats(model, 0).weight_bytes.values()
         )
+
+    needs = needs_of(model, target.profiles)
+    require_met(needs, target.binding)
+    report.runs_on = runs_on(needs)
+    if not plan.deployment.named and target.standard_only:
+        report.suggestions += _lost_runtimes(source, model, plan)
 
     options.progress("Saving")
     external = options.external_data or loaded.external
@@ -131,6 +140,7 @@ def _checked_result(
         if report.parity.status == "failed":
             fault = None if narrowed else _bisect(source, candidate, reference, report)
             raise ParityError(f"Parity failed: {report.parity.message}{_advice(fault)}")
+        report.runs_on = runs_on(needs, report.parity.runtimes)
 
     report.gates = list(evaluate_gates(report, options, original, staged.path))
     if missed := [gate for gate in report.gates if not gate.passed]:
@@ -138,6 +148,18 @@ def _checked_result(
             "; ".join(f"{each.name} wants {each.wanted}, found {each.found}" for each in missed)
         )
     return staged
+
+
+def _lost_runtimes(source: Source, model: ir.Model, plan: Plan) -> Iterator[str]:
+    """Standard ops are no promise that a runtime which read the input reads the output."""
+    profiles = plan.deployment.every_runtime()
+    before, after = (needs_of(each, profiles) for each in (load_model(source).model, model))
+    lost = [each for each in profiles if before[each].since <= each.release < after[each].since]
+    if lost:
+        yield (
+            f"Unlike the input, it does not run on {', '.join(map(str, lost))}, for "
+            f"{after[lost[0]].what}. --runtime NAME keeps to what that runtime has."
+        )
 
 
 def _check_rewrites(candidate: Candidate, reference: Reference, report: Report) -> None:

@@ -23,7 +23,7 @@ from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
-from onnxfuse.verify import Padding, resolve_provider
+from onnxfuse.verify import Padding, Runner, resolve_provider
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,21 @@ def make_plan(options: Options) -> Plan:
             )
             raise InputError(f"there is no rule '{name}'; {guesses}`onnxfuse rules` lists them")
     provider = resolve_provider(options.provider)
-    deployment = Deployment.of(options.runtimes, options.target, provider, options.opset)
+    runtimes = list(options.runtimes)
+    for python in options.runtime_pythons:
+        with Runner(options, python) as runner:
+            runtimes.append(f"{runner.runtime}:{runner.version}")
+    deployment = Deployment.of(runtimes, options.target, provider, options.opset)
     return Plan(options, deployment, extensions)
 
 
 def rewrite(
-    model: ir.Model, plan: Plan, recorder: Recorder | None = None
+    model: ir.Model, plan: Plan, recorder: Recorder | None = None, *, strict: bool = True
 ) -> tuple[Workspace, Padding | None]:
-    """Rewrite the model in place, up to the point where only its finishing is left."""
+    """Rewrite the model in place, up to the point where only its finishing is left.
+
+    Without `strict` it stops before the steps that refuse a model which does not fit the target.
+    """
     options = plan.options
     narrow_interface(model, options)
     workspace = _open(model, plan, recorder)
@@ -94,6 +101,8 @@ def rewrite(
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
     driver.run(workspace, LOWERINGS, rules.SIMPLIFY)
+    if not strict:
+        return workspace, padding
     opset.fit(workspace)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
     _require_fit(workspace)

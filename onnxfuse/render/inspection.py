@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Section, Table
+from onnxfuse.render.runtimes import runs_on_entries
 from onnxfuse.render.wording import largest_first, plural, scaled, size, tally, whole
 from onnxfuse.report.inspection import Cost, Inspection, TensorInfo
 
@@ -43,6 +44,7 @@ def _entries(found: Inspection) -> Iterator[Entry]:
         f"{stats.nodes:,} in the file, {stats.inlined_nodes:,} once functions are inlined",
     )
     yield "Size", size(stats.bytes)
+    yield from runs_on_entries(found.runs_on)
 
 
 def _cost_entries(cost: Cost) -> Iterator[Entry]:

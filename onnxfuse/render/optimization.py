@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
+from onnxfuse.render.runtimes import runs_on_entries
 from onnxfuse.render.wording import (
     duration,
     figure,
@@ -80,6 +81,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
         yield from parity_entries(report.parity)
     elif report.after and not report.exit_code:
         yield "Parity", "not checked (--no-verify)"
+    yield from runs_on_entries(report.runs_on)
     yield from (("Note", note) for note in report.notes)
     yield from (("Try", suggestion) for suggestion in report.suggestions)
 
@@ -87,7 +89,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
 def _rule_entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     yield "Fused", tally(report.fusions) or "nothing"
     if report.wrappers:
-        yield "Wrappers", f"{tally(report.wrappers)}: the same nodes in a function, so no faster"
+        yield "Wrappers", f"{tally(report.wrappers)}: the same nodes again, so no faster"
     if report.simplifications:
         yield "Simplified", plural(sum(report.simplifications.values()), "place")
     if report.declines:

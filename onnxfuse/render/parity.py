@@ -15,7 +15,7 @@ OUTPUTS_IN_SUMMARY = 6
 
 def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
-    entries = list(parity_entries(parity))
+    entries = [*parity_entries(parity), *_runtime_entries(parity)]
     if hidden := len(parity.outputs) - len(shown):
         entries.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
     table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns
@@ -24,7 +24,10 @@ def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
 
 
 def parity_report(parity: Parity, original: str, candidate: str) -> Document:
-    sections = [Section("", Entries(list(parity_entries(parity)))), *parity_sections(parity)]
+    sections = [
+        Section("", Entries([*parity_entries(parity), *_runtime_entries(parity)])),
+        *parity_sections(parity),
+    ]
     return _document(parity, original, candidate, sections)
 
 
@@ -37,6 +40,10 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
         ran = f"{plural(len(parity.outputs), 'output')} on {plural(len(parity.cases), 'input')}"
         yield "Parity", f"{ran}; {_error(worst)}"
     yield from (("Note", note) for note in parity.notes)
+
+
+def _runtime_entries(parity: Parity) -> list[Entry]:
+    return [("Ran in", ", ".join(parity.runtimes))] if parity.runtimes else []
 
 
 def parity_sections(parity: Parity) -> list[Section]:

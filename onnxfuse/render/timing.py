@@ -18,13 +18,16 @@ def timing_report(benchmark: Benchmark) -> Document:
 
 
 def _document(benchmark: Benchmark, op_limit: int | None) -> Document:
+    own = f"onnxruntime {benchmark.onnxruntime_version}"
+    runtimes = dict.fromkeys(case.runtime or own for case in benchmark.cases) or [own]
     sections = []
     for case in benchmark.cases:
-        sections.append(Section(f"Input: {case.label}", _timing_table(case)))
+        place = f", in {case.runtime}" if len(runtimes) > 1 else ""
+        sections.append(Section(f"Input: {case.label}{place}", _timing_table(case)))
         sections.append(Section("Time by op", _op_chart(case, op_limit)))
     sections.append(Section("", Entries([("Note", note) for note in benchmark.notes])))
     threads = plural(benchmark.threads, "thread") if benchmark.threads else "default threads"
-    subject = f"onnxruntime {benchmark.onnxruntime_version}, {benchmark.provider}, {threads}"
+    subject = f"{' and '.join(runtimes)}, {benchmark.provider}, {threads}"
     return Document(subject, sections, _verdict(benchmark))
 
 

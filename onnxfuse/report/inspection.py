@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from onnxfuse.report.optimization import SCHEMA_VERSION, Decline, ModelStats
+from onnxfuse.report.optimization import SCHEMA_VERSION, Decline, ModelStats, RunsOn
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,4 @@ class Inspection:
     fusions: dict[str, int]
     declines: list[Decline]
     schema_version: int = SCHEMA_VERSION
+    runs_on: list[RunsOn] = field(default_factory=list)

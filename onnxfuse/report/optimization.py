@@ -102,6 +102,18 @@ class Gate:
     passed: bool
 
 
+@dataclass(frozen=True)
+class RunsOn:
+    """From which release on one runtime runs a file, by its profile."""
+
+    runtime: str
+    since: str | None  # None if no release that is known does
+    limit: str | None  # what the releases before that lack
+    node: str | None  # the first node that needs it
+    profile_was_run: bool  # False if the profile rests on documents alone
+    checked_on: list[str] = field(default_factory=list)  # the versions in which parity passed
+
+
 @dataclass
 class Report:
     """All that one run of `optimize` found."""
@@ -131,6 +143,7 @@ class Report:
     gates: list[Gate] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
     onnxfuse_version: str = __version__
+    runs_on: list[RunsOn] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

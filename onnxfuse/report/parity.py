@@ -46,3 +46,4 @@ class Parity:
     failing_case: str | None = None
     divergence: Divergence | None = None
     notes: list[str] = field(default_factory=list)
+    runtimes: list[str] = field(default_factory=list)  # where it ran, as "onnxruntime 1.32.0"

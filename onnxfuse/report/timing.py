@@ -39,6 +39,7 @@ class CaseTiming:
 
     label: str
     timings: list[Timing]
+    runtime: str | None = None  # with its version
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Benchmark:
     models: list[str]
     provider: str
     threads: int | None  # None leaves the choice to onnxruntime
-    onnxruntime_version: str
+    onnxruntime_version: str  # of the first runtime that was timed
     cases: list[CaseTiming]
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION

@@ -63,6 +63,14 @@ class Deployment:
             target = target.held_at(highest if each in binding else max(highest, opset), str(each))
         return target
 
+    def every_runtime(self) -> list[Profile]:
+        """The named runtimes, or else all, at their usual first releases."""
+        runtimes = [runtime for runtime, _ in self.named] or map(runtime_named, RUNTIMES)
+        return [self._profile(each, each.default) for each in dict.fromkeys(runtimes)]
+
+    def _profile(self, runtime: Runtime, release: Release) -> Profile:
+        return Profile(runtime, release, self.provider if runtime.name == ONNXRUNTIME else CPU)
+
     def _profiles(self, opset: int) -> Iterator[Profile]:
         onnxruntime = runtime_named(ONNXRUNTIME)
         if not self.named and self.style == "onnx":
@@ -72,7 +80,7 @@ class Deployment:
             # No release that is too old for the input's opset is owed the output.
             needed = min(runtime.first_to_read("opsets", opset), runtime.newest)
             first = release or max(runtime.default, needed)
-            yield Profile(runtime, first, self.provider if runtime is onnxruntime else CPU)
+            yield self._profile(runtime, first)
             if not self.named and self.style != "ort" and self.provider == CPU:
                 yield Profile(runtime, first, "cuda")
 

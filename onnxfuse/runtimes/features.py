@@ -15,7 +15,7 @@ class Feature(Enum):
     """A profile lists these in lower case. Each value says what needs the feature."""
 
     FUNCTIONS = "a local function"
-    OVERLOADS = "function overloads"
+    OVERLOADS = "an overload of a function"
     CONTRIB_OPS = "onnxruntime's own ops"
     TUNED_FOR_CPU = "rewrites for the speed of onnxruntime's CPU kernels"
     COMPUTED_WEIGHTS = "weights that are computed at load"

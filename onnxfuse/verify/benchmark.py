@@ -60,23 +60,29 @@ def bench(
         raise InputError("there is no model to time")
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be at least 1, not {threads}")
-    with Runner(options) as runner, ExitStack() as stack:
-        models = []
-        for slot, path in enumerate(paths):
-            options.progress(f"Loading {path}")
-            interface = read_interface(load_model(path).model)
-            usable = stack.enter_context(runnable(path))
-            loaded = runner.open(slot, usable, optimize=True, threads=threads or 0)
-            models.append(
-                _Model(slot, str(path), usable, interface, _checked(loaded, path, runner))
-            )
-        timer = _Timer(runner, models, threads or 0)
+    with ExitStack() as stack:
+        # Deployment environments take the place of our own onnxruntime.
+        pythons = list(dict.fromkeys(options.runtime_pythons)) or (None,)
+        runners = [stack.enter_context(Runner(options, python)) for python in pythons]
+        usable = [stack.enter_context(runnable(path)) for path in paths]
         results = []
-        for case in _cases(models[0], options, runner):
-            options.progress(f"Timing {case.label}")
-            results.append(CaseTiming(case.label, timer.measure(case, seconds, profile)))
-        labels = [model.label for model in models]
-        return Benchmark(labels, runner.provider, threads, runner.version, results)
+        for runner in runners:
+            models = []
+            for slot, path in enumerate(paths):
+                options.progress(f"Loading {path}")
+                interface = read_interface(load_model(path).model)
+                runner.outputs = list(interface.outputs)
+                loaded = runner.open(slot, usable[slot], optimize=True, threads=threads or 0)
+                seconds_to_load = _checked(loaded, path, runner)
+                models.append(_Model(slot, str(path), usable[slot], interface, seconds_to_load))
+            timer = _Timer(runner, models, threads or 0)
+            for case in _cases(models[0], options, runner):
+                options.progress(f"Timing {case.label}")
+                timings = timer.measure(case, seconds, profile)
+                results.append(CaseTiming(case.label, timings, runner.label))
+            runner.close()
+        first = runners[0]
+        return Benchmark(list(map(str, paths)), first.provider, threads, first.version, results)
 
 
 def _checked(result: Any, label: object, runner: Runner) -> Any:
@@ -85,7 +91,7 @@ def _checked(result: Any, label: object, runner: Runner) -> Any:
     if versions := result.too_new(runner.version):
         raise InputError(f"{label} {versions}; upgrade onnxruntime")
     hint = "; give its library with --custom-op-library" if result.unknown_op else ""
-    raise InputError(f"{label} does not {result.stage}: {result.message}{hint}")
+    raise InputError(f"{label} does not {result.stage} in {runner.label}: {result.message}{hint}")
 
 
 def _cases(first: _Model, options: RunOptions, runner: Runner) -> list[Case]:

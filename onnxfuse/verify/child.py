@@ -1,13 +1,15 @@
-"""The program that holds onnxruntime sessions, so that a crash or a hang costs only a process.
+"""The program that holds a runtime's sessions, so that a crash or a hang costs only a process.
 
-It is run by path and imports nothing from the package, which keeps its start short. Each request
-is a pickled (method of `Sessions`, arguments), and each reply a pickled (succeeded, result).
+It is run by path, also by the interpreter of a deployment environment. So it needs only Python 3.8,
+numpy and a runtime. Each request is a pickled (method of `Sessions`, arguments), and each reply a
+pickled (succeeded, result).
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import os
 import pickle
 import queue
@@ -16,11 +18,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import onnxruntime as ort
 
+PICKLE_PROTOCOL = 5
 PR_SET_PDEATHSIG = 1
 SKETCH_WIDTH = 4
 MASKED_BELOW = -9e3
@@ -29,22 +31,36 @@ RAW_TYPES = ("tensor(bfloat16)", "tensor(float8")
 RAW_BITS = {16: np.uint16, 17: np.uint8, 18: np.uint8, 19: np.uint8, 20: np.uint8, 24: np.uint8}
 
 
-class Sessions:
-    """Loaded models by slot. Parity uses one slot, and a benchmark one for each model."""
+class _Objects(list):  # type: ignore[type-arg]
+    """The strings of a tensor, which arrive as a flat array of objects."""
 
-    def __init__(self) -> None:
-        self._sessions: dict[int, Any] = {}
-        self._feeds: dict[int, dict[str, Any]] = {}
 
-    def version(self) -> str:
-        return str(ort.__version__)
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """numpy's own pickles name modules that differ between its versions 1 and 2."""
+        if isinstance(value, _Objects):
+            return np.array, (list(value), "O")
+        if not isinstance(value, (np.ndarray, np.generic)):
+            return NotImplemented
+        array = np.asarray(value, order="C")
+        if array.dtype.hasobject:
+            return np.reshape, (_Objects(array.flat), array.shape)
+        data = pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data) if array.nbytes else b""
+        return np.ndarray, (array.shape, array.dtype.str, data)
 
-    def try_library(self, library: str) -> None:
-        ort.SessionOptions().register_custom_ops_library(library)
 
-    def load(self, slot: int, model: str | bytes, settings: dict[str, Any]) -> float:
-        """Replace the slot's session, and return the seconds that loading took."""
-        self.unload(slot)
+def send(message: Any, stream: IO[bytes]) -> None:
+    _Pickler(stream, PICKLE_PROTOCOL).dump(message)
+    stream.flush()
+
+
+class OnnxRuntime:
+    module, keeps_types = "onnxruntime", True
+
+    def __init__(self, model: str | bytes, settings: dict[str, Any]) -> None:
+        import onnxruntime as ort
+
+        ort.set_default_logger_severity(4)
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = settings["threads"]
@@ -58,31 +74,128 @@ class Sessions:
         for library in settings["libraries"]:
             options.register_custom_ops_library(library)
         provider = settings["provider"]
-        start = time.perf_counter()
-        session = ort.InferenceSession(
+        self.session = ort.InferenceSession(
             model, options, [(provider, settings["provider_options"])], enable_fallback=False
         )
-        seconds = time.perf_counter() - start
-        if provider not in session.get_providers():
+        if provider not in self.session.get_providers():
             raise RuntimeError(f"{provider} is installed but did not start")
-        self._sessions[slot] = session
-        return seconds
+        self.names = [output.name for output in self.session.get_outputs()]
+
+    def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+        from onnxruntime import OrtValue
+
+        raw = any(output.type.startswith(RAW_TYPES) for output in self.session.get_outputs())
+        wrapped = {}
+        for name, value in feed.items():
+            if isinstance(value, tuple):
+                wrapped[name] = OrtValue.ortvalue_from_numpy_with_onnx_type(value[1], value[0])
+            else:
+                wrapped[name] = OrtValue.ortvalue_from_numpy(value) if raw else value
+        if raw:
+            return lambda: list(map(_unwrap, self.session.run_with_ort_values(None, wrapped)))
+        return functools.partial(self.session.run, None, wrapped)
+
+
+class OpenVino:
+    module, keeps_types = "openvino", False
+
+    def __init__(self, model: str, settings: dict[str, Any]) -> None:
+        import openvino
+
+        # By default it rounds to bfloat16 or 8 bits where the processor can, which hides faults.
+        exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+        threads = {"INFERENCE_NUM_THREADS": settings["threads"]}
+        self.session = openvino.Core().compile_model(model, "CPU", {**exact, **threads})
+        self.names = settings["outputs"]
+
+    def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+        read = {name for port in self.session.inputs for name in port.get_names()}
+        given = {name: value for name, value in feed.items() if name in read}
+        return lambda: list(self.session(given).to_tuple())
+
+
+class OpenCv:
+    module, keeps_types = "cv2", False
+
+    def __init__(self, model: str, settings: dict[str, Any]) -> None:
+        import cv2
+
+        cv2.setNumThreads(settings["threads"] or -1)
+        self.session, self.names = cv2.dnn.readNetFromONNX(model), settings["outputs"]
+        # Before 5 it holds every tensor as float32.
+        self._floats_only = cv2.__version__.startswith("4.")
+
+    def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+        for name, value in feed.items():
+            self.session.setInput(value.astype(np.float32) if self._floats_only else value, name)
+        return lambda: list(self.session.forward(self.names))
+
+
+class Nxrt:
+    module, keeps_types = "nxrt", True
+
+    def __init__(self, model: str, settings: dict[str, Any]) -> None:
+        import nxrt
+
+        self.session, self.names = nxrt.InferenceSession(model), settings["outputs"]
+
+    def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+        return functools.partial(self.session.run, self.names, feed)
+
+
+BACKENDS: dict[str, Any] = {
+    "onnxruntime": OnnxRuntime,
+    "openvino": OpenVino,
+    "opencv": OpenCv,
+    "nxrt": Nxrt,
+}
+
+
+class Sessions:
+    """Loaded models by slot. Parity uses one slot, and a benchmark one for each model."""
+
+    def __init__(self) -> None:
+        self._backend: Any = None
+        self._sessions: dict[int, Any] = {}
+        self._feeds: dict[int, dict[str, Any]] = {}
+
+    def start(self, preferred: list[str]) -> tuple[str, str, bool]:
+        """Take the first runtime that is installed: its name, its version, and `keeps_types`."""
+        for name in (each for each in (*preferred, *BACKENDS) if each in BACKENDS):
+            self._backend = backend = BACKENDS[name]
+            if importlib.util.find_spec(backend.module):
+                version = importlib.import_module(backend.module).__version__
+                return name, str(version).partition("-")[0], backend.keeps_types
+        raise RuntimeError("it has no onnxruntime, OpenVINO, OpenCV or nxrt")
+
+    def try_library(self, library: str) -> None:
+        import onnxruntime as ort
+
+        ort.SessionOptions().register_custom_ops_library(library)
+
+    def load(self, slot: int, model: str | bytes, settings: dict[str, Any]) -> float:
+        """Replace the slot's session, and return the seconds that loading took."""
+        self.unload(slot)
+        if settings["profile"] and self._backend is not OnnxRuntime:
+            raise RuntimeError("--profile needs onnxruntime")
+        start = time.perf_counter()
+        self._sessions[slot] = self._backend(model, settings)
+        return time.perf_counter() - start
 
     def unload(self, slot: int) -> None:
         self._sessions.pop(slot, None)
 
     def run(self, slot: int, feed: dict[str, Any], sketched: bool) -> dict[str, Any]:
         session = self._sessions[slot]
-        names = [output.name for output in session.get_outputs()]
-        values = _prepare(session, feed)()
-        return dict(zip(names, map(_sketch, values) if sketched else values, strict=True))
+        values = session.prepare(feed)()
+        return dict(zip(session.names, map(_sketch, values) if sketched else values))
 
     def keep_feed(self, slot: int, feed: dict[str, Any]) -> None:
         self._feeds[slot] = feed
 
     def time(self, slot: int, runs: int) -> list[float]:
         """Seconds for each of `runs` runs on the kept feed."""
-        run = _prepare(self._sessions[slot], self._feeds[slot])
+        run = self._sessions[slot].prepare(self._feeds[slot])
         seconds = []
         for _ in range(runs):
             start = time.perf_counter()
@@ -91,21 +204,7 @@ class Sessions:
         return seconds
 
     def end_profile(self, slot: int) -> str:
-        return str(self._sessions.pop(slot).end_profiling())
-
-
-def _prepare(session: Any, feed: dict[str, Any]) -> Callable[[], list[Any]]:
-    """A function that runs the session on the feed, and does no other work."""
-    raw_outputs = any(output.type.startswith(RAW_TYPES) for output in session.get_outputs())
-    wrapped = {}
-    for name, value in feed.items():
-        if isinstance(value, tuple):
-            wrapped[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value[1], value[0])
-        else:
-            wrapped[name] = ort.OrtValue.ortvalue_from_numpy(value) if raw_outputs else value
-    if raw_outputs:
-        return lambda: [_unwrap(value) for value in session.run_with_ort_values(None, wrapped)]
-    return functools.partial(session.run, None, wrapped)
+        return str(self._sessions.pop(slot).session.end_profiling())
 
 
 def _unwrap(value: Any) -> Any:
@@ -147,7 +246,6 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not end up among the replies
-    ort.set_default_logger_severity(4)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
     sessions = Sessions()
@@ -155,10 +253,9 @@ def main() -> None:
         method, arguments = requests.get()
         try:
             reply = True, getattr(sessions, method)(*arguments)
-        except Exception as error:  # onnxruntime's errors share no narrower base class
+        except Exception as error:  # the runtimes' errors share no narrower base class
             reply = False, str(error) or type(error).__name__
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
+        send(reply, replies)
         del reply, arguments
 
 

@@ -38,8 +38,14 @@ class Expectation:
     def value(self, case: Case, name: str) -> Any:
         return self.view(case, name, self._results[case])
 
+    def whole(self, case: Case, name: str) -> Any:
+        return self._results[case][name]
+
+    def with_result(self, case: Case, outputs: Outputs) -> Expectation:
+        return Expectation({**self._results, case: outputs}, self.names, self._padding)
+
     def shape(self, case: Case, name: str) -> tuple[int, ...] | None:
-        value = self._results[case][name]
+        value = self.whole(case, name)
         return value.shape if isinstance(value, np.ndarray) else None
 
     def view(self, case: Case, name: str, outputs: Outputs) -> Any:

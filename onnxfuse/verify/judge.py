@@ -33,6 +33,7 @@ class Finding:
     tolerance: Tolerance
     noise_share: float = 0.0  # the allowance that was made for rounding, over the output's scale
     blames_runtime: bool = False  # the allowance is for what onnxruntime's optimiser does
+    runtime: str | None = None  # the deployment environment that it ran in, if any
 
     @property
     def passed(self) -> bool:
@@ -67,6 +68,19 @@ class Judge:
         # Only here: a fault in onnxruntime's optimiser must not excuse the same one in the file.
         spread |= self.noise.from_runtime(case, name)
         return replace(self._allowing(spread, finding, outputs), blames_runtime=True)
+
+    def against(self, case: Case, outputs: Outputs) -> Judge:
+        """A judge that expects these outputs for the case."""
+        expected = self.expected.with_result(case, outputs)
+        return Judge(expected, self._options, self._narrowest, self.noise)
+
+    def allowing_for(self, original: Outputs, missed: Finding, outputs: Outputs) -> Finding:
+        """Allow as much as another runtime moves the original's own outputs."""
+        if not missed.tolerance.adjustable:
+            return missed
+        return self._allowing(
+            self.noise.shown_by(original, missed.case, missed.name), missed, outputs
+        )
 
     def _allowing(self, spread: Spread, missed: Finding, outputs: Outputs) -> Finding:
         case, name, tolerance = missed.case, missed.name, missed.tolerance

@@ -51,6 +51,12 @@ class Noise:
         """What onnxruntime's own optimisations do to the original. They are not always right."""
         return self._spread(case, name, [self._optimized])
 
+    def shown_by(self, outputs: Outputs, case: Case, name: str) -> Spread:
+        """How far another run of the original is from the expected one."""
+        wanted = self._expected.value(case, name)
+        move = compare(wanted, self._expected.view(case, name, outputs), rtol=0, atol=0)
+        return Spread(unstable=True) if move.problem else Spread(move.max_abs_error, move.rms_error)
+
     def fails_when_optimized(self, case: Case) -> bool:
         return isinstance(self._optimized[self._expected.cases.index(case)], Failure)
 
@@ -88,10 +94,8 @@ class Noise:
         return [results[start : start + count] for start in range(0, len(results), count)]
 
     def _spread(self, case: Case, name: str, runs: list[Results]) -> Spread:
-        spread, wanted = Spread(), self._expected.value(case, name)
+        spread = Spread()
         for run in runs:
             if not isinstance(result := run[self._expected.cases.index(case)], Failure):
-                move = compare(wanted, self._expected.view(case, name, result), rtol=0, atol=0)
-                moved = Spread(move.max_abs_error, move.rms_error)
-                spread |= Spread(unstable=True) if move.problem else moved
+                spread |= self.shown_by(result, case, name)
         return spread

@@ -13,29 +13,35 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from onnxfuse.verify.child import send
 from onnxfuse.verify.failure import Failure, Stage
 
 CHILD_SCRIPT = Path(__file__).with_name("child.py")
+# Neither the working folder nor the script's own may hide a module.
+_LAUNCHER = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
+)
 
 
 class ChildProcess:
     """One running `child.py`. Unlike multiprocessing, it never imports the caller's script."""
 
-    def __init__(self) -> None:
-        environment = os.environ | {
-            # A notebook may have added the folder that holds onnxruntime at run time.
-            "PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))),
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+    def __init__(self, python: str | None = None) -> None:
+        """`python` is the interpreter of another environment, which must see nothing of ours."""
+        # A notebook may have added the folder that holds onnxruntime at run time.
+        paths = "" if python else os.pathsep.join(map(str, filter(None, sys.path)))
+        environment = os.environ | {"PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(CHILD_SCRIPT)],
+            [python or sys.executable, "-c", _LAUNCHER, str(CHILD_SCRIPT)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=environment,
         )
         self._timed_out = False
+        self.runtime = "it" if python else "onnxruntime"  # what a crash is blamed on
 
     @property
     def alive(self) -> bool:
@@ -48,8 +54,7 @@ class ChildProcess:
         alarm.daemon = True
         alarm.start()
         try:
-            pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
+            send((method, arguments), self._process.stdin)
             succeeded, result = pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             return self._death(stage, timeout)
@@ -85,4 +90,4 @@ class ChildProcess:
         how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit code {code}"
         if how == "Killed":
             how += ", perhaps for lack of memory"
-        return Failure(stage, "crash", f"onnxruntime crashed ({how}) {last_words}".strip())
+        return Failure(stage, "crash", f"{self.runtime} crashed ({how}) {last_words}".strip())

@@ -15,6 +15,7 @@ from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model, runnable
 from onnxfuse.options import Options, RunOptions, StrPath
 from onnxfuse.report.parity import Divergence, Parity
+from onnxfuse.verify.deployed import DeployedCheck
 from onnxfuse.verify.expectation import Expectation, Padding
 from onnxfuse.verify.failure import Failure, explain_unrunnable
 from onnxfuse.verify.inputs.case import Case
@@ -66,8 +67,13 @@ class Reference:
         kept = {name: ports[name] for name in outputs or ports}
         self._interface = replace(self._original.interface, outputs=kept)
         self._judges: dict[tuple[Case, ...], Judge] = {}
+        self._deployed: list[Runner] = []
 
     def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            pythons = dict.fromkeys(self._options.runtime_pythons)
+            self._deployed = [stack.enter_context(Runner(self._options, each)) for each in pythons]
+            self._cleanup.enter_context(stack.pop_all())
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -114,6 +120,13 @@ class Reference:
                 for optimized in (False, True) if max_error is None else (True,):
                     if not (evidence.breakdown or evidence.mismatch):
                         self._gather(evidence, judge, path, interface, optimized)
+                evidence.runtimes.append(self.runner.label)
+                for runner in self._deployed:
+                    if not (evidence.breakdown or evidence.mismatch):
+                        self._options.progress(f"Running the candidate in {runner.label}")
+                        DeployedCheck(runner, self._original, judge).gather(
+                            evidence, path, interface
+                        )
         parity = conclude(evidence, self.runner.version)
         if locate and evidence.failing_case:
             self._options.progress("Locating the difference")

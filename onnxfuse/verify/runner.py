@@ -1,8 +1,10 @@
-"""Runs models in onnxruntime, in a child process."""
+"""Runs models in a child process: in our onnxruntime, or in a deployment environment."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import RunOptions
+from onnxfuse.options import Options, RunOptions, StrPath
 from onnxfuse.verify.failure import Failure, Stage
 from onnxfuse.verify.process import ChildProcess
 from onnxfuse.verify.providers import resolve_provider
@@ -26,7 +28,7 @@ TINY_MODEL_BYTES = 1 << 20
 class Runner:
     """Holds one model at a time. The child starts on first use, and again after it has died."""
 
-    def __init__(self, options: RunOptions | None = None) -> None:
+    def __init__(self, options: RunOptions | None = None, python: StrPath | None = None) -> None:
         options = options or RunOptions()
         if not options.timeout > 0:
             raise InputError(f"--timeout must be above 0, not {options.timeout:g}")
@@ -37,10 +39,19 @@ class Runner:
             if not library.is_file():
                 raise InputError(f"custom op library {library} does not exist")
         self._child: ChildProcess | None = None
-        self._version = "of unknown version"
+        self._python = None if python is None else _interpreter(python)
+        # Where an environment has several runtimes, one that the user named is meant.
+        named = options.runtimes if python and isinstance(options, Options) else ()
+        self._preferred = [each.lower().partition(":")[0].strip() for each in named]
+        # These are known once the child has started.
+        self.runtime, self.version, self.keeps_types = "onnxruntime", "of unknown version", True
+        # The outputs to ask for, in a runtime that does not list a model's own.
+        self.outputs: Sequence[str] = ()
         self._loaded: tuple[Path | bytes, bool] | None = None
 
     def __enter__(self) -> Self:
+        if self._python:
+            self._start()  # A bad environment is bad input, so it is refused before any work.
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -52,9 +63,8 @@ class Runner:
         self._child = None
 
     @property
-    def version(self) -> str:
-        """onnxruntime's version, known once the child has started."""
-        return self._version
+    def label(self) -> str:
+        return f"{self.runtime} {self.version}"
 
     def run(
         self, model: Path | bytes, feeds: Iterable[Feed], *, optimize: bool = False
@@ -110,6 +120,7 @@ class Runner:
             "profile": profile and str(profile),
             "libraries": list(map(str, self._libraries)),
             "provider": self.provider,
+            "outputs": list(self.outputs),
             "provider_options": dict(provider_options or {}),
         }
         source = model if isinstance(model, bytes) else str(Path(model).absolute())
@@ -125,16 +136,40 @@ class Runner:
 
     def _start(self) -> ChildProcess | Failure:
         self.close()
-        self._child = child = ChildProcess()
-        version = child.call("load", START_SECONDS, "version")
-        if isinstance(version, Failure):
-            return version
-        self._version = version
+        try:
+            self._child = child = ChildProcess(self._python)
+            started = child.call("load", START_SECONDS, "start", self._preferred)
+        except (OSError, ValueError, TypeError, LookupError) as error:
+            if self._python is None:
+                raise
+            started = Failure("load", "error", f"it does not answer as Python does ({error})")
+        if self._python and not isinstance(started, tuple):
+            self.close()
+            cause = started.message if isinstance(started, Failure) else "it is not Python"
+            raise InputError(
+                f"--runtime-python {self._python}: {cause}; "
+                "it needs Python 3.8 or later, numpy and a runtime"
+            )
+        if isinstance(started, Failure):
+            return started
+        self.runtime, self.version, self.keeps_types = started
+        child.runtime = self.runtime
         for library in self._libraries:
             if failure := child.call("load", START_SECONDS, "try_library", str(library)):
                 self.close()
                 raise InputError(f"{library} is not a custom op library: {failure.message}")
         return child
+
+
+def _interpreter(python: StrPath) -> str:
+    """A link stays as it is, since its own place is what makes it a virtual environment."""
+    found = shutil.which(python)
+    if found is not None:
+        return os.path.abspath(found)  # noqa: PTH100
+    cause = "it cannot be run" if Path(python).exists() else "no such file"
+    if Path(python).is_dir():
+        cause = "this is a folder; give the interpreter in it, such as bin/python"
+    raise InputError(f"--runtime-python {os.fspath(python)}: {cause}")
 
 
 def encode(feed: Feed) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Breakdown:
     case: Case
     optimized: bool
     failure: Failure
+    runtime: str | None = None  # the deployment environment that it ran in, if any
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Evidence:
     findings: list[Finding] = field(default_factory=list)
     breakdown: Breakdown | None = None
     notes: list[str] = field(default_factory=list)
+    runtimes: list[str] = field(default_factory=list)  # those that it was compared on
+    unchecked: str | None = None  # why a deployment environment gave no evidence
 
     @property
     def mismatch(self) -> Finding | None:
@@ -61,6 +64,7 @@ def conclude(evidence: Evidence, runtime_version: str) -> Parity:
         outputs=summarize(evidence.findings),
         failing_case=case.label if case else None,
         notes=[*evidence.notes, *_noise_notes(evidence.findings)],
+        runtimes=evidence.runtimes,
     )
     broken = evidence.breakdown
     if broken and (node := broken.failure.node):
@@ -69,13 +73,15 @@ def conclude(evidence: Evidence, runtime_version: str) -> Parity:
         more = len(evidence.interface) - 1
         parity.message = f"the interfaces differ: {evidence.interface[0]}"
         parity.message += f" (and {more} more)" if more else ""
-    elif broken and broken.failure.too_new(runtime_version):
+    elif broken and not broken.runtime and broken.failure.too_new(runtime_version):
         parity.status = "unchecked"
         parity.message = explain_unrunnable("the candidate", broken.failure, runtime_version)
     elif broken:
         parity.message = _describe_breakdown(broken)
     elif mismatch := evidence.mismatch:
         parity.message = _describe_mismatch(mismatch, evidence.max_error)
+    elif evidence.unchecked:
+        parity.status, parity.message = "unchecked", evidence.unchecked
     elif blind := _uninformative_outputs(evidence.findings):
         parity.status = "unchecked"
         parity.message = (
@@ -90,6 +96,7 @@ def conclude(evidence: Evidence, runtime_version: str) -> Parity:
 
 def _describe_breakdown(broken: Breakdown) -> str:
     level = AT_DEFAULT_LEVEL if broken.optimized else ""
+    level = f" in {broken.runtime}" if broken.runtime else level
     if broken.failure.stage == "run":
         return f"the candidate fails{level} on {broken.case.label}: {broken.failure.message}"
     hint = "; give its library with --custom-op-library" if broken.failure.unknown_op else ""
@@ -107,6 +114,7 @@ def _describe_mismatch(finding: Finding, max_error: float | None) -> str:
         if difference.tolerance_used < 1e15:
             what += f", {difference.tolerance_used:,.1f} times its tolerance,"
     level = AT_DEFAULT_LEVEL if finding.optimized and max_error is None else ""
+    level = f" in {finding.runtime}" if finding.runtime else level
     return f"output {finding.name} {what} on {finding.case.label}{level}"
 
 
@@ -124,8 +132,9 @@ def _describe_pass(evidence: Evidence) -> str:
 
 
 def _uninformative_outputs(findings: Sequence[Finding]) -> list[str]:
-    informed = {finding.name for finding in findings if not finding.uninformative}
-    return list(dict.fromkeys(each.name for each in findings if each.name not in informed))
+    informed = {(each.name, each.runtime) for each in findings if not each.uninformative}
+    blind = (each for each in findings if (each.name, each.runtime) not in informed)
+    return list(dict.fromkeys(f"{f.name} in {f.runtime}" if f.runtime else f.name for f in blind))
 
 
 def _noise_notes(findings: Sequence[Finding]) -> list[str]:

@@ -9,7 +9,7 @@ from onnxfuse.cli import main, values
 from onnxfuse.options import Options
 from tests.render import records
 
-EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt
+EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python py
     --opset 17 --disable gelu --disable layernorm,attention
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
     --precision int8 --max-error 0.05 --strip --external-data --inputs x.npz --inputs ids=i.npy
@@ -33,6 +33,7 @@ def test_every_flag_reaches_its_field(options_of):
     assert options_of(EVERY_FLAG) == Options(
         target="ort",
         runtimes=("opencv:4", "nxrt"),
+        runtime_pythons=("py",),
         opset=17,
         disable=["gelu", "layernorm", "attention"],
         patterns=("p.toml",),

@@ -109,7 +109,7 @@ def test_the_child_imports_neither_onnx_nor_the_package():
     command = [sys.executable, "-P", "-X", "importtime", CHILD_SCRIPT]
     log = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert "onnxruntime" in imported
+    assert "numpy" in imported
     assert not imported & {"onnx", "onnx_ir", "onnxfuse"}
 
 

@@ -1,0 +1,31 @@
+"""Says where a finished model runs. It reads the model, and trusts nothing that made it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
+from onnxfuse.ops.inference import infer_model
+from onnxfuse.runtimes.limits import greatest_need
+from onnxfuse.runtimes.profile import Profile
+from onnxfuse.runtimes.runtime import Need
+from onnxfuse.runtimes.target import Target
+from onnxfuse.targets.inline import inline_functions
+
+
+def needs_of(model: ir.Model, profiles: Iterable[Profile]) -> dict[Profile, Need]:
+    inlined = model.clone()
+    inline_functions(inlined)
+    facts = Workspace(inlined, Target()).facts
+    infer_model(inlined.graph, facts)
+    return {each: greatest_need(each, model, inlined, facts) for each in profiles}
+
+
+def require_met(needs: dict[Profile, Need], binding: Sequence[Profile]) -> None:
+    for profile in binding:
+        if (need := needs[profile]).since > profile.release:
+            node = f" (node '{need.node}')" if need.node else ""
+            raise InputError(f"{profile} does not run {need.what}{node}, and it has no other form")
