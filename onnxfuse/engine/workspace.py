@@ -14,15 +14,7 @@ from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.regions import Recorder
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Array, Facts, constant_tensor, tensor_of
-from onnxfuse.graph.nodes import (
-    COMMUTATIVE,
-    PRIVATE,
-    graphs_in,
-    kind,
-    operands,
-    subgraphs,
-    walk,
-)
+from onnxfuse.graph.nodes import COMMUTATIVE, PRIVATE, graphs_in, kind, operands, subgraphs, walk
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import OPS, RANDOM, REDUCTIONS
 from onnxfuse.ops.control import declare_inputs

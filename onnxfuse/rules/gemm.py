@@ -8,11 +8,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, Rule, rule
-from onnxfuse.engine.structure import (
-    anything,
-    matches,
-    result_of,
-)
+from onnxfuse.engine.structure import anything, matches, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands

@@ -8,12 +8,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.formula import Formula, call, number, variable
 from onnxfuse.engine.matching import Match, formula_rule
 from onnxfuse.engine.rule import Replacement, Rule, rule
-from onnxfuse.engine.structure import (
-    anything,
-    exactly,
-    first_match,
-    result_of,
-)
+from onnxfuse.engine.structure import anything, exactly, first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import fixed

@@ -9,11 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.structure import (
-    anything,
-    first_match,
-    result_of,
-)
+from onnxfuse.engine.structure import anything, first_match, result_of
 from onnxfuse.engine.workspace import SHARED_BYTES
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import padded

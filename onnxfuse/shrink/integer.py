@@ -7,9 +7,7 @@ MatMulIntegerToFloat.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import (
-    Sequence,
-)
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import (
-    Hashable,
-)
+from collections.abc import Hashable
 from functools import partial
 from hashlib import blake2b
 from operator import methodcaller
@@ -19,9 +17,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import FileTensor
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, INDEX_TYPES, Array, dims_of
-from onnxfuse.graph.nodes import (
-    kind,
-)
+from onnxfuse.graph.nodes import kind
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.shrink.readers import may_be_computed, own_weights
 

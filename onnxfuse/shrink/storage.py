@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import (
-    Container,
-    Iterator,
-)
+from collections.abc import Container, Iterator
 from functools import partial
 
 import onnx_ir as ir

@@ -5,10 +5,7 @@ One session can then measure any choice of items, where a file for each would co
 
 from __future__ import annotations
 
-from collections.abc import (
-    Callable,
-    Sequence,
-)
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import onnx_ir as ir

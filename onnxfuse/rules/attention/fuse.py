@@ -8,10 +8,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.structure import (
-    first_match,
-    result_of,
-)
+from onnxfuse.engine.structure import first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement
-from onnxfuse.engine.structure import (
-    Found,
-    anything,
-    constant,
-    either,
-    result_of,
-    structure_rule,
-)
+from onnxfuse.engine.structure import Found, anything, constant, either, result_of, structure_rule
 from onnxfuse.graph import links
 from onnxfuse.graph.nodes import attribute, operands
 from onnxfuse.rules.attention.trace import to_product

@@ -7,14 +7,7 @@ import math
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.structure import (
-    anything,
-    constant,
-    exactly,
-    first_match,
-    matches,
-    result_of,
-)
+from onnxfuse.engine.structure import anything, constant, exactly, first_match, matches, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import bounds, bounds_given
 from onnxfuse.graph.dims import Shape

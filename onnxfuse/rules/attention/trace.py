@@ -6,12 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfuse.engine.structure import (
-    constant,
-    exactly,
-    first_match,
-    result_of,
-)
+from onnxfuse.engine.structure import constant, exactly, first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.movement import RESHAPES

@@ -7,13 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.engine.structure import (
-    anything,
-    constant,
-    either,
-    first_match,
-    result_of,
-)
+from onnxfuse.engine.structure import anything, constant, either, first_match, result_of
 from onnxfuse.graph.facts import Array, Facts, array_of, fixed
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands

@@ -7,13 +7,7 @@ import onnx_ir as ir
 from onnxfuse.graph.facts import FLOATS
 from onnxfuse.graph.nodes import kind, label, walk
 from onnxfuse.runtimes.target import Target
-from onnxfuse.shrink.mixed.policy import (
-    ARITHMETIC,
-    MOVEMENT,
-    PRODUCTS,
-    STATISTICS,
-    typed_operands,
-)
+from onnxfuse.shrink.mixed.policy import ARITHMETIC, MOVEMENT, PRODUCTS, STATISTICS, typed_operands
 from onnxfuse.targets.finish import reopen
 
 

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import (
-    Container,
-    Hashable,
-)
+from collections.abc import Container, Hashable
 
 import numpy as np
 import onnx_ir as ir

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import (
-    Iterator,
-)
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
