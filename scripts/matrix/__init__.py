@@ -1,0 +1,1 @@
+"""The parts of runtime_matrix.py, which tests/runtimes uses too."""

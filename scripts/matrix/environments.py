@@ -1,0 +1,85 @@
+"""A runtime of some version that runs a file: behind a Python, or onnxruntime-web under node."""
+
+import base64
+import json
+import subprocess
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+
+from onnxfuse.options import RunOptions
+from onnxfuse.verify import Failure, Runner
+
+Arrays = dict[str, np.ndarray]
+
+
+class Environment(Protocol):
+    runtime: str
+    version: str
+
+    def run(self, model: Path, feed: Arrays) -> Arrays | str:
+        """The outputs, or why there are none."""
+
+    def close(self) -> None: ...
+
+
+class Python:
+    def __init__(self, python: str | None = None, *, optimize: bool = True) -> None:
+        self._runner, self._optimize = Runner(RunOptions(), python).__enter__(), optimize
+        self.runtime, self.version = self._runner.runtime, self._runner.version
+
+    def run(self, model: Path, feed: Arrays) -> Arrays | str:
+        graph = onnx.load(model, load_external_data=False).graph
+        self._runner.outputs = [each.name for each in graph.output]
+        (result,) = self._runner.run(model, [feed], optimize=self._optimize)
+        self._runner.call("load", "unload", 0)
+        return result.message if isinstance(result, Failure) else result
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+class Node:
+    runtime = "onnxruntime-web"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._start()
+
+    def _start(self) -> None:
+        command = ["node", Path(__file__).with_name("web.cjs")]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._node = subprocess.Popen(command, cwd=self._folder, stderr=subprocess.DEVNULL, **pipes)
+        self.version = self._reply()
+
+    def _reply(self) -> Any:
+        assert self._node.stdout
+        return json.loads(self._node.stdout.readline() or '"node ended"')
+
+    def run(self, model: Path, feed: Arrays) -> Arrays | str:
+        assert self._node.stdin
+        job = {"model": str(model.absolute()), "feed": {k: _encode(v) for k, v in feed.items()}}
+        self._node.stdin.write(json.dumps(job).encode() + b"\n")
+        self._node.stdin.flush()
+        result = self._reply()
+        if not isinstance(result, str):
+            return {name: _decode(value) for name, value in result.items()}
+        # After an error its WebAssembly memory may be in any state.
+        self.close()
+        self._start()
+        return result
+
+    def close(self) -> None:
+        self._node.kill()
+        self._node.communicate()
+
+
+def _encode(array: np.ndarray) -> dict[str, Any]:
+    data = base64.b64encode(array.tobytes()).decode()
+    return {"type": array.dtype.name, "dims": array.shape, "data": data}
+
+
+def _decode(tensor: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(tensor["data"]), tensor["type"]).reshape(tensor["dims"])

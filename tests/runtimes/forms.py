@@ -1,0 +1,171 @@
+"""One small model for each form that onnxfuse writes, with a padded batch to run it on."""
+
+import math
+
+import numpy as np
+
+from tests.support import blocks
+from tests.support.blocks import HEADS_FIRST, dense, scores_of
+from tests.support.graphs import END, Graph
+
+SIZES = [{"B": 3, "S": 5, "L": 7}]
+
+
+def hidden(g):
+    return g.input("B", "S", 8)
+
+
+def tanh_gelu(g, x):
+    return 0.5 * x * (1.0 + g.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3.0)))
+
+
+ACTIVATIONS = {
+    "relu": lambda g, x: g.Relu(x),
+    "sigmoid": lambda g, x: g.Sigmoid(x),
+    "tanh": lambda g, x: g.Tanh(x),
+    "leaky_relu": lambda g, x: g.LeakyRelu(x, alpha=0.2),
+    "clip": lambda g, x: g.clip(x, 0.0, 0.6),
+    "hard_sigmoid": lambda g, x: g.HardSigmoid(x, alpha=0.3),
+    "hard_swish": lambda g, x: x * g.clip(x + 3.0, 0.0, 6.0) / 6.0,
+    "gelu": blocks.gelu,
+    "tanh_gelu": tanh_gelu,
+    "silu": lambda g, x: x * g.Sigmoid(x),
+    "quick_gelu": lambda g, x: x * g.Sigmoid(x * 1.702),
+}
+
+
+def activations(g):
+    x = hidden(g)
+    return [each(g, x) for each in ACTIVATIONS.values()]
+
+
+def epilogues(*lead):
+    def build(g):
+        return [each(g, dense(g, g.input(*lead, 8), 8, 6)) for each in ACTIVATIONS.values()]
+
+    return build
+
+
+def gemm_with_settings(g):
+    product = g.Gemm(g.input("B", 8), g.weight(6, 8), g.weight(6), transB=1, alpha=0.5, beta=2.0)
+    return [g.Relu(product), g.Tanh(dense(g, g.input("B", 8))), dense(g, hidden(g))]
+
+
+def convolutions(g):
+    x = g.input("B", 3, 6, 6)
+    return [each(g, g.Conv(x, g.weight(4, 3, 3, 3), g.weight(4))) for each in ACTIVATIONS.values()]
+
+
+def folded_convolutions(g):
+    padded = g.pad(g.input("B", 3, 6, 6), [0, 0, 1, 1] * 2)
+    statistics = g.weight(4), g.weight(4), g.weight(4), g.weight(4, mean=2)
+    flat = g.Conv(g.input("B", 16, 12), g.weight(16, 16, 3), g.weight(16), pads=[1, 1])
+    return [
+        g.Relu(g.BatchNormalization(g.Conv(padded, g.weight(4, 3, 3, 3)), *statistics)),
+        g.Conv(g.Relu(flat), g.weight(16, 16, 3), pads=[1, 1]),
+    ]
+
+
+def norms(g):
+    x = hidden(g)
+    return [
+        blocks.layer_norm(g, x + hidden(g)),
+        blocks.normalised(g, x * 2.0, epsilon=0.1) * g.weight(8),
+        blocks.normalised(g, g.input("B", 4, 8), -2, -1) * g.weight(4, 8) + g.weight(4, 8),
+        blocks.normalised(g, g.input("B", 8)),
+    ]
+
+
+def rms_norms(g):
+    return [blocks.rms_norm(g, hidden(g) + hidden(g)), blocks.rms_norm(g, g.input("B", 4), 4)]
+
+
+def exp_sub_scale(g):
+    return [(g.Exp(hidden(g)) - hidden(g)) * 0.3]
+
+
+def attention(*mask, keys="S"):
+    def build(g):
+        query = g.input("B", 2, "S", 4)
+        key, value = (g.input("B", 2, keys, 4) for _ in range(2))
+        scores = scores_of(g, query, key)
+        return [g.Softmax(scores + g.input(*mask) if mask else scores, axis=-1) @ value]
+
+    return build
+
+
+def attention_without_heads(g):
+    query, key, value = (hidden(g) for _ in range(3))
+    scores = query @ g.transpose(key, 0, 2, 1) * 0.5 + g.input("B", 1, "S")
+    return [g.Softmax(scores, axis=-1) @ value]
+
+
+def grouped_attention_with_cache(g):
+    def repeated(x):
+        copies = g.Expand(g.unsqueeze(x, 2), [1, 1, 2, 1, 1])
+        return g.reshape(copies, 0, 4, -1, 4)
+
+    key, value = (g.Concat(g.input("B", 2, 2, 4), g.input("B", 2, 5, 4), axis=2) for _ in range(2))
+    scores = scores_of(g, g.input("B", 4, 5, 4), repeated(key))
+    masked = scores + blocks.added_padding(g, g.mask("B", 7))
+    return [g.Softmax(masked, axis=-1) @ repeated(value), key, value]
+
+
+def rotary(g):
+    x = g.transpose(g.reshape(g.input("B", "S", 16), 0, 0, 2, 8), *HEADS_FIRST)
+    angles = g.input("B", "S", 4)
+    cos, sin = (g.unsqueeze(op(g.Concat(angles, angles, axis=-1)), 1) for op in (g.Cos, g.Sin))
+    turned = g.Concat(-g.slice(x, 3, 4, END), g.slice(x, 3, 0, 4), axis=-1)
+    return [x * cos + turned * sin]
+
+
+def encoder(g):
+    mask = blocks.added_padding(g, g.mask("B", "S"))
+    x = hidden(g)
+    for _ in range(2):
+        x = blocks.encoder_layer(g, x, lambda scores: scores + mask)
+    return x
+
+
+def wide_layers(g):
+    """Wide enough for --precision to narrow."""
+    return [dense(g, g.Relu(dense(g, g.input("B", "S", 128), 128, 128)), 128, 128)]
+
+
+FORMS = {
+    "activations": activations,
+    "epilogues_of_rows": epilogues("B"),
+    "epilogues_of_sequences": epilogues("B", "S"),
+    "gemm_with_settings": gemm_with_settings,
+    "convolutions": convolutions,
+    "folded_convolutions": folded_convolutions,
+    "norms": norms,
+    "rms_norms": rms_norms,
+    "exp_sub_scale": exp_sub_scale,
+    "attention_unmasked": attention(keys="L"),
+    "attention_with_padding": attention("B", 1, 1, "S"),
+    "attention_with_row_masks": attention("B", 1, "S", "L", keys="L"),
+    "attention_with_head_masks": attention(1, 2, "S", "S"),
+    "attention_with_one_mask": attention("S", "S"),
+    "attention_with_every_mask": attention("B", 2, "S", "S"),
+    "attention_without_heads": attention_without_heads,
+    "grouped_attention_with_cache": grouped_attention_with_cache,
+    "rotary": rotary,
+    "encoder": lambda g: [encoder(g)],
+    "encoder_of_first_token": lambda g: [g.Gather(encoder(g), 0, axis=1)],
+    "wide_layers": wide_layers,
+}
+# The forms that only a flag writes. They change results, so each is compared with itself.
+FLAGGED = [
+    ("encoder", {"skip_padding": True}),
+    *(("wide_layers", {"precision": each}) for each in ("fp16", "int8", "int8-dynamic")),
+    ("wide_layers", {"precision": "mixed-fp16"}),
+    ("encoder", {"precision": "mixed-fp16"}),
+]
+
+
+def form(name, opset=14, dtype=np.float32):
+    """The model and its feed."""
+    g = Graph(opset, dtype)
+    model = g.model(*FORMS[name](g), sizes=SIZES)
+    return model, g.feeds(SIZES)[0]
