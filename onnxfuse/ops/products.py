@@ -104,13 +104,21 @@ def matmul(node: ir.Node, facts: Facts) -> Fact:
 def linear_shape(node: ir.Node, facts: Facts) -> list[Fact]:
     """A second output holds the pre-activation."""
     a, b = (facts.shape(value) for value in node.inputs[:2])
-    if a is None or b is None or attribute(node, "transBatchA") or attribute(node, "transBatchB"):
+    if a is None or b is None:
         return [Fact(facts.dtype(node.inputs[0]) or facts.dtype(node.inputs[1]))] * 2
     a, b = (
-        (*dims[:-2], *dims[:-3:-1]) if attribute(node, flag) else dims
-        for dims, flag in ((a, "transA"), (b, "transB"))
+        tuple(dims[axis] for axis in _order(node, side, len(dims)))
+        for dims, side in ((a, "A"), (b, "B"))
     )
     return [like_input(node, facts, _product_shape(a, b, facts))] * 2
+
+
+def _order(node: ir.Node, side: str, rank: int) -> list[int]:
+    """The order into which a product's flags bring the axes of its operand "A" or "B"."""
+    order = list(range(rank))
+    if attribute(node, f"transBatch{side}"):
+        order = [*order[1:-1], 0, order[-1]]
+    return [*order[:-2], *order[:-3:-1]] if attribute(node, f"trans{side}") else order
 
 
 def linear_parts(node: ir.Node, build: Speller) -> Results:
@@ -124,13 +132,12 @@ def linear_parts(node: ir.Node, build: Speller) -> Results:
 
 
 def scaled_matmul(node: ir.Node, build: Speller) -> Results:
-    sides = []
-    for x, side in zip(operands(node), "AB", strict=True):
-        if attribute(node, f"transBatch{side}"):
-            rank = len(build.shape(x))
-            x = build.transpose(x, [*range(1, rank - 1), 0, rank - 1])
-        swapped = attribute(node, f"trans{side}") and len(build.shape(x)) > 1
-        sides.append(build.swap(x) if swapped else x)
+    sides = (
+        build.transpose(x, _order(node, side, len(build.shape(x))))
+        if attribute(node, f"trans{side}") or attribute(node, f"transBatch{side}")
+        else x
+        for x, side in zip(operands(node), "AB", strict=True)
+    )
     y = build.op("MatMul", *sides)
     return build.op("Mul", y, build.like(attribute(node, "alpha", 1.0), y))
 

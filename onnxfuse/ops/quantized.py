@@ -9,14 +9,14 @@ from onnxfuse.graph.nodes import attribute
 from onnxfuse.ops.definition import Trait, define, like_input, shape_of
 from onnxfuse.ops.products import matmul
 
-_SETTINGS = "axis block_size output_dtype saturate precision"
+_SETTINGS = "axis block_size output_dtype"
 
 
 def matmul_nbits(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, (*shape_of(node, facts)[:-1], attribute(node, "N")))
 
 
-define("QuantizeLinear ms.QuantizeLinear", None, Trait.QUANTIZE, _SETTINGS)
+define("QuantizeLinear ms.QuantizeLinear", None, Trait.QUANTIZE, f"{_SETTINGS} saturate precision")
 define("DequantizeLinear ms.DequantizeLinear", None, Trait.DEQUANTIZE, _SETTINGS)
 define("MatMulInteger ms.MatMulIntegerToFloat ms.DynamicQuantizeMatMul", matmul)
 define(

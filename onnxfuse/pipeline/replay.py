@@ -104,5 +104,7 @@ def as_model(region: Region, side: Side, feed: Feed, whole: Workspace) -> bytes:
     workspace = Workspace(model, Target(ceiling=max(HIGHEST_OPSET, opset)))
     workspace.chains, workspace.facts.custom_ops = whole.chains, whole.facts.custom_ops
     driver.run(workspace, [expand.private])
-    workspace.target = replace(whole.target, ceiling=max(whole.target.ceiling, opset), binding=())
+    # The input may call one of our functions where the target has none.
+    target = whole.target if whole.target.functions else Target(functions=True, contrib=True)
+    workspace.target = replace(target, ceiling=max(whole.target.ceiling, opset), binding=())
     return to_bytes(finish(workspace))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxfuse.engine.regions import Recorder, Region
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.facts import FLOATS, Array, Facts
+from onnxfuse.ops import DeclinedError
 from onnxfuse.pipeline.replay import Feed, Sizes, TooLargeError, as_model, invent_feed
 from onnxfuse.report.optimization import Decline, RewriteChecks, RewriteFault
 from onnxfuse.verify import Failure, Runner, compare
@@ -37,7 +38,7 @@ def check_regions(recorder: Recorder, workspace: Workspace, runner: Runner) -> R
         checks.total += region.count
         try:
             fault = _check(region, workspace, runner)
-        except _UncheckedError as reason:
+        except (_UncheckedError, DeclinedError) as reason:
             checks.unchecked.append(Decline(region.rule, region.node, str(reason)))
             continue
         checks.checked += region.count

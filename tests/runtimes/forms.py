@@ -15,6 +15,10 @@ def hidden(g):
     return g.input("B", "S", 8)
 
 
+def padding(g, length):
+    return blocks.added_padding(g, g.mask("B", length), float(np.finfo(g.dtype).min))
+
+
 def tanh_gelu(g, x):
     return 0.5 * x * (1.0 + g.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3.0)))
 
@@ -107,7 +111,7 @@ def grouped_attention_with_cache(g):
 
     key, value = (g.Concat(g.input("B", 2, 2, 4), g.input("B", 2, 5, 4), axis=2) for _ in range(2))
     scores = scores_of(g, g.input("B", 4, 5, 4), repeated(key))
-    masked = scores + blocks.added_padding(g, g.mask("B", 7))
+    masked = scores + padding(g, 7)
     return [g.Softmax(masked, axis=-1) @ repeated(value), key, value]
 
 
@@ -120,7 +124,7 @@ def rotary(g):
 
 
 def encoder(g):
-    mask = blocks.added_padding(g, g.mask("B", "S"))
+    mask = padding(g, "S")
     x = hidden(g)
     for _ in range(2):
         x = blocks.encoder_layer(g, x, lambda scores: scores + mask)
