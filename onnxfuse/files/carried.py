@@ -34,7 +34,7 @@ def take_out(model: onnx.ModelProto, weights: WeightFiles) -> Carried:
     carried.rest.graph.MergeFromString(_unknown_fields(model.graph))
     bodies = protos.bodies([model.graph, *model.functions])
     if _functions_are_entangled(model, bodies):
-        _bring_inline([*model.functions], weights)
+        weights.bring_all_inline(protos.tensors(model.functions))
         carried.rest.functions.extend(model.functions)
         del model.functions[:]
         bodies = protos.bodies([model.graph])
@@ -102,11 +102,6 @@ def _functions_are_entangled(model: onnx.ModelProto, bodies: list[protos.Body]) 
     )
 
 
-def _bring_inline(roots: list[protos.Body], weights: WeightFiles) -> None:
-    for body in protos.bodies(roots):
-        weights.bring_all_inline(protos.tensors(body))
-
-
 def _put_stand_ins(body: protos.Body, weights: WeightFiles) -> bool:
     """Returns whether any node now stands in for something."""
     hidden = [node for node in body.node if stand_ins.needs_stand_in(node)]
@@ -157,7 +152,7 @@ def _take_named_values(
         for name in _annotated(annotation)
     }
     trained = _names_in_training(model)
-    _bring_inline([*protos.training_graphs(model)], weights)
+    weights.bring_all_inline(protos.tensors(protos.training_graphs(model)))
     rest.graph.quantization_annotation.extend(graph.quantization_annotation)
     rest.training_info.extend(model.training_info)
     del graph.quantization_annotation[:], model.training_info[:]

@@ -42,15 +42,11 @@ _SIGNATURES = [
 ]
 
 
-def identify(head: bytes) -> str | None:
+def identify(head: bytes, signatures: list[tuple[bytes, str]] = _SIGNATURES) -> str | None:
     """What a file that starts with `head` seems to be, if it is of a known kind."""
-    return _first_match(_SIGNATURES, head)
+    return next((kind for pattern, kind in signatures if re.match(pattern, head, re.DOTALL)), None)
 
 
 def identify_failed_download(head: bytes) -> str | None:
     """As `identify`, for weights, which may start with any other bytes by chance."""
-    return _first_match([_LFS, _HTML], head)
-
-
-def _first_match(signatures: list[tuple[bytes, str]], head: bytes) -> str | None:
-    return next((kind for pattern, kind in signatures if re.match(pattern, head, re.DOTALL)), None)
+    return identify(head, [_LFS, _HTML])

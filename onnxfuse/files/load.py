@@ -13,6 +13,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import carried, protos, structure, wire
 from onnxfuse.files.opening import OpenedModel, open_source
 from onnxfuse.files.tensors import LARGE_BYTES, FileTensor
+from onnxfuse.files.weights import is_external
 from onnxfuse.files.write import inline_size
 from onnxfuse.options import StrPath
 
@@ -111,9 +112,8 @@ def _number_tensors_on_disk(source: OpenedModel) -> list[FileTensor]:
     for function in source.proto.functions:
         defaults = function.attribute_proto
         source.weights.bring_all_inline(protos.attribute_tensors(defaults))
-        for graph in protos.bodies(protos.subgraphs(defaults)):
-            source.weights.bring_all_inline(protos.tensors(graph))
-    for tensor in source.external_tensors():
+        source.weights.bring_all_inline(protos.tensors(protos.subgraphs(defaults)))
+    for tensor in filter(is_external, source.tensors()):
         span = source.weights.span(tensor)
         if span.length < LARGE_BYTES:
             source.weights.bring_inline(tensor)

@@ -29,11 +29,8 @@ class OpenedModel:
 
     def tensors(self) -> Iterator[onnx.TensorProto]:
         """The dense tensors. The parts of sparse ones are always in memory."""
-        for body in protos.all_bodies(self.proto):
-            yield from (t for t in protos.tensors(body) if isinstance(t, onnx.TensorProto))
-
-    def external_tensors(self) -> Iterator[onnx.TensorProto]:
-        return filter(is_external, self.tensors())
+        found = protos.tensors(protos.roots_of(self.proto))
+        return (tensor for tensor in found if isinstance(tensor, onnx.TensorProto))
 
 
 @contextmanager
@@ -58,8 +55,7 @@ def open_source(source: StrPath | onnx.ModelProto) -> Iterator[OpenedModel]:
 def read_proto(path: StrPath) -> onnx.ModelProto:
     """The model at `path`, with all its weights in memory."""
     with open_source(path) as source:
-        for tensor in source.external_tensors():
-            source.weights.bring_inline(tensor)
+        source.weights.bring_all_inline(source.tensors())
         return source.proto
 
 
@@ -91,16 +87,15 @@ def _check_header(proto: onnx.ModelProto) -> None:
 
 
 def _check_tensors(proto: onnx.ModelProto, weights: WeightFiles) -> None:
-    for body in protos.all_bodies(proto):
-        for tensor in protos.tensors(body):
-            is_sparse = isinstance(tensor, onnx.SparseTensorProto)
+    for tensor in protos.tensors(protos.roots_of(proto)):
+        is_sparse = isinstance(tensor, onnx.SparseTensorProto)
+        if is_sparse:
+            declared.check_shape(tensor)
+        for part in protos.dense_parts(tensor):
+            declared.check_shape(part)
             if is_sparse:
-                declared.check_shape(tensor)
-            for part in protos.dense_parts(tensor):
-                declared.check_shape(part)
-                if is_sparse:
-                    weights.bring_inline(part)
-                if is_external(part):
-                    weights.span(part)
-                else:
-                    declared.check_inline_data(part)
+                weights.bring_inline(part)
+            if is_external(part):
+                weights.span(part)
+            else:
+                declared.check_inline_data(part)

@@ -27,13 +27,14 @@ def runnable(source: StrPath | onnx.ModelProto) -> Iterator[Path]:
     """
     with ExitStack() as stack:
         with open_source(source) as opened:
-            renamed = [rename_equal_nodes(body.node) for body in protos.all_bodies(opened.proto)]
+            bodies = protos.bodies(protos.roots_of(opened.proto))
+            renamed = [rename_equal_nodes(body.node) for body in bodies]
             path = None if any(renamed) else _own_path(opened)
             if path is None:
                 path = stack.enter_context(scratch_folder(None)) / "original.onnx"
                 with writing(f"a copy to {path.parent.parent}"):
                     write_with_external_data(opened.proto, _weights(opened), path, path.name)
-        del opened
+        del opened, bodies
         yield path
 
 

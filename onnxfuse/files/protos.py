@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, MutableSequence
 import onnx
 
 Body = onnx.GraphProto | onnx.FunctionProto
+Tensor = onnx.TensorProto | onnx.SparseTensorProto
 
 _Attribute = onnx.AttributeProto
 _TENSOR_KINDS = {
@@ -44,25 +45,25 @@ def training_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
     ]
 
 
-def all_bodies(model: onnx.ModelProto) -> list[Body]:
-    return bodies([model.graph, *model.functions, *training_graphs(model)])
+def roots_of(model: onnx.ModelProto) -> list[Body]:
+    """The bodies that no other holds."""
+    return [model.graph, *model.functions, *training_graphs(model)]
 
 
-def tensors(body: Body) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
-    """The initializers and tensor attributes of `body` itself."""
-    if isinstance(body, onnx.GraphProto):
-        yield from body.initializer
-        yield from body.sparse_initializer
-    else:
-        yield from attribute_tensors(body.attribute_proto)
-    for node in body.node:
-        if attributes := node.attribute:
-            yield from attribute_tensors(attributes)
+def tensors(roots: Iterable[Body]) -> Iterator[Tensor]:
+    """The initializers and tensor attributes in and under `roots`."""
+    for body in bodies(roots):
+        if isinstance(body, onnx.GraphProto):
+            yield from body.initializer
+            yield from body.sparse_initializer
+        else:
+            yield from attribute_tensors(body.attribute_proto)
+        for node in body.node:
+            if attributes := node.attribute:
+                yield from attribute_tensors(attributes)
 
 
-def attribute_tensors(
-    attributes: Iterable[onnx.AttributeProto],
-) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
+def attribute_tensors(attributes: Iterable[onnx.AttributeProto]) -> Iterator[Tensor]:
     for attribute in attributes:
         if attribute.type in _TENSOR_KINDS and not attribute.ref_attr_name:
             if attribute.type == _Attribute.TENSOR:
@@ -73,7 +74,7 @@ def attribute_tensors(
             yield from attribute.sparse_tensors
 
 
-def dense_parts(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> list[onnx.TensorProto]:
+def dense_parts(tensor: Tensor) -> list[onnx.TensorProto]:
     if isinstance(tensor, onnx.TensorProto):
         return [tensor]
     # A sparse tensor with no values may leave its indices out.

@@ -17,6 +17,7 @@ from onnx_ir import serde
 
 from onnxfuse.files import carried, stand_ins
 from onnxfuse.files.names import ValueNames, rename_equal_nodes
+from onnxfuse.files.protos import Body
 from onnxfuse.files.tensors import LARGE_BYTES, stored_size
 
 _Kind = ir.AttributeType
@@ -106,9 +107,7 @@ class Skeleton:
         elif value.doc_string or value.metadata_props:
             self._describe(graph, [value])
 
-    def _nodes(
-        self, body: onnx.GraphProto | onnx.FunctionProto, graph: ir.Graph, *, describe_values: bool
-    ) -> None:
+    def _nodes(self, body: Body, graph: ir.Graph, *, describe_values: bool) -> None:
         for node in graph:
             self._node(body.node.add(), node)
             described = node.outputs if describe_values else ()
@@ -181,9 +180,7 @@ class Skeleton:
             proto.name = name
         _copy_notes(proto, tensor)
 
-    def _describe(
-        self, body: onnx.GraphProto | onnx.FunctionProto, values: Iterable[ir.Value]
-    ) -> None:
+    def _describe(self, body: Body, values: Iterable[ir.Value]) -> None:
         for value in values:
             if value.type is not None and value.name and not value.is_graph_output():
                 self._value(body.value_info.add(), value)

@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +34,8 @@ class InputFile:
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:
-            with self._opened() as file:
+            opened = nullcontext(self._held) if self._held else io.FileIO(self.path)
+            with opened as file, self._position_lock:
                 file.seek(offset)
                 while buffer and (count := file.readinto(buffer)):
                     buffer = buffer[count:]
@@ -49,15 +50,6 @@ class InputFile:
         buffer = bytearray(max(0, min(length, self.size - offset)))
         self.read_into(memoryview(buffer), offset)
         return bytes(buffer)
-
-    @contextmanager
-    def _opened(self) -> Iterator[io.FileIO]:
-        if self._held is None:
-            with io.FileIO(self.path) as file:
-                yield file
-        else:
-            with self._position_lock:
-                yield self._held
 
 
 @dataclass(frozen=True)

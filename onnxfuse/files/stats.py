@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from graphlib import TopologicalSorter
 
 import onnx_ir as ir
 
 from onnxfuse.files import stand_ins
-from onnxfuse.files.tensors import stored_size
+from onnxfuse.files.tensors import dtype_name, stored_size
 from onnxfuse.report.optimization import ModelStats
 
 _Op = ir.OperatorIdentifier
@@ -47,8 +46,7 @@ def model_stats(model: ir.Model, size: int) -> ModelStats:
 def _count(root: ir.Graph, weight_bytes: Counter[str]) -> Counter[_Op]:
     """Counts the nodes in and under `root`, and adds its weights to `weight_bytes`."""
     counts: Counter[_Op] = Counter()
-    graphs = [root]
-    for graph in graphs:
+    for graph in [root, *root.subgraphs()]:
         tensors = [value.const_value for value in graph.initializers.values()]
         for node in graph:
             op = _op(node)
@@ -56,19 +54,10 @@ def _count(root: ir.Graph, weight_bytes: Counter[str]) -> Counter[_Op]:
                 tensors += [node.attributes["value"].value] if "value" in node.attributes else []
             else:
                 counts[op] += 1
-                graphs += _subgraphs(node)
         for tensor in tensors:
             if tensor is not None:
-                weight_bytes[_type_name(tensor.dtype)] += stored_size(tensor)
+                weight_bytes[dtype_name(tensor.dtype)] += stored_size(tensor)
     return counts
-
-
-def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            yield attribute.value
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            yield from attribute.value
 
 
 def _op(node: ir.Node) -> _Op:
@@ -77,10 +66,6 @@ def _op(node: ir.Node) -> _Op:
         return node.op_identifier()
     original = stand_ins.original_of(node)
     return original.domain, original.op_type, original.overload
-
-
-def _type_name(dtype: ir.DataType) -> str:
-    return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
 
 
 def _largest_first(counts: Counter[str]) -> dict[str, int]:

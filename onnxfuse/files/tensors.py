@@ -64,6 +64,10 @@ def _stored_as_in_memory(dtype: ir.DataType) -> bool:
     return dtype.bitwidth >= 8 and sys.byteorder == "little"
 
 
+def dtype_name(dtype: ir.DataType) -> str:
+    return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
+
+
 def packed_size(dtype: ir.DataType, dims: Sequence[int]) -> int:
     """The bytes that a numeric tensor takes as raw data."""
     return (math.prod(dims) * dtype.bitwidth + 7) // 8

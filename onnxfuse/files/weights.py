@@ -56,9 +56,7 @@ class WeightFiles:
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
 
-    def bring_all_inline(
-        self, tensors: Iterable[onnx.TensorProto | onnx.SparseTensorProto]
-    ) -> None:
+    def bring_all_inline(self, tensors: Iterable[protos.Tensor]) -> None:
         for tensor in tensors:
             for part in protos.dense_parts(tensor):
                 self.bring_inline(part)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxfuse.files.tensors import stored_size
+from onnxfuse.files.tensors import dtype_name, stored_size
 from onnxfuse.graph.facts import constant_tensor
 from onnxfuse.graph.nodes import graphs_in
 from onnxfuse.report.inspection import TensorInfo
@@ -30,17 +30,15 @@ def _type_name(declared: ir.TypeProtocol | None) -> str:
     if isinstance(declared, ir.SequenceType | ir.OptionalType):
         container = "sequence" if isinstance(declared, ir.SequenceType) else "optional"
         return f"{container} of {_type_name(declared.elem_type)}"
-    if declared is None or not declared.dtype:
-        return "unknown"
-    return "string" if declared.dtype == ir.DataType.STRING else declared.dtype.numpy().name
+    return "unknown" if declared is None or not declared.dtype else dtype_name(declared.dtype)
 
 
 def largest_weights(model: ir.Model) -> list[TensorInfo]:
-    largest = heapq.nlargest(_LARGEST, _weights(model), key=lambda each: stored_size(each[1]))
-    return [
-        TensorInfo(name, _type_name(ir.TensorType(t.dtype)), [*t.shape.numpy()], stored_size(t))
-        for name, t in largest
-    ]
+    weights = (
+        TensorInfo(name, dtype_name(tensor.dtype), [*tensor.shape.numpy()], stored_size(tensor))
+        for name, tensor in _weights(model)
+    )
+    return heapq.nlargest(_LARGEST, weights, key=lambda weight: weight.bytes or 0)
 
 
 def _weights(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol]]:

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import load_model, to_bytes
+from onnxfuse.files import load_model, protos, to_bytes
 from onnxfuse.graph.schemas import schema_at
 
 Model: TypeAlias = onnx.ModelProto | ir.Model
@@ -46,9 +46,7 @@ def overwrite(model: Model, result: ir.Model) -> None:
 
 def _opsets_that_fit(graph: onnx.GraphProto) -> dict[str, int]:
     """A GraphProto does not state its opset, so take the newest that its nodes are valid in."""
-    nodes = list(graph.node)
-    for node in nodes:
-        nodes += [inner for each in node.attribute for inner in each.g.node]
+    nodes = [node for body in protos.bodies([graph]) for node in body.node]
     standard = [node for node in nodes if node.domain in ("", "ai.onnx")]
     for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
         if all(_is_valid(node, opset) for node in standard):
