@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Section, Table
 from onnxfuse.render.runtimes import runs_on_entries
-from onnxfuse.render.wording import largest_first, plural, scaled, size, tally, whole
+from onnxfuse.render.wording import chart_rows, plural, scaled, size, tally, whole
 from onnxfuse.report.inspection import Cost, Inspection, TensorInfo
 
 
@@ -16,8 +16,8 @@ def inspection_summary(found: Inspection) -> Document:
 
 
 def inspection_report(found: Inspection) -> Document:
-    rows = [(op, [count]) for op, count in largest_first(found.stats.ops)]
-    return _document(found, Section("Ops", Chart("Op", ["Nodes"], rows, whole)))
+    chart = Chart("Op", ["Nodes"], chart_rows(found.stats.ops), whole)
+    return _document(found, Section("Ops", chart))
 
 
 def _document(found: Inspection, ops: Section) -> Document:
@@ -39,10 +39,8 @@ def _entries(found: Inspection) -> Iterator[Entry]:
     stats = found.stats
     opsets = ", ".join(f"{domain or 'ai.onnx'} {n}" for domain, n in found.opsets.items())
     yield "Opsets", f"{opsets} (IR {stats.ir_version})"
-    yield (
-        "Nodes",
-        f"{stats.nodes:,} in the file, {stats.inlined_nodes:,} once functions are inlined",
-    )
+    inlined = f"{stats.inlined_nodes:,} once functions are inlined"
+    yield "Nodes", f"{stats.nodes:,} in the file, {inlined}"
     yield "Size", size(stats.bytes)
     yield from runs_on_entries(found.runs_on)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
 from onnxfuse.render.runtimes import runs_on_entries
 from onnxfuse.render.wording import (
+    chart_rows,
     duration,
     figure,
     first_few,
@@ -153,17 +154,10 @@ def _rule_table(report: Report) -> Table:
 
 
 def _charts(before: ModelStats, after: ModelStats) -> list[Section]:
-    def chart(
-        subject: str, old: Mapping[str, int], new: Mapping[str, int], form: Callable[[float], str]
-    ) -> Chart:
-        rows = [(name, (old.get(name, 0), new.get(name, 0))) for name in {*old, *new}]
-        rows.sort(key=lambda row: (-max(row[1]), row[0]))
-        return Chart(subject, ("Before", "After"), rows, form)
-
-    return [
-        Section("Ops", chart("Op", before.ops, after.ops, whole)),
-        Section("Bytes", chart("Part", _byte_parts(before), _byte_parts(after), size)),
-    ]
+    sides = "Before", "After"
+    ops = Chart("Op", sides, chart_rows(before.ops, after.ops), whole)
+    parts = Chart("Part", sides, chart_rows(_byte_parts(before), _byte_parts(after)), size)
+    return [Section("Ops", ops), Section("Bytes", parts)]
 
 
 def _byte_parts(stats: ModelStats) -> dict[str, int]:

@@ -15,7 +15,7 @@ OUTPUTS_IN_SUMMARY = 6
 
 def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
-    entries = [*parity_entries(parity), *_runtime_entries(parity)]
+    entries = _entries(parity)
     if hidden := len(parity.outputs) - len(shown):
         entries.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
     table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns
@@ -24,10 +24,7 @@ def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
 
 
 def parity_report(parity: Parity, original: str, candidate: str) -> Document:
-    sections = [
-        Section("", Entries([*parity_entries(parity), *_runtime_entries(parity)])),
-        *parity_sections(parity),
-    ]
+    sections = [Section("", Entries(_entries(parity))), *parity_sections(parity)]
     return _document(parity, original, candidate, sections)
 
 
@@ -42,8 +39,9 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
     yield from (("Note", note) for note in parity.notes)
 
 
-def _runtime_entries(parity: Parity) -> list[Entry]:
-    return [("Ran in", ", ".join(parity.runtimes))] if parity.runtimes else []
+def _entries(parity: Parity) -> list[Entry]:
+    ran_in = [("Ran in", ", ".join(parity.runtimes))] if parity.runtimes else []
+    return [*parity_entries(parity), *ran_in]
 
 
 def parity_sections(parity: Parity) -> list[Section]:
@@ -69,14 +67,9 @@ def _worst_first(parity: Parity) -> list[OutputParity]:
 
 
 def _error(output: OutputParity) -> str:
-    error = f"largest error {figure(output.max_abs_error)} in {output.name}"
-    return f"{error}, {_against_tolerance(output)}"
-
-
-def _against_tolerance(output: OutputParity) -> str:
-    if output.tolerance_used > 1:
-        return f"{amount(output.tolerance_used)} times its tolerance"
-    return f"{share(output.tolerance_used)} of its tolerance"
+    used = output.tolerance_used
+    against = f"{amount(used)} times" if used > 1 else f"{share(used)} of"
+    return f"largest error {figure(output.max_abs_error)} in {output.name}, {against} its tolerance"
 
 
 def _mismatch_entries(parity: Parity) -> Iterator[Entry]:

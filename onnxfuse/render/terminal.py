@@ -22,32 +22,27 @@ UNWRAPPED = 100_000
 
 
 def to_terminal(document: Document, *, width: int | None = None, colour: bool = False) -> str:
-    buffer = io.StringIO()
     console = Console(
-        file=buffer,
+        file=io.StringIO(),
         width=width or UNWRAPPED,
         height=25,  # rich honours the width only beside a height
         force_terminal=colour,
         color_system="standard" if colour else None,
     )
-    paragraphs = []
 
-    def end_paragraph() -> None:
-        paragraphs.append("\n".join(line.rstrip() for line in buffer.getvalue().splitlines()))
-        buffer.seek(0)
-        buffer.truncate()
+    def paragraph(heading: Text, *grids: Grid) -> str:
+        with console.capture() as capture:
+            if heading:
+                console.print(heading, soft_wrap=True)
+            for grid in grids:
+                console.print(grid)
+        return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
-    console.print(_text(document.subject, "bold"), soft_wrap=True)
-    end_paragraph()
+    paragraphs = [paragraph(_text(document.subject, "bold"))]
     for section in document.filled_sections():
-        if isinstance(section.block, Gallery):
-            continue
-        if section.title:
-            console.print(_text(section.title, "bold"), soft_wrap=True)
-        console.print(_grid(section.block))
-        end_paragraph()
-    console.print(Text(one_line(document.verdict), VERDICT_STYLES[document.tone]), soft_wrap=True)
-    end_paragraph()
+        if not isinstance(section.block, Gallery):
+            paragraphs.append(paragraph(_text(section.title, "bold"), _grid(section.block)))
+    paragraphs.append(paragraph(Text(one_line(document.verdict), VERDICT_STYLES[document.tone])))
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 

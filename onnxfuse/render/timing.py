@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from onnxfuse.render.document import Chart, Document, Entries, Section, Table
-from onnxfuse.render.wording import duration, plural, whole
+from onnxfuse.render.wording import chart_rows, duration, plural, whole
 from onnxfuse.report.timing import Benchmark, CaseTiming, Timing
 
 OPS_IN_SUMMARY = 10
 
 
 def timing_summary(benchmark: Benchmark) -> Document:
-    return _document(benchmark, OPS_IN_SUMMARY)
+    return timing_report(benchmark, OPS_IN_SUMMARY)
 
 
-def timing_report(benchmark: Benchmark) -> Document:
-    return _document(benchmark, None)
-
-
-def _document(benchmark: Benchmark, op_limit: int | None) -> Document:
+def timing_report(benchmark: Benchmark, op_limit: int | None = None) -> Document:
     own = f"onnxruntime {benchmark.onnxruntime_version}"
     runtimes = dict.fromkeys(case.runtime or own for case in benchmark.cases) or [own]
     sections = []
@@ -46,10 +42,7 @@ def _timing_table(case: CaseTiming) -> Table:
 
 
 def _op_chart(case: CaseTiming, limit: int | None) -> Chart:
-    by_model = [{op.op_type: op.ms for op in timing.ops} for timing in case.timings]
-    names = {name for ops in by_model for name in ops}
-    rows = [(name, [ops.get(name, 0.0) for ops in by_model]) for name in names]
-    rows.sort(key=lambda row: (-max(row[1]), row[0]))
+    rows = chart_rows(*({op.op_type: op.ms for op in timing.ops} for timing in case.timings))
     if limit is not None and len(rows) > limit + 1:
         rest = [sum(times) for times in zip(*(row[1] for row in rows[limit:]), strict=True)]
         rows[limit:] = [(f"{len(rows) - limit} others", rest)]

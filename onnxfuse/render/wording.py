@@ -68,6 +68,12 @@ def largest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
 
+def chart_rows(*series: Mapping[str, float]) -> list[tuple[str, list[float]]]:
+    """A row for each name in any of the series. The longest bar comes first."""
+    rows = [(name, [each.get(name, 0) for each in series]) for name in set().union(*series)]
+    return sorted(rows, key=lambda row: (-max(row[1]), row[0]))
+
+
 def tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in largest_first(counts))
 
