@@ -21,8 +21,8 @@ from onnxfuse.options import RunOptions
 from onnxfuse.report.timing import Benchmark, CaseTiming, OpTime, Timing
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import inline_functions
-from onnxfuse.verify.inputs.case import BENCH_RECIPES, PARITY_RECIPES, Case
-from onnxfuse.verify.inputs.given import check_dims, check_ranges, given_cases, is_complete
+from onnxfuse.verify.inputs.case import BENCH_RECIPE, PARITY_RECIPES, Case
+from onnxfuse.verify.inputs.given import given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import Interface, read_interface
@@ -95,9 +95,6 @@ def _checked(result: Any, label: object, runner: Runner) -> Any:
 
 
 def _cases(first: _Model, options: RunOptions, runner: Runner) -> list[Case]:
-    check_dims(options.dims, first.interface)
-    check_ranges(options.ranges, first.interface)
-
     def execute(feed: Feed) -> Outputs | Failure:
         result: Outputs | Failure = runner.call("run", "run", first.slot, encode(feed), False)
         if isinstance(result, Failure) and result.cause != "error":
@@ -109,7 +106,7 @@ def _cases(first: _Model, options: RunOptions, runner: Runner) -> list[Case]:
         inline_functions(model)
         survey = survey_inputs(model, first.interface)
         inventor = Inventor(survey, options, execute, given=given.feed if given else None)
-        trial = inventor.follow(BENCH_RECIPES[0]) or inventor.follow(PARITY_RECIPES[0])
+        trial = inventor.follow(BENCH_RECIPE) or inventor.follow(PARITY_RECIPES[0])
         if trial is None:
             cause = inventor.refusal.message if inventor.refusal else ""
             raise InputError(f"{first.label} refuses invented inputs ({cause}); give --inputs")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute
 from onnxfuse.verify.graphs import node_label, scalar_constant
+from onnxfuse.verify.inputs.invent import Trial
 
 _PREFIX = "onnxfuse.branch."
 
@@ -20,8 +20,8 @@ class Branches:
     labels: list[str] = field(default_factory=list)  # a branch's number is its index here
     outputs: list[str] = field(default_factory=list)  # each lists the numbers that were taken
 
-    def taken(self, results: Mapping[str, Any]) -> set[int]:
-        return {int(number) for name in self.outputs for number in results[name]}
+    def taken(self, trials: Iterable[Trial]) -> set[int]:
+        return {int(n) for _, results in trials for name in self.outputs for n in results[name]}
 
 
 def mark_branches(model: ir.Model) -> Branches:

@@ -10,34 +10,15 @@ from onnx_ir.passes.common import ShapeInferencePass
 from onnxfuse.verify.graphs import computed_values, inline_functions
 
 # Ops that sum, and so can cancel. Their operand is disturbed, which shows that cancellation.
-_SUMMING = frozenset(
-    [
-        "MatMul",
-        "Gemm",
-        "Conv",
-        "ConvTranspose",
-        "Einsum",
-        "ReduceMean",
-        "LayerNormalization",
-        "RMSNormalization",
-        "SimplifiedLayerNormalization",
-        "SkipLayerNormalization",
-        "SkipSimplifiedLayerNormalization",
-        "BatchNormalization",
-        "InstanceNormalization",
-        "GroupNormalization",
-        "LSTM",
-        "GRU",
-        "RNN",
-        "Attention",
-        "MultiHeadAttention",
-        "GroupQueryAttention",
-        "FusedMatMul",
-        "FusedGemm",
-        "FusedConv",
-        "MatMulNBits",
-    ]
-)
+_SUMMING = {
+    *("MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm", "MatMulNBits"),
+    *("Conv", "ConvTranspose", "FusedConv"),
+    *("ReduceMean", "BatchNormalization", "InstanceNormalization", "GroupNormalization"),
+    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    *("LSTM", "GRU", "RNN"),
+    *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
+}
 _QUANTIZING = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"])
 _AMPLITUDE = {
     ir.DataType.FLOAT: 2.0**-20,

@@ -31,10 +31,7 @@ class Matcher:
     def __init__(self, tolerance: float, feed: Feed) -> None:
         self._tolerance = tolerance
         self._real = next(_real_positions(feed), None)
-
-    @property
-    def has_padding(self) -> bool:
-        return self._real is not None
+        self.has_padding = self._real is not None
 
     def match(self, old: Trace, new: Trace, *, real_only: bool) -> Matches:
         old_rows, new_rows = (

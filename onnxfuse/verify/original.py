@@ -11,12 +11,12 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnxfuse.files import load_model, runnable, stage_model
-from onnxfuse.options import RunOptions
+from onnxfuse.options import Options, RunOptions
 from onnxfuse.verify.branches import mark_branches
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
-from onnxfuse.verify.inputs.given import check_dims, check_ranges, given_cases, is_complete
+from onnxfuse.verify.inputs.given import given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor, Trial
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import list_names, read_interface
@@ -44,21 +44,17 @@ class Original:
         runner: Runner,
         cleanup: ExitStack,
         fixed_dims: dict[str, int],
-        frozen_initializers: bool,
     ) -> None:
         self.path, self._runner, self._cleanup = path, runner, cleanup
         model = load_model(path).model
         self.interface = read_interface(model)
-        if frozen_initializers:
+        if isinstance(options, Options) and options.freeze_initializers:
             inputs = {name: p for name, p in self.interface.inputs.items() if not p.has_default}
             self.interface = replace(self.interface, inputs=inputs)
-        check_dims(options.dims, self.interface)
-        check_ranges(options.ranges, self.interface)
         self._given = given_cases(options, self.interface, fixed_dims)
         self._options = replace(options, dims={**options.dims, **fixed_dims})
         self.random_ops = seed_random_ops(model, options.seed)
-        has_functions = bool(model.functions)
-        inlined = load_model(path).model if has_functions else model
+        inlined = load_model(path).model if model.functions else model
         inline_functions(inlined)
         self._survey = survey_inputs(inlined, self.interface)
         self.narrowest_float = narrowest_float(inlined.graph)
@@ -97,7 +93,7 @@ class Original:
         found = Accepted()
         trials = self._run_given(found) if self._given else self._invent(found)
         if trials:
-            taken = set().union(*(self._branches.taken(outputs) for _, outputs in trials))
+            taken = self._branches.taken(trials)
             missed = [label for n, label in enumerate(self._branches.labels) if n not in taken]
             if missed:
                 found.notes.append(f"No input reached {list_names(missed)}.")
@@ -135,13 +131,12 @@ class Original:
     def _invent(self, found: Accepted) -> list[Trial]:
         inventor = self._inventor()
         trials = inventor.invent()
-        taken = set().union(*(self._branches.taken(outputs) for _, outputs in trials))
         for recipe in inventor.branch_recipes():
+            taken = self._branches.taken(trials)
             if len(taken) == len(self._branches.labels):
                 break
             trial = inventor.follow(recipe)
-            if trial and not self._branches.taken(trial[1]) <= taken:
-                taken |= self._branches.taken(trial[1])
+            if trial and not self._branches.taken([trial]) <= taken:
                 trials.append(trial)
         found.failure = None if trials else inventor.refusal
         if trials and inventor.dropped:

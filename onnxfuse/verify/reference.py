@@ -13,7 +13,7 @@ import onnx
 
 from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model, runnable
-from onnxfuse.options import Options, RunOptions, StrPath
+from onnxfuse.options import RunOptions, StrPath
 from onnxfuse.report.parity import Divergence, Parity
 from onnxfuse.verify.deployed import DeployedCheck
 from onnxfuse.verify.expectation import Expectation, Padding
@@ -34,8 +34,8 @@ class Reference:
     """Runs the original once, on first need, and keeps its inputs and outputs.
 
     The keywords name the changes that a candidate is meant to have: it keeps only `outputs`, has
-    `fixed_dims` frozen, gives zeros where `padding` says, or no longer lets its initializers be
-    overridden. The last follows `options.freeze_initializers` where there is one.
+    `fixed_dims` frozen, or gives zeros where `padding` says. Where `options` has
+    `freeze_initializers` set, it no longer lets its initializers be overridden.
     """
 
     def __init__(
@@ -46,18 +46,12 @@ class Reference:
         outputs: Sequence[str] = (),
         fixed_dims: Mapping[str, int] | None = None,
         padding: Padding | None = None,
-        frozen_initializers: bool = False,
     ) -> None:
         self._options, self._padding = options, padding
         self._fixed_dims = dict(fixed_dims or {})
         self._cleanup = ExitStack()
         self.runner = Runner(options)
-        frozen = frozen_initializers or (
-            isinstance(options, Options) and options.freeze_initializers
-        )
-        self._original = Original(
-            Path(path), options, self.runner, self._cleanup, self._fixed_dims, frozen
-        )
+        self._original = Original(Path(path), options, self.runner, self._cleanup, self._fixed_dims)
         ports = self._original.interface.outputs
         if unknown := [name for name in outputs if name not in ports]:
             known = list_names(list(ports))
@@ -124,9 +118,8 @@ class Reference:
                 for runner in self._deployed:
                     if not (evidence.breakdown or evidence.mismatch):
                         self._options.progress(f"Running the candidate in {runner.label}")
-                        DeployedCheck(runner, self._original, judge).gather(
-                            evidence, path, interface
-                        )
+                        deployed = DeployedCheck(runner, self._original, judge)
+                        deployed.gather(evidence, path, interface)
         parity = conclude(evidence, self.runner.version)
         if locate and evidence.failing_case:
             self._options.progress("Locating the difference")

@@ -13,16 +13,10 @@ import onnx_ir as ir
 from onnxfuse.graph.nodes import operand
 from onnxfuse.verify.graphs import inline_functions
 
-_RANDOM_OPS = frozenset(
-    [
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-        "Multinomial",
-        "Bernoulli",
-    ]
-)
+_RANDOM_OPS = {
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Multinomial", "Bernoulli"),
+}
 _SEED_LIMIT = 1 << 23  # the attribute is a float32
 
 

@@ -39,4 +39,4 @@ PARITY_RECIPES = (
     Recipe(3, batch=1, length=1, past=6),
     Recipe(4, batch=2, length=34, past=3, padding="scattered"),
 )
-BENCH_RECIPES = (Recipe(0, batch=1, length=128),)
+BENCH_RECIPE = Recipe(0, batch=1, length=128)

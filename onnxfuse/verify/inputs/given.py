@@ -20,7 +20,9 @@ from onnxfuse.verify.interface import Interface, Port, dtype_name, list_names
 def given_cases(
     options: RunOptions, interface: Interface, fixed_dims: Mapping[str, int]
 ) -> list[Case]:
-    """The user's inputs. A case may leave some of the model's inputs to be invented."""
+    """Checks the input flags, and gives the user's cases. One may leave inputs to be invented."""
+    _check_dims(options.dims, interface)
+    _check_ranges(options.ranges, interface)
     cases = []
     for case in read_cases(options.inputs, interface):
         feed = {}
@@ -51,7 +53,7 @@ def bound_dims(ports: Iterable[Port], feed: Mapping[str, Any]) -> dict[str, int]
     }
 
 
-def check_dims(dims: Mapping[str, int], interface: Interface) -> None:
+def _check_dims(dims: Mapping[str, int], interface: Interface) -> None:
     named: dict[str, None] = {}
     by_axis = set()
     for port in interface.inputs.values():
@@ -67,7 +69,7 @@ def check_dims(dims: Mapping[str, int], interface: Interface) -> None:
             raise InputError(f"--dim {name}={size}: a size cannot be negative")
 
 
-def check_ranges(ranges: Mapping[str, tuple[float, float]], interface: Interface) -> None:
+def _check_ranges(ranges: Mapping[str, tuple[float, float]], interface: Interface) -> None:
     for name, (low, high) in ranges.items():
         flag = f"--range {name}={low:g}:{high:g}"
         port = _port(interface, name, flag)

@@ -88,9 +88,8 @@ class Inventor:
             {"scale": 0.0},
             {"batch": 1, "length": 1},
         ]
-        first = len(PARITY_RECIPES)
-        recipes = [Recipe(first + turn, 2, 6, 3) for turn in range(len(changes))]
-        recipes = [replace(r, **change) for r, change in zip(recipes, changes, strict=True)]
+        turns = enumerate(changes, len(PARITY_RECIPES))
+        recipes = [replace(Recipe(turn, 2, 6, 3), **change) for turn, change in turns]
         return recipes[:2] if self._costly else recipes
 
     def follow(self, recipe: Recipe) -> Trial | None:

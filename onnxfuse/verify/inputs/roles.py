@@ -21,29 +21,11 @@ Kind = Literal[
 
 COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 # These move or convert their first input's elements, and leave their meaning as it is.
-_MOVERS = frozenset(
-    [
-        "Identity",
-        "Cast",
-        "CastLike",
-        "Reshape",
-        "Unsqueeze",
-        "Squeeze",
-        "Flatten",
-        "Expand",
-        "Tile",
-        "Transpose",
-        "Slice",
-        "Split",
-        "Pad",
-        "Gather",
-        "GatherND",
-        "GatherElements",
-        "Compress",
-        "OptionalGetElement",
-        "SequenceAt",
-    ]
-)
+_MOVERS = {
+    *("Identity", "Cast", "CastLike", "OptionalGetElement", "SequenceAt"),
+    *("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand", "Tile", "Pad"),
+    *("Slice", "Split", "Gather", "GatherND", "GatherElements", "Compress"),
+}
 _KIND_BY_SLOT: dict[tuple[str, int], Kind] = {
     ("LSTM", 4): "length",
     ("GRU", 4): "length",
@@ -72,16 +54,8 @@ _TABLE_BY_SLOT = {
     ("RotaryEmbedding", 3): 1,
 }
 _VOCABULARIES = [
-    "keys_strings",
-    "keys_int64s",
-    "cats_strings",
-    "cats_int64s",
-    "classes_strings",
-    "pool_strings",
-    "pool_int64s",
-    "string_vocabulary",
-    "int64_vocabulary",
-    "stopwords",
+    *("keys_strings", "keys_int64s", "cats_strings", "cats_int64s", "classes_strings"),
+    *("pool_strings", "pool_int64s", "string_vocabulary", "int64_vocabulary", "stopwords"),
 ]
 _TEXT_STEPS = frozenset({"StringNormalizer", "Tokenizer", "StringSplit", "ArrayFeatureExtractor"})
 _SAMPLE_RATES = (16000, 8000)

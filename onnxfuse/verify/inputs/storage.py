@@ -99,7 +99,7 @@ def _read_npz(path: Path, interface: Interface) -> dict[str, Any]:
         if isinstance(archive, np.ndarray):
             raise InputError(f"{path} holds one array without a name; give it as NAME={path}")
         arrays = dict(archive)
-    if not arrays and interface.inputs and any(p.required for p in interface.inputs.values()):
+    if not arrays and any(p.required for p in interface.inputs.values()):
         raise InputError(f"{path} holds no arrays")
     feed: dict[str, Any] = {}
     parts: dict[str, dict[str, Any]] = {}
