@@ -18,7 +18,8 @@ from onnxfuse.graph.nodes import COMMUTATIVE, PRIVATE, graphs_in, kind, operands
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import OPS, RANDOM, REDUCTIONS
 from onnxfuse.ops.control import declare_inputs
-from onnxfuse.ops.inference import enter, infer, infer_model
+from onnxfuse.ops.inference import enter, forget, infer, infer_model
+from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.target import Target
 
 # Equal constants up to this size are one value, so that equal nodes are seen to be equal.
@@ -104,7 +105,8 @@ class Workspace:
             return
         key = _content(tensor)
         if movable:
-            name = value.name or ""
+            # A copy of the model shares the tensor, which would be renamed with its value.
+            name, value.const_value = value.name or "", None
             value.name = self.fresh_name("moved")
             links.redirect(value, self.constant(tensor, name, exact_name=True))
         elif key is not None and self._constants.setdefault(key, value) is not value:
@@ -125,7 +127,6 @@ class Workspace:
         value = self._constants.get(key)
         if value is None:
             value = ir.Value(name=name if exact_name else self.fresh_name(name), const_value=tensor)
-            tensor.name = value.name
             if key is not None:
                 self._constants[key] = value
         if not value.is_initializer():
@@ -158,6 +159,11 @@ class Workspace:
             enter(node.graph, self.owners[node.graph], self.facts)
         infer(node, self.facts)
 
+    def forget(self) -> None:
+        """Infer all facts anew, which says more once constants are folded."""
+        forget(self.graph, self.facts)
+        self.sizes.clear()
+
     def is_alive(self, node: ir.Node) -> bool:
         return node.graph is not None and node not in self._dead
 
@@ -180,7 +186,8 @@ class Workspace:
             or self._identity(found, found.graph or graph) != key
         ):
             found = self._twins[key] = node
-        return found
+        is_output = any(value.is_graph_output() for value in (*found.outputs, *node.outputs))
+        return node if is_output and not self.target.allows(Feature.READ_OUTPUTS) else found
 
     def _identity(self, node: ir.Node, graph: object) -> Hashable:
         op = kind(node)

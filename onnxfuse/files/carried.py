@@ -94,6 +94,10 @@ def _functions_are_entangled(model: onnx.ModelProto, bodies: list[protos.Body]) 
     defaults = [default for function in model.functions for default in function.attribute_proto]
     if model.training_info or not all(map(stand_ins.is_supported, defaults)):
         return True
+    # onnx-ir's walks fail on a graph that is passed by reference.
+    settings = (each for body in bodies for node in body.node for each in node.attribute)
+    if any(each.ref_attr_name and each.type in (each.GRAPH, each.GRAPHS) for each in settings):
+        return True
     functions = set(map(function_id, model.functions))
     return any(
         (node.domain, node.op_type, node.overload) in functions and stand_ins.needs_stand_in(node)

@@ -109,6 +109,11 @@ def graphs_in(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from graphs_in(subgraph)
 
 
+def root_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, and the body of each function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
 def captured(node: ir.Node) -> list[ir.Value]:
     """The values that a node's subgraphs read from outside."""
     inner = {graph for subgraph in subgraphs(node) for graph in graphs_in(subgraph)}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.files.tensors import dtype_name, stored_size
 from onnxfuse.graph.facts import constant_tensor
-from onnxfuse.graph.nodes import graphs_in
+from onnxfuse.graph.nodes import graphs_in, root_graphs
 from onnxfuse.report.inspection import TensorInfo
 
 _LARGEST = 10
@@ -42,7 +42,7 @@ def largest_weights(model: ir.Model) -> list[TensorInfo]:
 
 
 def _weights(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol]]:
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
+    for root in root_graphs(model):
         for graph in graphs_in(root):
             for name, value in graph.initializers.items():
                 if value.const_value is not None:

@@ -15,7 +15,6 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.ops.inference import forget
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
@@ -84,7 +83,7 @@ def rewrite(
     driver.run(workspace, rules.SIMPLIFY)
     if workspace.journal.simplifications["constant-if"]:
         # What follows an If was inferred for both its branches.
-        forget(model.graph, workspace.facts)
+        workspace.forget()
         driver.run(workspace, rules.SIMPLIFY)
     opset.hold(workspace)
 
@@ -134,8 +133,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
             # Simplifying may uncover the shapes that the remaining ones need.
             if workspace.journal.declines:
                 driver.run(workspace, (expand.unwanted, *rules.SIMPLIFY))
-            # What is inferred once constants are folded says more.
-            forget(model.graph, workspace.facts)
+            workspace.forget()
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
         needed = [function for function in taken if function.identifier() in left]

@@ -90,7 +90,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
 def _rule_entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     yield "Fused", tally(report.fusions) or "nothing"
     if report.wrappers:
-        yield "Wrappers", f"{tally(report.wrappers)}: the same nodes again, so no faster"
+        yield "Wrappers", f"{tally(report.wrappers)}: the same nodes in a function, so no faster"
     if report.simplifications:
         yield "Simplified", plural(sum(report.simplifications.values()), "place")
     if report.declines:

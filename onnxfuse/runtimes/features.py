@@ -19,6 +19,8 @@ class Feature(Enum):
     CONTRIB_OPS = "onnxruntime's own ops"
     TUNED_FOR_CPU = "rewrites for the speed of onnxruntime's CPU kernels"
     COMPUTED_WEIGHTS = "weights that are computed at load"
+    WIDENED_FLOAT16 = "float16 in a kernel for float32"
+    READ_OUTPUTS = "a graph output that another node reads"
     SHARED_MASK = "one mask for the whole batch"
     MASK_WITHOUT_HEADS = "a mask for each row of the batch that its heads share"
     EMPTY_UNMASKED_ATTENTION = "an empty sequence, with merged heads and no mask"

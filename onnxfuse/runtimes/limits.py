@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import label, walk
+from onnxfuse.graph.nodes import label, root_graphs, walk
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.report.optimization import RunsOn
 from onnxfuse.runtimes.features import Feature
@@ -48,7 +48,7 @@ def _opset_need(runtime: Runtime, model: ir.Model, opset: int) -> Need:
 
 def _function_needs(runtime: Runtime, model: ir.Model) -> Iterator[Need]:
     names = [(each.domain, each.name) for each in model.functions.values()]
-    graphs = (model.graph, *(each.graph for each in model.functions.values())) if names else ()
+    graphs = root_graphs(model) if names else ()
     calls = {node.op_identifier(): node for graph in graphs for node in reversed(list(walk(graph)))}
     for identifier in model.functions:
         if (call := calls.get(identifier)) is None:

@@ -46,6 +46,7 @@ class Profile:
             return there and self.runs(op, opset, None)
         kernels = runtime.kernels(op, opset, self.provider)
         since = kernels.get(dtype, NEVER)
+        widening = widening and self.has(Feature.WIDENED_FLOAT16)
         if dtype == ir.DataType.FLOAT16 and (widening or since != NEVER):
             since = min(since, kernels.get(ir.DataType.FLOAT, NEVER))
         return since <= self.release

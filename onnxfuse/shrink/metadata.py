@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse.graph.nodes import graphs_in
+from onnxfuse.graph.nodes import graphs_in, root_graphs
 from onnxfuse.targets.bodies import SIGNATURE
 
 
@@ -17,7 +17,7 @@ def strip(model: ir.Model) -> int:
     The model's own metadata stays, since programs keep labels and sample rates there.
     """
     saved = _drop_doc_string(model)
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
+    for root in root_graphs(model):
         for graph in graphs_in(root):
             saved += sum(map(_drop_notes, _parts(graph)))
     return saved

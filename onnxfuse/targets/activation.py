@@ -6,10 +6,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.graph.nodes import (
-    attribute,
-    operands,
-)
+from onnxfuse.graph.nodes import attribute, operands
 from onnxfuse.runtimes.target import Target
 
 

@@ -13,11 +13,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Fact
-from onnxfuse.graph.nodes import (
-    kind,
-    operands,
-    split_kind,
-)
+from onnxfuse.graph.nodes import kind, operands, split_kind
 from onnxfuse.ops.definition import Results
 from onnxfuse.runtimes.target import Target
 

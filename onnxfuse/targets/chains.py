@@ -13,11 +13,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.facts import Fact, Facts, constant_tensor
-from onnxfuse.graph.nodes import (
-    kind,
-    split_kind,
-    walk,
-)
+from onnxfuse.graph.nodes import kind, split_kind, walk
 from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.inference import infer
 from onnxfuse.runtimes.features import Feature

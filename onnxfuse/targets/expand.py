@@ -6,9 +6,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, Rule, in_place_of, rule
-from onnxfuse.graph.nodes import (
-    kind,
-)
+from onnxfuse.graph.nodes import kind
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import FUNCTIONS, OPS, DeclinedError, unhandled_part
 

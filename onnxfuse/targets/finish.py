@@ -11,12 +11,7 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.graph.nodes import (
-    MICROSOFT,
-    ONNXFUSE,
-    PRIVATE,
-    walk,
-)
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, walk
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset

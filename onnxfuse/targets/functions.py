@@ -19,13 +19,7 @@ from onnxfuse.engine.rule import Replacement, Rule, in_place_of, rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Fact, fixed
-from onnxfuse.graph.nodes import (
-    attribute,
-    kind,
-    kind_of,
-    operands,
-    walk,
-)
+from onnxfuse.graph.nodes import attribute, kind, kind_of, operands, walk
 from onnxfuse.ops import FUNCTIONS, MASK_INPUTS, OPS
 from onnxfuse.ops.definition import Results
 from onnxfuse.ops.products import LINEAR_FUNCTIONS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, OutputFixPass, RemoveUnusedFunctionsPass
 
-from onnxfuse.graph.nodes import kind_of, subgraphs, walk
+from onnxfuse.graph.nodes import kind_of, root_graphs, subgraphs, walk
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.runtimes.deployment import ONNXRUNTIME
 from onnxfuse.runtimes.runtime import CPU, runtime_named
@@ -16,7 +16,7 @@ def inline_functions(model: ir.Model) -> None:
         return
     awkward = {
         node.op_identifier()
-        for graph in (model.graph, *(function.graph for function in model.functions.values()))
+        for graph in root_graphs(model)
         for node in walk(graph)
         if (called := model.functions.get(node.op_identifier())) is not None
         and (

@@ -10,11 +10,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import (
-    attribute,
-    operand,
-    operands,
-)
+from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.ops.definition import Results
 from onnxfuse.ops.norms import in_arithmetic
 from onnxfuse.runtimes.target import Target
@@ -80,4 +76,6 @@ def _kernel(
 
 def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
     axis, epsilon = attribute(call, "axis", -1), attribute(call, "epsilon", 1e-5)
-    return _kernel(build, [*inputs], axis, epsilon, centred=call.op_type == "LayerNormalization")
+    if call.op_type == "RMSNorm":  # It is called only where there is no kernel.
+        return in_arithmetic(build, [*inputs], tuple(range(axis, 0)), epsilon, centred=False)
+    return _kernel(build, [*inputs], axis, epsilon, centred=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,13 +14,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import array_of
-from onnxfuse.graph.nodes import (
-    attribute,
-    kind,
-    label,
-    operand,
-    walk,
-)
+from onnxfuse.graph.nodes import attribute, kind, label, operand, walk
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import FUNCTIONS, DeclinedError
 from onnxfuse.runtimes.runtime import typed_input
@@ -97,13 +92,14 @@ def fit(workspace: Workspace) -> None:
         _lower(workspace)
         return
     # A function that is named after a standard op holds that op, where the target runs it.
+    in_body = replace(target, widening=True)
     ops = {
         node.op_type
         for node in walk(workspace.graph)
         if not node.domain
         or (
             kind(node) in FUNCTIONS
-            and target.runs(node.op_type, workspace.facts.dtype(node.inputs[0]))
+            and in_body.runs(node.op_type, workspace.facts.dtype(node.inputs[0]))
         )
     }
     needs = {

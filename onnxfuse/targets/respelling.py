@@ -9,11 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, in_place_of
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import (
-    attribute,
-    operand,
-    operands,
-)
+from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import REDUCTIONS, DeclinedError
 

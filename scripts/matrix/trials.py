@@ -100,7 +100,8 @@ class Trials:
         found = there.run(output, feed)
         if isinstance(found, str) or isinstance(expected, str):
             return found if isinstance(found, str) else f"it does not run here: {expected}"
-        error = distance(expected, found)
+        # On the CPU onnxruntime computes float16 in float32, where no mask absorbs a score.
+        error = min(distance(expected, found), distance(self._expected, found))
         return f"off by {error:.1e}, and {allowed:.1e} is allowed" if error > allowed else None
 
 

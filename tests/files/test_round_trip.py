@@ -53,6 +53,14 @@ def test_attributes_that_onnx_ir_rejects(op_type, value):
     assert [function.name for function in result.functions] == ["f"]
 
 
+def test_a_function_that_takes_a_graph_by_reference():
+    model = parse("""g (bool c) => (float y) {
+            y = local.f<b = t () => (float z) { z = Constant<value = float {1}>() }>(c) }
+        <domain: "local", opset_import: ["" : 18]>
+        f <b> (c) => (y) { y = If<then_branch: graph = @b, else_branch: graph = @b>(c) }""")
+    assert round_trip(model).functions == model.functions
+
+
 def test_map_types():
     model = parse("g (float[1,2] x) => (seq(map(int64, float)) y) { y = local.ZipMap(x) }")
     assert round_trip(model).graph.output == model.graph.output

@@ -6,13 +6,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.structure import (
-    Found,
-    anything,
-    constant,
-    result_of,
-    structure_rule,
-)
+from onnxfuse.engine.structure import Found, anything, constant, result_of, structure_rule
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, product
 from onnxfuse.graph.facts import FLOATS, tensor_of

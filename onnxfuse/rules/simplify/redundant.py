@@ -7,12 +7,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import ANY_OP, Replacement, rule
-from onnxfuse.engine.structure import (
-    Found,
-    anything,
-    result_of,
-    structure_rule,
-)
+from onnxfuse.engine.structure import Found, anything, result_of, structure_rule
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
