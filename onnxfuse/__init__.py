@@ -1,4 +1,4 @@
-"""Optimize ONNX models, and prove the result before it is saved."""
+"""Optimize ONNX models, and check the result before it is saved."""
 
 from __future__ import annotations
 

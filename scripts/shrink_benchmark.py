@@ -200,17 +200,12 @@ def number_cells(figures: Figures) -> list[str]:
 
 def storage_tables(work: Work) -> str:
     headers = ["Model", "Mode", "Kept wider", "Size", "Error", "Unseen input", "Speed"]
-    rows, lists = [table_head(headers, text_columns=3)], []
+    rows = [table_head(headers, text_columns=3)]
     for name in sorted(work.subjects.keys() - {TEXT}):
         for mode in (mode for mode in STORAGE_MODES if mode in work.subjects[name]):
             figures = work.subjects[name][mode]
             outcome = figures.get("failure") or kept_wide_cell(figures)
             rows.append(table_row([name, mode, outcome, *number_cells(figures)]))
-            if kept := figures.get("kept_wide"):
-                largest = ", ".join(f"`{weight}`" for weight in list(kept)[:3])
-                lists.append(table_row([name, mode, largest]))
-    if lists:
-        rows += ["", table_head(["Model", "Mode", "Largest weights kept wider"], 3), *lists]
     return "\n".join(rows)
 
 

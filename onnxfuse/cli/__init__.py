@@ -22,7 +22,7 @@ from onnxfuse.version import __version__
 )
 @click.version_option(__version__, message="onnxfuse %(version)s")
 def main() -> None:
-    """Optimize ONNX models, and prove the result before it is saved.
+    """Optimize ONNX models, and check the result before it is saved.
 
     \b
     Exit codes: 0 done, 1 parity failed, 2 bad usage or input,

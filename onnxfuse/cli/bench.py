@@ -19,7 +19,7 @@ TIMING = "Timing"
 
 @click.command("bench", cls=ModelCommand)
 @click.argument("models", metavar="MODEL...", type=flags.FILE, nargs=-1, required=True)
-@flag(TIMING, "--threads N", "By default onnxruntime chooses.", type=click.IntRange(min=1))
+@flag(TIMING, "--threads N", "By default the runtime chooses.", type=click.IntRange(min=1))
 @flag(
     TIMING,
     "--seconds S",
@@ -33,7 +33,7 @@ TIMING = "Timing"
 def bench_command(
     models: tuple[str, ...], threads: int | None, seconds: float, profile: bool, **fields: Any
 ) -> Outcome:
-    """Time models side by side in onnxruntime.
+    """Time models side by side, in onnxruntime or in the runtime of --runtime-python.
 
     Runs are interleaved, in default sessions. Speedups are over the first model.
     """

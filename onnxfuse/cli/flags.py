@@ -131,7 +131,7 @@ running = together(
     flag(
         RUNNING,
         "--timeout SECONDS",
-        f"How long to wait for onnxruntime; {Options.timeout:g} by default.",
+        f"How long to wait for the runtime; {Options.timeout:g} by default.",
         values.positive,
         default=str(Options.timeout),
     ),

@@ -24,7 +24,7 @@ SIZE, GATES = "Size", "Gates (exit 4, no model written)"
 @flag(
     RULES,
     "--opset N",
-    "The highest opset. A model above it is lowered.",
+    "A ceiling for the opset, beside that of the runtimes. A model above it is lowered.",
     type=click.IntRange(min=1),
 )
 @flag(RULES, "--disable RULE ...", "Switch off a rule of `onnxfuse rules`.", values.names)

@@ -77,9 +77,10 @@ class Builder(Speller):
             self.workspace.ensure_facts(twin)
             self.rely_on(twin)
             return twin
-        node.name = self.workspace.fresh_name(op_type)
+        stem = op_type.partition("#")[0]  # A user's chain is numbered while it is private.
+        node.name = self.workspace.fresh_name(stem)
         for value in node.outputs:
-            value.name = self.workspace.fresh_name(op_type.lower())
+            value.name = self.workspace.fresh_name(stem.lower())
         infer(node, self.facts)
         self.nodes.append(node)
         return node

@@ -122,9 +122,17 @@ def _checked_result(
             model_stats(model, 0).weight_bytes.values()
         )
 
-    needs = needs_of(model, target.profiles)
+    needs = needs_of(model, target.deployed)
     require_met(needs, target.binding)
     report.runs_on = runs_on(needs)
+    if options.target not in (None, target.name):
+        report.notes.append(
+            f"The runtimes have no use for --target {options.target}, so it is {target.name}."
+        )
+    if target.checker and not any(each.precedes(target.checker) for each in target.deployed):
+        report.notes.append(
+            f"The installed {target.checker} checks the output, so no newer kernel was added."
+        )
     if not plan.deployment.named and target.standard_only:
         report.suggestions += _lost_runtimes(source, model, plan)
 

@@ -22,7 +22,7 @@ from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
-from onnxfuse.verify import Padding, Runner, resolve_provider
+from onnxfuse.verify import Padding, Runner, installed_version, resolve_provider
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ def make_plan(options: Options) -> Plan:
         with Runner(options, python) as runner:
             runtimes.append(f"{runner.runtime}:{runner.version}")
     deployment = Deployment.of(runtimes, options.target, provider, options.opset)
-    return Plan(options, deployment, extensions)
+    checker = installed_version() if options.verify else None
+    return Plan(options, replace(deployment, checker=checker), extensions)
 
 
 def rewrite(
@@ -168,9 +169,11 @@ def _require_fit(workspace: Workspace) -> None:
         ):
             continue
         if misfit := target.misfit(node, workspace.facts):
+            name = f"{node.domain}::{node.op_type}".lstrip(":")
+            if kind(node) not in expand.unwanted.roots and not node.domain:
+                raise InputError(f"{name} '{label(node)}' has no other form, and {misfit}")
             reasons = (
                 each.reason for each in workspace.journal.declines if each.node == label(node)
             )
             cause = next(reasons, "onnxfuse knows no standard form of it")
-            name = f"{node.domain}::{node.op_type}".lstrip(":")
             raise InputError(f"cannot decompose {name} '{label(node)}': {cause}; {misfit}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from onnxfuse.errors import InputError
@@ -28,6 +28,8 @@ class Deployment:
     style: str | None = None
     provider: str = CPU
     opset: int | None = None
+    # The version of the installed onnxruntime, where that must run the output to check it.
+    checker: str | None = None
 
     @classmethod
     def of(
@@ -45,8 +47,9 @@ class Deployment:
             all(each.has(feature) for each in profiles)
             for feature in (Feature.FUNCTIONS, Feature.CONTRIB_OPS)
         )
-        name = self.style or ("fused" if functions and contrib else "onnx")
-        contrib = contrib and name != "onnx"
+        fitting = TARGETS[0 if functions and contrib else 1 if contrib else 2 :]
+        name = self.style if self.style in fitting else fitting[0]
+        contrib = name != "onnx"
         # A release that is newer than its profile may run what the profile does not list.
         binding = tuple(p for p in profiles if self.named and p.release[:2] <= p.runtime.newest)
         target = Target(
@@ -54,14 +57,23 @@ class Deployment:
             profiles,
             binding,
             max(opset, HIGHEST_OPSET) if self.opset is None else self.opset,
-            functions=functions and contrib and name == "fused",
+            functions=name == "fused",
             contrib=contrib,
             standard_only=self.style == "onnx",
         )
         for each in profiles:
             highest = each.opset if self.named or not contrib else min(each.opset, _SAFE_OPSET)
             target = target.held_at(highest if each in binding else max(highest, opset), str(each))
-        return target
+        return self._checkable(target, opset)
+
+    def _checkable(self, target: Target, opset: int) -> Target:
+        """Nothing is added that the installed onnxruntime could not check."""
+        runtime = runtime_named(ONNXRUNTIME)
+        checker = Profile(runtime, parse_release(self.checker)) if self.checker else None
+        if checker is None or not runtime.oldest <= checker.release < runtime.newest:
+            return target
+        target = replace(target, profiles=(*target.profiles, checker), checker=checker)
+        return target.held_at(max(checker.opset, opset), f"the installed {checker}")
 
     def every_runtime(self) -> list[Profile]:
         """The named runtimes, or else all, at their usual first releases."""

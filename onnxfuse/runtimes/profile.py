@@ -32,6 +32,9 @@ class Profile:
     def ir_version(self) -> int:
         return self.runtime.highest("ir_versions", self.release)
 
+    def precedes(self, other: Profile) -> bool:
+        return self.runtime is other.runtime and self.release <= other.release
+
     def has(self, feature: Feature) -> bool:
         return self.runtime.first_with(feature, self.provider) <= self.release
 

@@ -36,6 +36,12 @@ class Target:
     widening: bool = False
     # Lowerings to use in place of the default ones; `--tune` tries each.
     alternatives: frozenset[str] = frozenset()
+    # The profile that is there only because it checks the output.
+    checker: Profile | None = None
+
+    @property
+    def deployed(self) -> list[Profile]:
+        return [each for each in self.profiles if each is not self.checker]
 
     @property
     def on_cpu(self) -> bool:

@@ -5,7 +5,7 @@ from onnxfuse.verify.comparison import Difference, compare
 from onnxfuse.verify.expectation import Padding
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
-from onnxfuse.verify.providers import resolve_provider
+from onnxfuse.verify.providers import installed_version, resolve_provider
 from onnxfuse.verify.reference import Reference, verify
 from onnxfuse.verify.runner import Runner
 
@@ -18,6 +18,7 @@ __all__ = [
     "Runner",
     "bench",
     "compare",
+    "installed_version",
     "resolve_provider",
     "verify",
 ]

@@ -1,4 +1,4 @@
-"""Turns a provider's short name into onnxruntime's."""
+"""Asks the installed onnxruntime for its version and its providers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,12 @@ _PACKAGES = {
     "dml": "onnxruntime-directml",
     "openvino": "onnxruntime-openvino",
 }
+
+
+def installed_version() -> str:
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
 
 
 def resolve_provider(name: str) -> str:
