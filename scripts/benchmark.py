@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarking.chart import write_chart
-from benchmarking.figures import OURS, TOOLS, Figures
+from benchmarking.figures import OUR_FLAGS, TOOLS, Figures
 from benchmarking.tables import write_tables
 
 from onnxfuse.version import __version__
@@ -76,16 +76,16 @@ def run_measured(command: list[str], log: Path) -> Figures:
 
 
 def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Path, Figures]:
-    stem = "".join([tool, *subject.flags]) if tool == OURS else tool
+    stem = "".join([tool, *subject.flags]) if tool in OUR_FLAGS else tool
     output = args.work / subject.model.stem / f"{stem}.onnx"
     record = output.with_suffix(".json")
-    if tool != OURS and (args.keep_peers or subject.flags) and record.exists():
+    if tool not in OUR_FLAGS and (args.keep_peers or subject.flags) and record.exists():
         return output, json.loads(record.read_text())
     output.parent.mkdir(parents=True, exist_ok=True)
     record.unlink(missing_ok=True)
     files = [str(subject.model), str(output)]
-    if tool == OURS:
-        flags = ["--no-verify", "--quiet", *subject.flags]
+    if tool in OUR_FLAGS:
+        flags = ["--no-verify", "--quiet", *OUR_FLAGS[tool], *subject.flags]
         command = [sys.executable, "-m", "onnxfuse", "optimize", *files, *flags]
     else:
         command = [args.peer_python, str(SCRIPTS / "benchmarking" / "peers.py"), tool, *files]
@@ -131,9 +131,9 @@ def parse_arguments() -> argparse.Namespace:
     add("work", type=lambda text: Path(text).resolve())
     add("--models", nargs="*", metavar="NAME", help="with no name, only redo tables and chart")
     add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    add("--threads", nargs="+", type=int, default=[1, 2])
+    add("--threads", nargs="+", type=int, default=[1])
     add("--seconds", type=float, default=3, help="least time for each input and thread count")
-    add("--rounds", type=int, default=5, help="least number of timed runs of each result")
+    add("--rounds", type=int, default=15, help="least number of timed runs of each result")
     add("--keep-peers", action="store_true", help="reuse the peers' outputs and own costs")
     add("--prepare", action="store_true", help="only run the peers, for --keep-peers later")
     add("--peer-python", default=sys.executable)
@@ -155,7 +155,7 @@ def main() -> int:
             continue
         print(subject.name, flush=True)
         if args.prepare:
-            for tool in set(args.tools) - {OURS}:
+            for tool in set(args.tools) - set(OUR_FLAGS):
                 optimize(subject, tool, args)
             continue
         try:

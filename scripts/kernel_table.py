@@ -63,9 +63,12 @@ def inline(table: dict) -> str:
 
 
 def kernel_rows(dumps: list[dict]) -> dict[str, dict]:
+    found = [kernels_in(dump) for dump in dumps]
     arrivals, seen = defaultdict(dict), defaultdict(set)
-    for dump in dumps:
-        for key, types in kernels_in(dump).items():
+    for index, dump in enumerate(dumps):
+        for key, types in found[index].items():
+            # A profile speaks for every later release too, and some have dropped a type.
+            types = types.intersection(*(later.get(key, types) for later in found[index:]))
             if types - seen[key] or not arrivals[key]:
                 arrivals[key][dump["release"]] = " ".join(sorted(types - seen[key]))
             seen[key] |= types

@@ -24,7 +24,7 @@ def greatest_need(profile: Profile, stored: ir.Model, inlined: ir.Model, facts: 
         replace(need, node=label(node))
         for node in walk(inlined.graph)
         if node.op_identifier() not in inlined.functions
-        for need in runtime.needs(node, facts, profile.provider)
+        for need in runtime.needs(node, facts, profile.provider, facts.opset)
         if need.since > runtime.oldest
     ]
     opset = _opset_need(runtime, inlined, facts.opset)

@@ -58,7 +58,8 @@ class Profile:
         return self.runtime.first_to_run(op, opset, dtype) <= self.release
 
     def unmet(self, node: ir.Node, facts: Facts) -> Need | None:
-        needs = self.runtime.needs(node, facts, self.provider)
+        # A model above this release's opset is lowered last, when its nodes have been built.
+        needs = self.runtime.needs(node, facts, self.provider, min(facts.opset, self.opset))
         return next((need for need in needs if need.since > self.release), None)
 
 

@@ -89,9 +89,9 @@ class Runtime:
         dropped = op in self._data["kernels"][CPU] and not expands
         return NEVER if dropped else self._lacks.get(op, ALWAYS)
 
-    def needs(self, node: ir.Node, facts: Facts, provider: str = CPU) -> Iterator[Need]:
+    def needs(self, node: ir.Node, facts: Facts, provider: str, opset: int) -> Iterator[Need]:
         op, dtype = kind(node), facts.dtype(typed_input(node))
-        opset = (None if node.domain else first_opset(op, facts.opset)) or facts.opset
+        opset = (None if node.domain else first_opset(op, opset)) or opset
         since = self.first_to_run(op, opset, dtype)
         # Other providers have ops of their own, which no profile lists in full.
         if since != NEVER or provider == CPU or not node.domain:

@@ -33,8 +33,8 @@ def add(workspace: Workspace, op: str, body: Workspace, attributes: Iterable[str
     for private, other in others.items():
         if bodies.description(other.graph) == known:
             return private
-    for profile in workspace.target.binding if others else ():
-        if not profile.has(Feature.OVERLOADS):
+    for profile in (*workspace.target.binding, workspace.target.checker) if others else ():
+        if profile and not profile.has(Feature.OVERLOADS):
             raise DeclinedError(f"it needs a second body, and {profile} mixes up overloads")
     opset.hold(workspace, body)
     if attributes:

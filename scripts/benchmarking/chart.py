@@ -4,6 +4,7 @@ from html import escape
 from pathlib import Path
 
 from benchmarking.figures import OURS, Figures, cases, speedups
+from benchmarking.peers import PEERS
 
 LABEL_WIDTH, PANEL_WIDTH, BAR_SPACE, ROW_HEIGHT, TOP = 200, 300, 250, 30, 76
 OUR_COLOUR, PEER_COLOUR = "#0969da", "#9aa5b1"
@@ -44,7 +45,7 @@ def write_chart(results: Figures, path: Path) -> None:
 
 
 def bar_pair(left: float, top: float, speeds: dict[str, float], scale: float) -> list[str]:
-    best_peer = max((speed for tool, speed in speeds.items() if tool != OURS), default=None)
+    best_peer = max((speed for tool, speed in speeds.items() if tool in PEERS), default=None)
     return [
         bar(left, top + offset, speed * scale, colour, f"{speed:.2f}")
         for offset, speed, colour in (

@@ -7,7 +7,8 @@ from typing import Any
 from benchmarking.peers import PEERS
 
 OURS = "onnxfuse"
-TOOLS = (OURS, *PEERS)
+OUR_FLAGS = {OURS: (), "onnxfuse-1.32": ("--runtime", "onnxruntime:1.32")}
+TOOLS = (*OUR_FLAGS, *PEERS)
 Figures = dict[str, Any]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from onnxfuse.options import RunOptions
+from onnxfuse.options import Options
 from onnxfuse.verify import Failure, Runner
 
 Arrays = dict[str, np.ndarray]
@@ -26,8 +26,12 @@ class Environment(Protocol):
 
 
 class Python:
-    def __init__(self, python: str | None = None, *, optimize: bool = True) -> None:
-        self._runner, self._optimize = Runner(RunOptions(), python).__enter__(), optimize
+    def __init__(
+        self, python: str | None = None, *, optimize: bool = True, runtime: str = "onnxruntime"
+    ) -> None:
+        """`runtime` is preferred where the environment has several."""
+        self._runner = Runner(Options(runtimes=runtime), python).__enter__()
+        self._optimize = optimize
         self.runtime, self.version = self._runner.runtime, self._runner.version
 
     def run(self, model: Path, feed: Arrays) -> Arrays | str:

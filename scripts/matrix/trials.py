@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import onnxfuse
+from onnxfuse.runtimes.releases import parse_release
 from scripts.matrix.environments import Arrays, Environment
 from scripts.matrix.subjects import Subject
 
@@ -45,11 +46,11 @@ def requests(there: Environment, *, every_target: bool) -> Iterator[dict[str, An
     """The options whose output is promised to run in this environment."""
     named = {"runtimes": [f"{there.runtime}:{there.version}"]}
     yield named
-    if there.runtime.startswith("onnxruntime"):
-        yield {}
+    default = there.runtime.startswith("onnxruntime") and parse_release(there.version) >= (1, 18)
+    yield from [{}] if default else []
     if every_target:
         yield from ({**named, "target": each} for each in ("ort", "onnx"))
-        yield from [{"target": "ort"}] if there.runtime.startswith("onnxruntime") else []
+        yield from [{"target": "ort"}] if default else []
 
 
 class Trials:
@@ -100,8 +101,7 @@ class Trials:
         found = there.run(output, feed)
         if isinstance(found, str) or isinstance(expected, str):
             return found if isinstance(found, str) else f"it does not run here: {expected}"
-        # On the CPU onnxruntime computes float16 in float32, where no mask absorbs a score.
-        error = min(distance(expected, found), distance(self._expected, found))
+        error = distance(expected, found)
         return f"off by {error:.1e}, and {allowed:.1e} is allowed" if error > allowed else None
 
 

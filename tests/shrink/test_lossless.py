@@ -34,7 +34,7 @@ def test_equal_weights_are_stored_once(load):
     np.testing.assert_array_equal(run(model, x=X), run(proto, x=X))
 
 
-@pytest.mark.parametrize(("own", "other"), [(0.0, -0.0), (1.0, np.nextafter(np.float32(1), 2))])
+@pytest.mark.parametrize(("own", "other"), [(0.0, -0.0), (1.0, np.nextafter(*np.float32([1, 2])))])
 def test_one_bit_that_no_sample_sees_keeps_weights_apart(load, own, other):
     a, b = normal(64, 64), normal(64, 64)
     a[5, 40], b[5, 40] = own, other
