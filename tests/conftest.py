@@ -3,6 +3,13 @@ from dataclasses import replace
 import pytest
 
 from onnxfuse import rules
+from onnxfuse.pipeline import recovery
+
+
+@pytest.fixture(autouse=True)
+def no_recovery(monkeypatch):
+    """A rewrite that fails its check fails the test, where a user's run would go on without it."""
+    monkeypatch.setattr(recovery, "MAX_ROUNDS", 0)
 
 
 @pytest.fixture

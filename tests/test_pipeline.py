@@ -174,3 +174,15 @@ def test_a_rewrite_that_looks_through_a_shared_node_raises_no_alarm():
     report = onnxfuse.optimize(model).report
     assert report.simplifications == {"implicit-broadcast": 1}
     assert report.rewrite_checks.checked == 1
+
+
+@pytest.mark.parametrize("declared", ["-1,4", "-1,-1", "-1,5"])
+def test_the_output_passes_the_full_check_if_the_input_does(declared):
+    # Until the target is folded, onnx's inference cannot see that the declaration is off.
+    model = parse(f"""g (float[2,4] x) => (float[{declared}] y) <int64[2] one = {{1, 1}}> {{
+        s = Shape(x) t = Div(s, one) c = Cast<to = 6>(t) d = Cast<to = 7>(c)
+        a = Abs(x) r = Reshape(a, d) y = Neg(r) }}""")
+    onnx.checker.check_model(model, full_check=True)
+    result, report = onnxfuse.optimize(model, verify=False)
+    onnx.checker.check_model(result, full_check=True)
+    assert any("declared size of y" in note for note in report.notes)

@@ -15,6 +15,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import kind, label, made_by, operands, subgraphs
 from onnxfuse.ops import RANDOM, DeclinedError
+from onnxfuse.runtimes.features import Feature
 
 _MAX_CONSTANT_NODE_BYTES = 1 << 16
 # With more readers than this, losing one does not let a rule apply to another.
@@ -32,7 +33,7 @@ def commit(
     replaced = {old: new for old, new in replacement.items() if _is_change(old, new, build)}
     if not replaced:
         return None
-    _check(rule, build, replaced)
+    _check(rule, root, build, replaced)
     name = workspace.journal.original(root)
     if workspace.recorder is not None:
         record(workspace.recorder, rule, root, build, replaced)
@@ -145,7 +146,7 @@ def _vagueness(value: ir.Value, build: Builder) -> float:
     return math.inf if shape is None else sum(not build.can_read(dim) for dim in shape)
 
 
-def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:
+def _check(rule: Rule, root: ir.Node, build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:
     workspace = build.workspace
     if any(node.graph is not build.graph for node in build.claimed):
         raise DeclinedError("a part of it lies outside this subgraph")
@@ -153,11 +154,16 @@ def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> No
     if not rule.verbatim:
         producers = filter(None, (value.producer() for value in replaced))
         guards.know_every_part([*producers, *build.claimed, *build.copied])
+    names = map(workspace.journal.original, (root, *build.claimed)) if workspace.left_out else ()
+    if any((rule.name, name) in workspace.left_out for name in names):
+        raise DeclinedError("it failed its check, and was left out")
     if rule.role == "lowering":
         return
     if rule.name in workspace.disabled:
         raise DeclinedError(f"the rule is switched off (--disable {rule.name})")
     guards.release_interior(build, replaced)
     guards.keep_quantized_groups(build.claimed)
+    if not build.target.allows(Feature.RESPELLED_GROUP_NORM):
+        guards.keep_group_norms(replaced)
     if workspace.budget is not None and len(workspace.journal.optional) >= workspace.budget:
         raise DeclinedError("left out to find a fault")

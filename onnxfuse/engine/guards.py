@@ -75,3 +75,12 @@ def keep_types(replaced: Mapping[ir.Value, ir.Value], facts: Facts) -> None:
             for a, b in zip(before.shape, after.shape, strict=True)
         ):
             raise DeclinedError(f"an operand broadcasts '{old.name}' to a larger shape")
+
+
+def keep_group_norms(replaced: Iterable[ir.Value]) -> None:
+    """The Reshapes around an InstanceNormalization stay with the last one's target."""
+    for value in replaced:
+        for node in filter(None, (value.producer(), *links.readers(value))):
+            closes = kind(node) == "Reshape" and made_by(node.inputs[0], "InstanceNormalization")
+            if closes or (kind(node) == "InstanceNormalization" and made_by(value, "Reshape")):
+                raise DeclinedError(f"'{value.name}' is in a GroupNorm that the runtime fuses")

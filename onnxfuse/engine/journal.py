@@ -15,6 +15,7 @@ from onnxfuse.report.optimization import Decline
 # Fusions and prunings are reported with their declines. A lowering cannot be switched off.
 Role: TypeAlias = Literal["simplification", "fusion", "pruning", "lowering"]
 
+DECOMPOSE = "decompose"
 _MAX_NAMES = 32
 
 
@@ -56,9 +57,15 @@ class Journal:
         """The name in the user's model of the node that this one stands for."""
         return self.origins[node].nodes[-1] if node in self.origins else label(node)
 
+    def cause(self, lowering: str, node: ir.Node) -> str:
+        """A lowering cannot be switched off, but the rule that made its private op can."""
+        if node in self.origins:
+            return self.origins[node].rule
+        return DECOMPOSE if node.domain == PRIVATE else lowering
+
     def lowering_failed(self, rule: str, node: ir.Node, reason: str) -> None:
         """A private op that no kernel takes goes back to its parts, so it was not fused."""
-        self.decline(self.origins[node].rule if node in self.origins else rule, node, reason)
+        self.decline(self.cause(rule, node), node, reason)
         if node.domain == PRIVATE and (origin := self.origins.pop(node, None)):
             self.fusions[origin.rule] -= 1
 

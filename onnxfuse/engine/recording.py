@@ -42,15 +42,10 @@ def record(
     read_before = {value for step in before.steps for value in step.inputs}
     read_after = {*new, *(v for step in after.steps if step.op != "Shape" for v in step.inputs)}
     contained = all(v in read_before or v not in read_after or facts.dims(v) for v in inputs)
-    # A lowering cannot be switched off, but the fusion that led to it can.
-    name = (
-        journal.origins[root].rule
-        if rule.role == "lowering" and root in journal.origins
-        else rule.name
-    )
+    name = journal.cause(rule.name, root) if rule.role == "lowering" else rule.name
     region = Region(
         name,
-        journal.original(root),
+        [journal.original(root)],
         inputs,
         before,
         after,
@@ -62,7 +57,7 @@ def record(
     if is_example:
         recorder.first_by_rule[name] = region
     known = recorder.regions.setdefault(_form(region, facts), region)
-    known.count += known is not region
+    known.nodes += [] if known is region else region.nodes
 
 
 def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.Node]:

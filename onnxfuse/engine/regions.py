@@ -31,7 +31,7 @@ class Side:
 @dataclass
 class Region:
     rule: str
-    node: str
+    nodes: list[str]  # where it was applied, in this form
     # Each with what was known of it, and the interval that its elements lie in.
     inputs: dict[ir.Value, tuple[Fact, Interval]]
     before: Side
@@ -42,7 +42,6 @@ class Region:
     # Whether the new side needs the elements of no value that the old side does not read.
     self_contained: bool
     incomparable: str | None
-    count: int = 1
 
 
 class Recorder:

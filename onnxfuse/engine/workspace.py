@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.regions import Recorder
+from onnxfuse.files import reads_names
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Array, Facts, constant_tensor, tensor_of
 from onnxfuse.graph.nodes import COMMUTATIVE, PRIVATE, graphs_in, kind, operands, subgraphs, walk
@@ -38,6 +39,8 @@ class Workspace:
         self.recorder: Recorder | None = None
         # For bisecting: how many optional rewrites to apply.
         self.budget: int | None = None
+        # The rule and the node of each rewrite that failed a check.
+        self.left_out: Container[tuple[str, str]] = ()
         # While the opset changes, the one that the old nodes are spelled in.
         self.respelling_from: int | None = None
         # The private ops that stand for the user's chains, each with the function it will call.
@@ -77,7 +80,15 @@ class Workspace:
         ]
         self._names = {value.name for value in values} | {n.name for g in graphs for n in g}
         holders = {value.name: value for value in (*self.graph.outputs, *self.graph.inputs)}
-        for value in values:
+        self.owners = {body: node for g in graphs for node in g for body in subgraphs(node)}
+        named = {
+            value
+            for body, node in self.owners.items()
+            if reads_names(node)
+            for value in (*body.inputs, *body.outputs)
+        }
+        holders = {value.name: value for value in named} | holders
+        for value in (each for each in values if each not in named):
             if value.name and holders.setdefault(value.name, value) is not value:
                 value.name = self.fresh_name(value.name)
         for graph in graphs:
@@ -90,13 +101,16 @@ class Workspace:
                 if tensor_of(value) is not None:
                     self._share(value, movable=graph is not self.graph)
             for node in graph:
-                self.owners.update(dict.fromkeys(subgraphs(node), node))
                 if (tensor := constant_tensor(node)) is not None:
                     node.outputs[0].const_value = tensor
                     self._share(node.outputs[0], movable=True)
         self.remove_dead(node for graph in graphs for node in graph if kind(node) == "Constant")
         self.tidy(reorder=False)
         declare_inputs(self.graph, self.facts)
+        # Inside such a subgraph an input's name means another value, so no size is read from it.
+        hidden = {value.name for value in named}
+        sources = self.facts.sources.items()
+        self.facts.sources = {dim: at for dim, at in sources if at[0].name not in hidden}
 
     def _share(self, value: ir.Value, *, movable: bool) -> None:
         tensor = value.const_value

@@ -2,11 +2,13 @@
 
 from onnxfuse.files.destination import check_destination, write_atomically
 from onnxfuse.files.load import LoadedModel, load_model
+from onnxfuse.files.names import reads_names
 from onnxfuse.files.opening import read_proto
 from onnxfuse.files.original import runnable
 from onnxfuse.files.staging import Staged, stage_model
 from onnxfuse.files.stats import model_stats
 from onnxfuse.files.tensors import FileTensor, tensor_head
+from onnxfuse.files.validity import full_check, relax_interface
 from onnxfuse.files.write import to_bytes
 
 __all__ = [
@@ -14,9 +16,12 @@ __all__ = [
     "LoadedModel",
     "Staged",
     "check_destination",
+    "full_check",
     "load_model",
     "model_stats",
     "read_proto",
+    "reads_names",
+    "relax_interface",
     "runnable",
     "stage_model",
     "tensor_head",

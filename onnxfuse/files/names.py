@@ -26,6 +26,11 @@ def rename_equal_nodes(nodes: Iterable[onnx.NodeProto]) -> bool:
     return True
 
 
+def reads_names(node: ir.Node) -> bool:
+    """Whether an op may find its subgraphs' inputs and outputs by name, as BeamSearch does."""
+    return node.domain != ""
+
+
 def _fresh(name: str, taken: set[str], suffixes: Counter[str]) -> str:
     while True:
         suffixes[name] += 1

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx_ir import serde
 
 from onnxfuse.files import carried, stand_ins
-from onnxfuse.files.names import ValueNames, rename_equal_nodes
+from onnxfuse.files.names import ValueNames, reads_names, rename_equal_nodes
 from onnxfuse.files.protos import Body
 from onnxfuse.files.tensors import LARGE_BYTES, stored_size
 
@@ -126,8 +126,7 @@ class Skeleton:
         _copy(proto, node, "op_type", "name", "domain", "overload")
         _copy_notes(proto, node)
         for attribute in node.attributes.values():
-            # Ops of other domains may find their subgraph's inputs and outputs by name.
-            self._attribute(proto.attribute.add(), attribute, fixed_interface=node.domain != "")
+            self._attribute(proto.attribute.add(), attribute, fixed_interface=reads_names(node))
         for configuration in node.device_configurations:
             proto.device_configurations.append(
                 serde.serialize_node_device_configuration(configuration)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxfuse import rules
+from onnxfuse.engine.journal import DECOMPOSE
 from onnxfuse.engine.rule import Rule
 from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, kind_of
 from onnxfuse.patterns import single
@@ -96,7 +97,8 @@ def _check_name(name: str) -> None:
     if not _NAME.fullmatch(name):
         allowed = "letters, digits, '-', '_' and '.', with no spaces"
         raise DeclarationError(f"the name '{name}' must be {allowed}", "name")
-    if any(each.name == name for each in rules.catalog()):
+    # Stored patterns files may have that name from before it was listed.
+    if name != DECOMPOSE and any(each.name == name for each in rules.catalog()):
         raise DeclarationError(f"'{name}' is the name of a built-in rule", "name")
 
 

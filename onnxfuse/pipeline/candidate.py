@@ -18,6 +18,7 @@ from onnxfuse.options import StrPath
 from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
+from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.finish import finish
 from onnxfuse.verify import Padding
 
@@ -47,8 +48,15 @@ class Candidate:
         report.saved_bytes = dict(+journal.saved_bytes)
         report.declines = journal.declines
         report.examples = [each for each in _examples(self.recorder) if each.rule in report.fusions]
-        report.notes += journal.notes
+        report.notes += [*_target_notes(self.plan, self.workspace.target), *journal.notes]
         report.suggestions += journal.suggestions
+
+
+def _target_notes(plan: Plan, target: Target) -> Iterator[str]:
+    if (wanted := plan.options.target) not in (None, target.name):
+        yield f"The runtimes have no use for --target {wanted}, so it is {target.name}."
+    if target.checker and not any(each.precedes(target.checker) for each in target.deployed):
+        yield f"The installed {target.checker} checks the output, so no newer kernel was added."
 
 
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
@@ -88,7 +96,9 @@ def _suggest_freezing(source: Source, plan: Plan, journal: Journal) -> None:
 
 def _examples(recorder: Recorder) -> Iterator[Example]:
     for rule, region in recorder.first_by_rule.items():
-        yield Example(rule, region.node, _draw(region.before, region), _draw(region.after, region))
+        yield Example(
+            rule, region.nodes[0], _draw(region.before, region), _draw(region.after, region)
+        )
 
 
 def _draw(side: Side, region: Region) -> Drawing:

@@ -34,6 +34,13 @@ class Plan:
     extensions: Extensions = field(default_factory=Extensions)
     alternatives: frozenset[str] = frozenset()
     budget: int | None = None
+    # The rule and the node of each rewrite that failed a check.
+    left_out: frozenset[tuple[str, str]] = frozenset()
+
+    @property
+    def rule_names(self) -> list[str]:
+        """The names that `--disable` and `--require` take."""
+        return [each.name for each in rules.catalog()] + [r.name for r in self.extensions.rules]
 
 
 def make_plan(options: Options) -> Plan:
@@ -44,7 +51,7 @@ def make_plan(options: Options) -> Plan:
     if options.max_error is not None and options.precision is None:
         raise InputError("--max-error is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
-    known = [each.name for each in rules.catalog()] + [each.name for each in extensions.rules]
+    known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):
         if name not in known:
             guesses = "".join(
@@ -125,6 +132,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
             target = replace(target, functions=False)  # The name has another meaning here.
         workspace = Workspace(model, target, options.disable)
         workspace.recorder, workspace.budget = recorder, plan.budget
+        workspace.left_out = plan.left_out
         workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
         workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
+from onnxfuse.files import load_model
 from onnxfuse.ops.inference import infer_model
+from onnxfuse.pipeline.candidate import Source
+from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.runtimes.limits import greatest_need
 from onnxfuse.runtimes.profile import Profile
 from onnxfuse.runtimes.runtime import Need
@@ -29,3 +32,15 @@ def require_met(needs: dict[Profile, Need], binding: Sequence[Profile]) -> None:
         if (need := needs[profile]).since > profile.release:
             node = f" (node '{need.node}')" if need.node else ""
             raise InputError(f"{profile} does not run {need.what}{node}, and it has no other form")
+
+
+def lost_runtimes(source: Source, model: ir.Model, deployment: Deployment) -> Iterator[str]:
+    """Standard ops are no promise that a runtime which read the input reads the output."""
+    profiles = deployment.every_runtime()
+    before, after = (needs_of(each, profiles) for each in (load_model(source).model, model))
+    lost = [each for each in profiles if before[each].since <= each.release < after[each].since]
+    if lost:
+        yield (
+            f"Unlike the input, it does not run on {', '.join(map(str, lost))}, for "
+            f"{after[lost[0]].what}. --runtime NAME keeps to what that runtime has."
+        )

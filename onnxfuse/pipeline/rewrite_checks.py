@@ -35,15 +35,15 @@ class _UncheckedError(Exception):
 def check_regions(recorder: Recorder, workspace: Workspace, runner: Runner) -> RewriteChecks:
     checks = RewriteChecks(distinct=len(recorder.regions))
     for region in recorder.regions.values():
-        checks.total += region.count
+        checks.total += len(region.nodes)
         try:
             fault = _check(region, workspace, runner)
         except (_UncheckedError, DeclinedError) as reason:
-            checks.unchecked.append(Decline(region.rule, region.node, str(reason)))
+            checks.unchecked.append(Decline(region.rule, region.nodes[0], str(reason)))
             continue
-        checks.checked += region.count
+        checks.checked += len(region.nodes)
         if fault is not None:
-            checks.faults.append(RewriteFault(region.rule, region.node, fault))
+            checks.faults.append(RewriteFault(region.rule, region.nodes[0], fault))
     return checks
 
 

@@ -78,6 +78,10 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     if checks := report.rewrite_checks:
         ran = f"{checks.checked:,} of {checks.total:,} checked alone"
         yield "Rewrites", f"{ran} ({checks.distinct:,} distinct)"
+    for each in report.left_out:
+        yield "Left out", f"{each.rule} at node '{each.node}': {each.detail}"
+    if report.left_out:
+        yield "Left out", "This is a fault in onnxfuse, so please report it."
     if report.parity:
         yield from parity_entries(report.parity)
     elif report.after and not report.exit_code:
@@ -135,7 +139,7 @@ def _fault_entries(report: Report) -> Iterator[Entry]:
     faults = report.rewrite_checks.faults if report.rewrite_checks else []
     lines = [f"{fault.rule} at {fault.node}: {fault.detail}" for fault in faults]
     yield from (("Wrong rule", line) for line in first_few(lines, 2))
-    if rules := dict.fromkeys(fault.rule for fault in faults):
+    if rules := dict.fromkeys(fault.rule for fault in faults if fault.can_disable):
         yield "Avoid it", " ".join(f"--disable {rule}" for rule in rules)
 
 

@@ -59,6 +59,7 @@ class RewriteFault:
     rule: str
     node: str
     detail: str
+    can_disable: bool = True  # whether `--disable` takes the rule's name
 
 
 @dataclass
@@ -144,6 +145,8 @@ class Report:
     schema_version: int = SCHEMA_VERSION
     onnxfuse_version: str = __version__
     runs_on: list[RunsOn] = field(default_factory=list)
+    # Rewrites of onnxfuse's own that failed a check. The result was made again without them.
+    left_out: list[RewriteFault] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnxfuse.rules import activation, attention, conv, gemm, norm, rotary, simplify, speed, weights
 from onnxfuse.rules.prune import padding, rows
 from onnxfuse.rules.simplify import redundant
+from onnxfuse.targets import expand
 
 SIMPLIFY = simplify.RULES
 # Each stage runs to a fixed point before the next, which builds on it.
@@ -32,7 +33,7 @@ class RuleInfo:
 def catalog() -> list[RuleInfo]:
     """Every rule that `--disable` takes, in the order in which they run."""
     found: dict[str, RuleInfo] = {}
-    for each in SIMPLIFY:
+    for each in (expand.unwanted, *SIMPLIFY):
         found.setdefault(each.name, RuleInfo(each.name, "simplify", each.summary))
     for each in (each for stage in (*RECOGNISE, *SCHEDULE, FINAL) for each in stage):
         phase = "fuse" if each.role == "fusion" else "simplify"

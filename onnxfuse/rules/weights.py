@@ -15,12 +15,21 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import padded
 from onnxfuse.graph.facts import Array, array_of, fixed, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
-from onnxfuse.ops import DeclinedError
+from onnxfuse.ops import NORMS, DeclinedError
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _ARITHMETIC = "Mul Div Add Sub"
-# A larger shift may be what centres the input, and moving it past the sum would lose digits.
-_MAX_INPUT_SHIFT = 16
+_SCALING = NORMS | {
+    "Mul",
+    "Div",
+    "BatchNormalization",
+    "InstanceNormalization",
+    "GroupNormalization",
+}
+# A larger shift may be what centres a precise signal. In the bias it would have to cancel a sum of
+# its own size, whose rounding then drowns the signal.
+_MAX_INPUT_SHIFT, _MAX_WEIGHTED_SHIFT, _MAX_SCALED_BIAS = 4, 32, 1024
+_LOSES_DIGITS = "its shift is so large that folding it could lose digits"
 
 _PRODUCT = result_of("MatMul Gemm")
 _BIASED = result_of("Add", _PRODUCT, anything())
@@ -132,6 +141,9 @@ def _fold_after(node: ir.Node, x: ir.Value, build: Builder) -> Replacement:
     _check(affine, layer, build)
     old_bias = before.shift if bias is None else array_of(bias) * attribute(layer, "beta", 1.0)
     new_bias = old_bias * affine.scale + affine.shift
+    is_single = build.facts.dtype(weight) == ir.DataType.FLOAT
+    if is_single and ((affine.scale != 1) & (np.abs(new_bias) > _MAX_SCALED_BIAS)).any():
+        raise DeclinedError(_LOSES_DIGITS)
     shift = build.like(new_bias, weight) if new_bias.any() or bias is not None or product else None
     inputs = [
         layer.inputs[0],
@@ -190,11 +202,26 @@ def fold_input_scale(layer: ir.Node, build: Builder) -> Replacement:
     if affine.shift.any():
         # The border is padded with zeros, not with the shift.
         pads = any(attribute(layer, "pads", ())) or "SAME" in attribute(layer, "auto_pad", "")
-        if transposed or pads or np.abs(affine.shift).max() > _MAX_INPUT_SHIFT:
+        if transposed or pads or _is_scaled_later(layer):
             return None
-        added = (tensor.numpy() * spread(affine.shift)).reshape(dims[0], -1).sum(1)
-        bias = build.like(added + (0 if bias is None else array_of(bias)), weight)
+        terms = (tensor.numpy() * spread(affine.shift)).reshape(dims[0], -1)
+        weighted = np.linalg.norm(terms, axis=1).max(initial=0)
+        if np.abs(affine.shift).max() > _MAX_INPUT_SHIFT or weighted > _MAX_WEIGHTED_SHIFT:
+            raise DeclinedError(_LOSES_DIGITS)
+        bias = build.like(terms.sum(1) + (0 if bias is None else array_of(bias)), weight)
     return build.copy(layer, [x, _scaled(weight, spread(affine.scale), build), bias]).outputs[0]
+
+
+def _is_scaled_later(layer: ir.Node) -> bool:
+    """A scale after the layer magnifies its rounding. A constant one is folded first."""
+    readers = list(links.readers(layer.outputs[0]))
+    readers += [
+        r
+        for each in readers
+        if kind(each) in ("Add", "Sub")
+        for r in links.readers(each.outputs[0])
+    ]
+    return any(kind(each) in _SCALING for each in readers)
 
 
 RULES = (fold_batchnorm, fold_scale, fold_input_scale)

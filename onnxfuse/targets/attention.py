@@ -204,6 +204,19 @@ def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
     return _kernel(parts, build, standard=False, merged=comes_merged(call))
 
 
+def _warn_of_empty_inputs(parts: _Operands, build: Builder, *, standard: bool) -> None:
+    """These kernels fail where the parts give an empty result, and no guard for that is cheap."""
+    sizes = build.shape(parts.query)[:-2]
+    sizes += (build.shape(parts.query)[-2], build.shape(parts.key)[-2]) if standard else ()
+    feature = Feature.EMPTY_STANDARD_ATTENTION if standard else Feature.EMPTY_BATCH_ATTENTION
+    lacking = next((each for each in build.target.deployed if not each.has(feature)), None)
+    if lacking is None or all(nonnegative(size - 1) for size in sizes):
+        return
+    note = f"{lacking} may fail on {feature.value}; --disable attention avoids that."
+    notes = build.workspace.journal.notes
+    notes += [] if note in notes else [note]
+
+
 @rule("lower-attention", "private.Attention", role="lowering")
 def lower(node: ir.Node, build: Builder) -> Replacement:
     query, key, value = operands(node)[:3]
@@ -221,6 +234,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
     parts = _spread(parts, build)
+    _warn_of_empty_inputs(parts, build, standard=standard)
     if target.functions and not standard and groups == 1 and not _has_cache(key, build):
         return _call(parts, build)
     return _kernel(parts, build, standard=standard, merged=comes_merged(node))

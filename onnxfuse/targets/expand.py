@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.journal import DECOMPOSE
 from onnxfuse.engine.rule import Replacement, Rule, in_place_of, rule
 from onnxfuse.graph.nodes import kind
 from onnxfuse.graph.schemas import schema_at
@@ -24,15 +25,15 @@ def parts_of(node: ir.Node, build: Builder) -> Replacement:
 
 
 def expanding(*ops: str) -> Rule:
-    return rule("decompose", ops, role="lowering")(parts_of)
+    return rule("expand", ops, role="lowering")(parts_of)
 
 
 private = expanding(*(op for op in _EXPANDABLE if op.startswith("private.")))
 
 
-@rule("decompose", (op for op in _EXPANDABLE if op not in private.roots), role="lowering")
+@rule(DECOMPOSE, (op for op in _EXPANDABLE if op not in private.roots), role="lowering")
 def unwanted(node: ir.Node, build: Builder) -> Replacement:
-    """A fused op of the input that the target cannot keep, or has a better form for."""
+    """A fused op that the runtimes lack, or have a better form for, is taken apart."""
     op, target, facts = kind(node), build.target, build.facts
     if op in FUNCTIONS:
         goes = node.op_identifier() not in build.workspace.model.functions

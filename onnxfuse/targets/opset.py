@@ -21,6 +21,7 @@ from onnxfuse.runtimes.runtime import typed_input
 from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
 from onnxfuse.targets import respelling
 
+NAME = "opset"
 # Below this, too many ops change their meaning.
 _LOWEST = 13
 # At these opsets the op changed in a way that is not carried over here.
@@ -138,7 +139,7 @@ def change(workspace: Workspace, opset: int) -> None:
     old, nodes = workspace.facts.opset, list(walk(workspace.graph))
     rewrite = partial(respelling.raised, range(old + 1, opset + 1))
     rewrite = rewrite if opset > old else partial(respelling.lowered, old)
-    respell = Rule("opset", "", frozenset(), rewrite, "lowering", verbatim=True)
+    respell = Rule(NAME, "", frozenset(), rewrite, "lowering", verbatim=True)
     for node in nodes:
         workspace.ensure_facts(node)
     with workspace.respelling(opset):

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph.dims import nonnegative
 from onnxfuse.graph.nodes import attribute, operands
 
 
@@ -28,6 +29,10 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     else:
         # This kernel looks its angles up by position, so each token gets a row of its own.
         cos, sin = (build.op("Flatten", table, axis=2) for table in (cos, sin))
+        if not nonnegative(batch - 1):
+            # It wants as many rows as a sequence has tokens, even if the batch is empty.
+            spare = build.expand(build.like(0, x), (length, build.shape(cos)[1]), x)
+            cos, sin = (build.op("Concat", table, spare, axis=0) for table in (cos, sin))
         rows = build.arange(0, batch * length, x)
         rotated = build.op(
             kernel, merged, build.reshape(rows, (batch, length), x), cos, sin, **settings

@@ -14,8 +14,11 @@ from scripts.matrix.environments import Arrays, Environment
 from scripts.matrix.subjects import Subject
 
 TOLERANCES = {"float16": 2e-2, "float32": 1e-3}
-# Where a model amplifies rounding, this many times the distance of the input itself is allowed.
+# Where a model amplifies rounding, this many times the input's own distance is allowed: that
+# between the two runtimes, or that which one step in the last digit of its feed causes.
 NOISE_FACTOR = 4
+# An input that is further than this from its result here does not count as running there.
+UNLIKE = 0.2
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,23 @@ class Trials:
         if isinstance(expected, str):
             raise RuntimeError(f"{subject.name} does not run: {expected}")
         self._expected = expected
+        nudged = {
+            name: np.nextafter(x, np.zeros_like(x)) if x.dtype == np.float32 and x.ndim > 1 else x
+            for name, x in subject.feed.items()
+        }
+        moved = here.run(subject.path, nudged)
+        self._rounding = 0 if isinstance(moved, str) else distance(expected, moved)
 
     def run(self, there: Environment, *, every_target: bool) -> Trial:
         subject, label = self._subject, f"{there.runtime} {there.version}"
         before = there.run(subject.path, subject.feed)
-        if isinstance(before, str) or (noise := distance(self._expected, before)) > 0.1:
+        if isinstance(before, str) or (noise := distance(self._expected, before)) > UNLIKE:
             return Trial(subject.name, label, False, [])
         narrow = subject.flags or any(x.dtype == np.float16 for x in subject.feed.values())
-        allowed = max(TOLERANCES["float16" if narrow else "float32"], NOISE_FACTOR * noise)
+        allowed = max(
+            TOLERANCES["float16" if narrow else "float32"],
+            NOISE_FACTOR * max(noise, self._rounding),
+        )
         faults, seen = [], set()
         for options in requests(there, every_target=every_target):
             output = self._output(options)

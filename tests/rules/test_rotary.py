@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.runtimes.forms import FORMS
 from tests.support.blocks import cases, every_target
 from tests.support.check import check
 from tests.support.graphs import END, Graph
@@ -81,3 +82,13 @@ def test_other_angles_are_declined(case):
 def test_near_misses(case):
     g = Graph()
     check(g, rotated(g, g.input("B", 2, "S", 4), doubled(g, "S"), case), "rotary")
+
+
+@pytest.mark.parametrize("target", ["fused", "ort"])
+@pytest.mark.parametrize(
+    "name", ["rotary", "attention_unmasked", "attention_with_padding", "norms"]
+)
+def test_the_default_accepts_empty_inputs(name, target):
+    g = Graph()
+    sizes = [{"B": b, "S": s, "L": n} for b, s, n in ((2, 3, 2), (0, 3, 2), (2, 0, 2), (2, 3, 0))]
+    check(g, FORMS[name](g), None, sizes=sizes, target=target)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.support.blocks import cases, dense
 from tests.support.check import check
@@ -105,3 +106,22 @@ def test_a_large_offset_before_a_convolution_loses_no_digits():
     g = Graph()
     whole = g.input("B", 4, 4, 4, dtype=np.int32, fill=lambda rng, s: 10**6 + rng.integers(0, 9, s))
     check(g, conv(g, g.cast(whole) - 1e6), None, {"Conv": 1})
+
+
+def precise_signal(g, level):
+    return g.input("B", 2, 6, fill=lambda rng, shape: level + 1e-3 * rng.standard_normal(shape))
+
+
+@pytest.mark.parametrize("level", [9.81, 1.0, 300.0])
+@pytest.mark.parametrize("scale_first", [True, False])
+def test_a_shift_that_centres_a_precise_signal_stays(level, scale_first):
+    g = Graph()
+    centred = precise_signal(g, level) - level
+    y = g.Conv(centred / 0.001 if scale_first else centred, g.weight(3, 2, 3))
+    check(g, y if scale_first else y * 1000.0, None, {"Sub": 1})
+
+
+def test_a_scale_that_would_magnify_a_cancelling_bias_stays():
+    g = Graph()
+    y = g.Conv(precise_signal(g, 9.81), np.eye(2).reshape(2, 2, 1), np.full(2, -9.81))
+    check(g, y / 0.001, "fold-scale")

@@ -84,6 +84,13 @@ def rms_norms(g):
     return [blocks.rms_norm(g, hidden(g) + hidden(g)), blocks.rms_norm(g, g.input("B", 4), 4)]
 
 
+def group_norm_of_rows(g):
+    rows = g.reshape(g.input("B", 4, 3, 2), 0, 4, -1)
+    normed = g.InstanceNormalization(g.reshape(rows, 0, 2, -1), np.ones(2), np.zeros(2))
+    y = g.Reshape(normed, g.Shape(rows)) * g.weight(4, 1) + g.weight(4, 1)
+    return [g.transpose(y, 0, 2, 1)]
+
+
 def exp_sub_scale(g):
     return [(g.Exp(hidden(g)) - hidden(g)) * 0.3]
 
@@ -145,6 +152,7 @@ FORMS = {
     "folded_convolutions": folded_convolutions,
     "norms": norms,
     "rms_norms": rms_norms,
+    "group_norm_of_rows": group_norm_of_rows,
     "exp_sub_scale": exp_sub_scale,
     "attention_unmasked": attention(keys="L"),
     "attention_with_padding": attention("B", 1, 1, "S"),

@@ -55,6 +55,7 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     scores = Scores(product, dtype, build)
     for step in steps:
         scores.apply(step)
+    scores.finish()
 
     if not 1e-30 < scores.scale < 1e30:
         # The kernels hold the scale as a float32, and read 0 as "the default".

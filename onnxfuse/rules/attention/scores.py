@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.structure import anything, constant, exactly, first_match, matches, result_of
 from onnxfuse.graph import links
-from onnxfuse.graph.bounds import bounds, bounds_given
+from onnxfuse.graph.bounds import ANYTHING, bounds, bounds_given
 from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import scalar_of
 from onnxfuse.graph.movement import LAYOUT, RESHAPES
@@ -62,6 +62,13 @@ class Scores:
         self.mask: ir.Value | None = None
         # How much further the scores may be scaled down before a fill stops hiding them.
         self._slack = math.inf
+        # The highest fill that real scores show through, and the last condition that brought one.
+        self._highest_fill: float | None = None
+        self._keep: ir.Value | None = None
+        self._is_narrow = False
+        self._fills: list[ir.Value] = []
+        # The lowest number of each added term, as scaled so far.
+        self._added: list[float] = []
 
     def apply(self, step: Step) -> None:
         op = kind(step.node)
@@ -80,6 +87,10 @@ class Scores:
             self.build.claim(*filter(None, [step.other.producer()]))
         elif op != "Cast":
             term = self.build.cast(step.other, self.dtype)
+            if step.other not in self._fills:
+                low, high = bounds(step.other, self.build.facts)
+                unknown = (low, high) == ANYTHING
+                self._added.append(math.nan if unknown else low if op == "Add" else -high)
             if self.mask is not None:
                 self.mask = self.build.op(op, self.mask, term)
             else:
@@ -90,17 +101,19 @@ class Scores:
         self.query, self.key = (
             regrouped(value, before, after, self.build, *near) for value in (self.query, self.key)
         )
-        if self.mask is not None and any(size != 1 for size in self.build.shape(self.mask)[:-2]):
-            self.mask = regrouped(self.mask, before, after, self.build, *near)
-        elif self.mask is not None:
-            self.mask = self.build.reshape(self.mask, self.build.shape(self.mask)[-2:])
+        self.mask, self._keep = (
+            x and _regrouped_mask(x, before, after, self.build, *near)
+            for x in (self.mask, self._keep)
+        )
 
     def _rescale(self, op: str, factor: ir.Value) -> None:
         number, build = scalar_of(factor), self.build
         factor = build.cast(factor, self.dtype)
         if number is not None and 0 < number < math.inf:
-            self.scale *= number if op == "Mul" else 1 / number
-            self._slack *= number if op == "Mul" else 1 / number
+            number = number if op == "Mul" else 1 / number
+            self.scale, self._slack = self.scale * number, self._slack * number
+            self._highest_fill = self._highest_fill and self._highest_fill * number
+            self._added = [low * number for low in self._added]
             if self._slack < 1:
                 raise DeclinedError(
                     "its fill is scaled down so far that real scores can fall below it"
@@ -109,6 +122,7 @@ class Scores:
             raise DeclinedError("its masked scores are scaled by a factor that may not be positive")
         else:
             self.query = build.op(op, self.query, factor)
+            self._added = [math.nan for _ in self._added]
         if self.mask is not None:
             self.mask = build.op(op, self.mask, factor)
 
@@ -123,6 +137,7 @@ class Scores:
         if self.mask is not None:
             self.mask = build.op("Mul", self.mask, build.cast(step.other, self.dtype))
         highest = bounds_given([fill], {condition: 0}, build.facts)[0][1]
+        self._fills.append(fill)
         self._drop_scores(condition, highest, step)
 
     def _is_row_maximum(self, step: Step) -> bool:
@@ -150,6 +165,7 @@ class Scores:
         """Where(keep, scores, fill) replaces a score, while a mask can only be added to it."""
         build, condition = self.build, operands(step.node)[0]
         highest = bounds(step.other, build.facts)[1]
+        self._fills.append(step.other)
         branches = [build.cast(step.other, self.dtype)] * 2
         branches[step.entry - 1] = self.mask or build.const(0, self.dtype)
         self.mask = build.op("Where", condition, *branches)
@@ -168,14 +184,44 @@ class Scores:
             # A key of zeros scores 0, so that the fill alone remains.
             self.key = build.op("Mul", self.key, build.swap(keep))
         elif highest <= (limit := _FLOAT16_HIDING if narrow else HIDING):
-            # The fill counts only in a row that is all fill, and there the query can be zeros.
-            self.query = build.op("Mul", self.query, build.reduce("ReduceMax", keep, -1))
+            self._highest_fill, self._keep = max(highest, self._highest_fill or highest), keep
+            self._is_narrow |= narrow
             self._slack = min(self._slack, 64 * highest / limit)
         else:
             raise DeclinedError(
                 f"'{label(step.node)}' replaces scores with a value that real scores can fall "
                 f"below, which an added mask cannot do; a fill of {HIDING:.1e} or less would fuse"
             )
+
+    def finish(self) -> None:
+        """A fill counts only in a row that is hidden whole, and there the query can be zeros.
+
+        The masks can hide a row together that each of them leaves open.
+        """
+        if self._highest_fill is None or self._keep is None or self.mask is None:
+            return
+        build, level = self.build, self._highest_fill / 2
+        for low in self._added:
+            # In float32 a score beside such a term is rounding noise, unless the term is known.
+            if _ABSORBING < low < level / 2 or (math.isnan(low) and self._is_narrow):
+                raise DeclinedError(
+                    "an added mask may push scores down to its fill, so both would count; "
+                    "a fill or a mask of -inf would fuse"
+                )
+        if len(self._fills) == 1 and all(low > level for low in self._added):
+            open_rows = build.reduce("ReduceMax", self._keep, -1)
+        else:
+            best = build.reduce("ReduceMax", build.with_rank(self.mask, 2), -1)
+            open_rows = build.cast(build.op("Greater", best, build.like(level, best)), self.dtype)
+        self.query = build.op("Mul", self.query, open_rows)
+
+
+def _regrouped_mask(
+    mask: ir.Value, before: Shape, after: Shape, build: Builder, *near: ir.Value
+) -> ir.Value:
+    if any(size != 1 for size in build.shape(mask)[:-2]):
+        return regrouped(mask, before, after, build, *near)
+    return build.reshape(mask, build.shape(mask)[-2:])
 
 
 def regrouped(

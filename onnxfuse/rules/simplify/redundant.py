@@ -12,7 +12,8 @@ from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
 from onnxfuse.graph.movement import slices
-from onnxfuse.graph.nodes import made_by, operand, operands
+from onnxfuse.graph.nodes import kind, made_by, operand, operands
+from onnxfuse.ops import DEQUANTIZE, QUANTIZE
 
 # The second operand that leaves the first as it is.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
@@ -119,7 +120,9 @@ def implicit_broadcast(node: ir.Node, build: Builder) -> Replacement:
 
 @rule("common-subexpression", ANY_OP)
 def common_subexpression(node: ir.Node, build: Builder) -> Replacement:
-    """Nodes that compute the same thing become one. Random ops never do."""
+    """Nodes that compute the same thing become one. Random ops and Q/DQ nodes never do."""
+    if kind(node) in QUANTIZE | DEQUANTIZE:
+        return None  # TensorRT and onnxruntime fuse a pair only into the one node that reads it.
     twin = build.workspace.twin(node, build.graph)
     if twin is node:
         return None

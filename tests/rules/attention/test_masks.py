@@ -143,3 +143,38 @@ def test_a_mask_that_is_applied_after_the_softmax(case, target):
 def test_other_renormalisations_stay(case):
     g = Graph()
     check(g, renormalised(g, case), "attention")
+
+
+def padding_term(g, fill):
+    return g.Where(real_keys(g), 0.0, fill)
+
+
+def low_fill(g):
+    return -65504.0 if g.dtype == np.float16 else -1e9
+
+
+@every_target
+@pytest.mark.parametrize(("dtype", "loudness"), [(np.float32, 300.0), (np.float16, 1.0)])
+@cases(
+    two_fills=lambda g, s, fill: g.Where(real_keys(g), g.Where(earlier_keys(g, s), s, fill), fill),
+    padding_first=lambda g, s, fill: g.Where(
+        earlier_keys(g, s), g.Where(real_keys(g), s, fill), fill
+    ),
+    then_infinite_fill=lambda g, s, fill: g.Where(
+        real_keys(g), g.Where(earlier_keys(g, s), s, fill), -np.inf
+    ),
+    then_added=lambda g, s, fill: g.Where(earlier_keys(g, s), s, fill) + padding_term(g, -np.inf),
+    added_first=lambda g, s, fill: g.Where(earlier_keys(g, s), s + padding_term(g, -np.inf), fill),
+)
+def test_masks_that_hide_a_row_only_together(case, dtype, loudness, target):
+    g = Graph(dtype=dtype)
+    y = attend(g, lambda scores: case(g, scores, low_fill(g)), loudness=loudness)
+    check(g, y, "attention", FUSED, target=target)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_an_added_mask_as_low_as_the_fill_is_declined(dtype):
+    g = Graph(dtype=dtype)
+    fill = low_fill(g)
+    y = attend(g, lambda s: g.Where(earlier_keys(g, s), s, fill) + padding_term(g, fill))
+    check(g, y, "attention", declined="both would count")
