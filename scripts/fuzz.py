@@ -18,7 +18,9 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from onnxfuse.verify import Runner
 from tests.generated.models import generate
+from tests.generated.trial import trial
 from tests.support.judge import TARGETS, FaultError, Original
 
 
@@ -44,10 +46,10 @@ def print_counts(title: str, counts: Counter[str]) -> None:
 def main(count: int, seed: int, save: Path, rotate: bool) -> None:
     outcomes: Counter[str] = Counter()
     rewrites: Counter[str] = Counter()
-    failed = False
+    failed, runner = False, Runner()
     for number in range(seed, seed + count):
         try:
-            original = generate(Random(number))
+            original, flags = generate(Random(number))
         except Exception as error:
             outcomes["the original does not run"] += 1
             print(f"{number}: the original does not run: {str(error)[:300]}", flush=True)
@@ -55,12 +57,14 @@ def main(count: int, seed: int, save: Path, rotate: bool) -> None:
         kinds = set()
         for target in [TARGETS[number % len(TARGETS)]] if rotate else TARGETS:
             try:
-                _, report = original.optimize(target=target)
-                rewrites.update(report.fusions | report.simplifications)
+                report = trial(original, runner, target=target, **flags)
+                rewrites.update(report.fusions | report.simplifications if report else {})
+                outcomes.update([] if report else ["runs refused with exit 2, for their flags"])
             except FaultError as fault:
                 kinds.add(fault.kind)
                 print(
-                    f"{number} --target {target}: {' '.join(str(fault).split())[:300]}", flush=True
+                    f"{number} --target {target} {flags}: {' '.join(str(fault).split())[:300]}",
+                    flush=True,
                 )
         if kinds:
             failed = True

@@ -15,6 +15,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
+from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
@@ -107,7 +108,10 @@ def rewrite(
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
-    driver.run(workspace, LOWERINGS, rules.SIMPLIFY)
+    if driver.run(workspace, LOWERINGS, rules.SIMPLIFY):
+        # A second run would see the kernels' own shapes, so this one does.
+        workspace.forget()
+        infer_model(model.graph, workspace.facts)
     if not strict:
         return workspace, padding
     opset.fit(workspace)

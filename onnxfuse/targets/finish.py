@@ -73,9 +73,11 @@ def _restate_shapes(workspace: Workspace) -> None:
     """
     for node in walk(workspace.graph):
         for value in node.outputs if workspace.is_understood(node) else ():
+            fact = workspace.facts[value]
+            if value.is_graph_output() and value.type is None and fact.dtype is not None:
+                value.type = ir.TensorType(fact.dtype)  # A subgraph need not have declared it.
             if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):
                 continue
-            fact = workspace.facts[value]
             if node.domain in ("", "ai.onnx.ml"):
                 value.type = value.shape = None
             elif fact.dtype is not None:

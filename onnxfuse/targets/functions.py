@@ -107,7 +107,8 @@ def _apply_to_calls(
     cleanup: Sequence[Rule],
 ) -> None:
     rules = [rule("functions", op, role="lowering")(make(own)) for op, own in calls.items() if own]
-    driver.run(workspace, rules, cleanup)
+    if driver.run(workspace, rules, cleanup):
+        driver.run(workspace, cleanup)
 
 
 def _alike(calls: list[ir.Node]) -> Callable[[ir.Node, Builder], Replacement]:

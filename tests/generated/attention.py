@@ -58,9 +58,17 @@ def _repeat_heads(g, y, shared, groups, size):
     return g.reshape(spread, batch, shared * groups, length, size)
 
 
-def _kept(g, query, key, own_keys):
+def _masks(g):
+    """What each of the masks hides, in their order."""
+    single = ["padding"], ["padding"], ["causal"], ["padding", "causal"], ["rows"]
+    apart = [["causal"], ["padding"]]
+    return g.pick(
+        [], *[[g.pick(*single)]] * 3, [g.pick(*single), g.pick(*single)], g.shuffled(apart)
+    )
+
+
+def _kept(g, query, key, own_keys, choices):
     """A condition that broadcasts against the scores."""
-    choices = g.pick(["padding"], ["padding"], ["causal"], ["padding", "causal"], ["rows"])
     parts = []
     if "padding" in choices and own_keys:
         parts.append(g.cast(g.unsqueeze(g.padding, 1, 2), bool))
@@ -74,6 +82,8 @@ def _kept(g, query, key, own_keys):
 
 def _masked(g, scores, keep):
     lowest = float(np.finfo(g.dtype).min)
+    if g.dtype == np.float16 and g.chance(0.3):
+        return g.Where(keep, scores, lowest)
     fill = g.pick(lowest, lowest, -np.inf, -1e4, -1e9, -3.0)
     finite = max(fill, lowest)
     if g.dtype == np.float16:
@@ -162,8 +172,8 @@ def attention(g, x):
     if g.chance(0.2):
         slopes = g.weight(heads, 1, 1) * g.cast(_positions(g, key, 2))
         scores = g.plus(scores, g.pick(slopes, g.weight(1, heads, 1, 1), g.weight()))
-    for _ in range(g.pick(0, 1, 1, 1, 2)):
-        scores = _masked(g, scores, _kept(g, query, key, own_keys))
+    for choices in _masks(g):
+        scores = _masked(g, scores, _kept(g, query, key, own_keys, choices))
     scores = scores * factor if place == "late" else scores
     y = (
         unfold(_softmax(g, fold(scores), 3) @ fold(value))

@@ -1,17 +1,26 @@
 """Whole models of random blocks, with subgraphs, extra readers and extra outputs."""
 
-from tests.generated import layers, plumbing
+import contextlib
+
+from onnxfuse.rules import catalog
+from tests.generated import kernels, layers, plumbing
 from tests.generated.attention import attention
 from tests.generated.spelling import Speller
+from tests.support import runtime
 from tests.support.graphs import Value
-from tests.support.judge import Original
+from tests.support.judge import NEWEST, Original
 
-# The past may be empty. No other axis may: onnxruntime's own kernels disagree about that.
 _SIZES = (
     {"B": 2, "S": 5, "L": 3, "P": 2},
     {"B": 1, "S": 1, "L": 1, "P": 0},
     {"B": 3, "S": 1, "L": 4, "P": 3},
     {"B": 1, "S": 3, "L": 1, "P": 0},
+)
+# Each of these counts where the original accepts it.
+_EMPTY_SIZES = (
+    {"B": 0, "S": 3, "L": 2, "P": 1},
+    {"B": 2, "S": 0, "L": 2, "P": 1},
+    {"B": 2, "S": 3, "L": 0, "P": 0},
 )
 
 
@@ -41,6 +50,7 @@ def _scan(g, x):
 _BLOCKS = (
     *[layers.norm, layers.product, attention] * 4,
     *[layers.activation, layers.convolution, plumbing.needless, _residual] * 2,
+    *[kernels.kernel] * 3,
     plumbing.layout,
     plumbing.casts,
     _branch,
@@ -67,8 +77,22 @@ def _taps(g):
         )
 
 
+def _flags(g, outputs):
+    """Flags that keep the results."""
+    choices = {
+        "runtimes": g.pick(NEWEST, NEWEST, "onnxruntime:1.22"),
+        "opset": g.random.randint(max(g.opset - 4, 13), g.opset + 4),
+        "outputs": [g.pick(*outputs).name],
+        "fix_dims": {"B": 2} if g.batch == "B" else {},
+        "disable": [g.pick(*catalog()).name],
+        "strip": True,
+        "freeze_initializers": True,
+    }
+    return {name: value for name, value in choices.items() if value and g.chance(0.15)}
+
+
 def generate(random):
-    """A valid model with its feeds and results. `random` is a `random.Random`."""
+    """A valid model with its feeds and results, and flags for it. `random` is a `random.Random`."""
     g = Speller(random)
     x = g.input(*g.shape)
     for _ in range(g.pick(1, 1, 2, 2, 3)):
@@ -78,5 +102,11 @@ def generate(random):
     )
     results = [ending(g, x) if ending else g.Identity(x), *_taps(g)]
     outputs = {value.name: value for value in results}.values()
-    model = g.model(*outputs, sizes=_SIZES)
-    return Original(model, g.feeds(_SIZES), g.precision)
+    model, flags = g.model(*outputs, sizes=_SIZES), _flags(g, outputs)
+    fixed = flags.get("fix_dims", {})
+    feeds = g.feeds([each | fixed for each in _SIZES])
+    for feed in g.feeds([g.pick(*_EMPTY_SIZES) | fixed]):
+        with contextlib.suppress(Exception):
+            runtime.run(model, [feed])
+            feeds.append(feed)
+    return Original(model, feeds, g.precision), flags

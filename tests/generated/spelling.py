@@ -12,7 +12,7 @@ class Speller(Graph):
     def __init__(self, random):
         self.random = random
         dtype = self.pick(*[np.float32] * 6, np.float16, np.float64)
-        super().__init__(random.randint(11, 23), dtype, random.randint(0, 1000))
+        super().__init__(random.randint(11, 26), dtype, random.randint(0, 1000))
         self.batch, self.length = self.pick("B", "B", 1, 2), self.pick("S", "S", "S", 1, 4)
         self.width = self.pick(8, 8, 4, 16)
         self._constant_nodes = self.chance(0.2)

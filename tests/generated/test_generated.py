@@ -4,8 +4,16 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from onnxfuse.verify import Runner
 from tests.generated.models import generate
-from tests.support.judge import NEWEST, TARGETS
+from tests.generated.trial import trial
+from tests.support.judge import TARGETS
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with Runner() as runner:
+        yield runner
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -18,8 +26,7 @@ from tests.support.judge import NEWEST, TARGETS
     suppress_health_check=list(HealthCheck),
 )
 @given(random=st.randoms(use_true_random=True))
-def test_a_generated_model_keeps_its_results(target, random):
-    original = generate(random)
-    # This raises unless the results are equal, the checker passes and a second run is idle.
-    model, _ = original.optimize(target=target, runtimes=random.choice([(), NEWEST]))
-    assert not any(function.overload for function in model.functions)
+def test_a_generated_model_keeps_its_results(target, runner, random):
+    original, flags = generate(random)
+    report = trial(original, runner, target=target, **flags)
+    assert flags if report is None else report.left_out == []

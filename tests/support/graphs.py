@@ -44,6 +44,8 @@ def element_type(dtype):
 def padding_mask(rng, shape):
     """Ones and zeros. The first row is padded on the left, and a second row is all padding."""
     mask = rng.integers(0, 2, shape)
+    if not mask.size:
+        return mask
     rows = mask.reshape(-1, shape[-1])
     rows[:1] = np.arange(shape[-1]) >= shape[-1] // 2
     rows[1:2] = 0

@@ -114,6 +114,7 @@ def implicit_broadcast(node: ir.Node, build: Builder) -> Replacement:
         narrower = [*inputs[:index], operands(expand)[0], *inputs[index + 1 :]]
         shape = facts.symbols.broadcast_shapes(*map(build.shape, narrower))
         if shape == facts.shape(node.outputs[0]):
+            build.rely_on(expand)
             return build.copy(node, narrower).outputs[0]
     return None
 
