@@ -212,7 +212,7 @@ def _warn_of_empty_inputs(parts: _Operands, build: Builder, *, standard: bool) -
     lacking = next((each for each in build.target.deployed if not each.has(feature)), None)
     if lacking is None or all(nonnegative(size - 1) for size in sizes):
         return
-    note = f"{lacking} may fail on {feature.value}; --disable attention avoids that."
+    note = f"{lacking.without(feature)} may fail on {feature.value} (--disable attention)."
     notes = build.workspace.journal.notes
     notes += [] if note in notes else [note]
 

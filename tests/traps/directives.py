@@ -5,6 +5,11 @@
 # feed: NAME        also run with this overridable initializer fed
 # keeps: OpType N   exactly N nodes of this type remain
 # compare: no       values are random: compare shapes and types only
+# flags: FLAG ...   added to the command
+# may-refuse: yes   exit 2 is right too
+
+If NAME.npz lies beside a trap, it holds the inputs to compare on. An array `compared` in it picks
+the output positions that count.
 """
 
 import re
@@ -21,6 +26,8 @@ class Directives:
     feed: list[str] = field(default_factory=list)
     keeps: dict[str, int] = field(default_factory=dict)
     compare: bool = True
+    options: dict[str, str | bool] = field(default_factory=dict)
+    may_refuse: bool = False
 
 
 def parse_directives(text):
@@ -38,6 +45,10 @@ def parse_directives(text):
                 found.keeps[op_type] = int(count)
             case "compare", ["no"]:
                 found.compare = False
+            case "flags", [flag, *value]:
+                found.options[flag[2:].replace("-", "_")] = value[0] if value else True
+            case "may-refuse", ["yes"]:
+                found.may_refuse = True
             case _:
                 raise ValueError(f"unknown directive {directive[0]!r}")
     return found

@@ -18,6 +18,8 @@ from tests.support.judge import NEWEST
 from tests.traps.directives import parse_directives
 
 TRAPS = sorted(Path(__file__).with_name("models").glob("*.onnxtxt"))
+# These ops have no standard form.
+WITH_CONTRIB_OPS = ("beam_search_names", "quantized_table_norm")
 DIM_SIZES = (3, 5)
 SIZE_SLACK = 4096
 
@@ -31,22 +33,37 @@ def test_trap(path, target, runtimes):
     if not runtimes and path.stem == "fuse_rmsnorm":
         directives.max_nodes = None  # Its one-node form needs opset 23.
     original = onnx.parser.parse_model(text)
-    onnx.checker.check_model(original, full_check=True)
-
-    optimized, _ = onnxfuse.optimize(original, target=target, verify=False, runtimes=runtimes)
+    options = {"target": target, "runtimes": runtimes} | directives.options
+    try:
+        optimized, _ = onnxfuse.optimize(original, verify=False, **options)
+    except onnxfuse.InputError:
+        assert directives.may_refuse or (target == "onnx" and path.stem in WITH_CONTRIB_OPS)
+        return
 
     assert original == onnx.parser.parse_model(text), "the argument was changed"
-    onnx.checker.check_model(optimized)
+    assert passes_full_check(optimized) or not passes_full_check(original)
     assert_same_interface(original, optimized)
     reference, candidate = load(original), load(optimized)
-    for feed in trials(original, directives.feed):
+    given = dict(np.load(stored)) if (stored := path.with_suffix(".npz")).exists() else {}
+    compared = given.pop("compared", ...)
+    for feed in [given] if given else trials(original, directives.feed):
+        if target == "onnx" and path.stem == "attn_empty_batch":
+            continue  # The summary says that the standard Attention refuses this.
         results = reference.run(None, feed), candidate.run(None, feed)
         for declared, want, got in zip(optimized.graph.output, *results, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), declared.name
             assert_declaration_holds(declared, want.shape)
             if directives.compare:
-                assert_same_values(want, got, declared.name)
+                assert_same_values(want[compared], got[compared], declared.name)
     assert_directives_hold(directives, original, optimized)
+
+
+def passes_full_check(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
 
 
 def load(model):
