@@ -30,6 +30,10 @@ class Builder(Speller):
         self.copied: list[ir.Node] = []
         # Why the replacement cannot be compared with the old nodes alone, if it cannot.
         self.incomparable: str | None = None
+        # Pairs of values to compare instead, if it changes elements that nothing reads.
+        self.observed: dict[ir.Value, ir.Value] = {}
+        # The numbers to try an input with in that comparison, where random ones would show nothing.
+        self.samples: dict[ir.Value, tuple[float, ...]] = {}
         # A subgraph whose nodes move out into this graph on commit.
         self.inlined: ir.Graph | None = None
 

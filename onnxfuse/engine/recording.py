@@ -29,6 +29,7 @@ def record(
     if not (recorder.everything or is_example):
         return
     journal, facts = build.workspace.journal, build.facts
+    replaced = build.observed or replaced
     old, new = list(replaced), list(replaced.values())
     inside = _members(build, replaced)
     before, after = _side(old, inside), _side(new, inside)
@@ -53,6 +54,7 @@ def record(
         (build.workspace.respelling_from or facts.opset, facts.opset),
         contained,
         build.incomparable,
+        build.samples,
     )
     if is_example:
         recorder.first_by_rule[name] = region

@@ -42,6 +42,7 @@ class Region:
     # Whether the new side needs the elements of no value that the old side does not read.
     self_contained: bool
     incomparable: str | None
+    samples: dict[ir.Value, tuple[float, ...]]
 
 
 class Recorder:

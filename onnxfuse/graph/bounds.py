@@ -39,11 +39,13 @@ def bounds(value: ir.Value, facts: Facts, depth: int = 0) -> Interval:
 
 
 def bounds_given(
-    values: Sequence[ir.Value], filled: Mapping[ir.Value, float], facts: Facts
+    values: Sequence[ir.Value], filled: Mapping[ir.Value, float | Interval], facts: Facts
 ) -> list[Interval]:
-    """The bounds of `values` if each of `filled` held one number throughout."""
+    """The bounds of `values` if each of `filled` held one number, or one interval, throughout."""
     general = facts.bounds
-    facts.bounds = {value: (number, number) for value, number in filled.items()}
+    facts.bounds = {
+        v: each if isinstance(each, tuple) else (each, each) for v, each in filled.items()
+    }
     try:
         return [bounds(value, facts) for value in values]
     finally:

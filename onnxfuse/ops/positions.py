@@ -55,7 +55,9 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts) -> Axes | None:
     if op in WEIGHT_PRODUCTS:
         return _product_axes(node, axis, shape, facts)
     if is_plain_attention(node):
-        if axis == 0 and (rank == 4 or (rank > 2 and op == "private.Attention")):
+        # Grouped heads, on the third axis from the end, do not line up with their keys.
+        ungrouped = op == "private.Attention" and attribute(node, "groups", 1) == 1
+        if axis == 0 and (rank > 3 or (rank == 3 and ungrouped)):
             return _aligned(node, everything, -rank, shape, facts)
         return _aligned(node, (0, 3), -2, shape, facts) if axis == rank - 2 else None
     if op == "Transpose":

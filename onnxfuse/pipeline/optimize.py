@@ -82,16 +82,19 @@ def _checked_result(
     report.before = model_stats(loaded.model, loaded.size)
     candidate = make_candidate(source, plan, loaded.model)
 
-    runs = options.verify or options.min_speedup is not None
+    # Zeroing outputs rests on what the original confirms, so it runs under --no-verify too.
+    referenced = options.verify or candidate.padding is not None
+    runs = referenced or options.min_speedup is not None
     original = stack.enter_context(runnable(source)) if runs else Path()
     reference = None
-    if options.verify:
+    if referenced:
         changes = {
             "outputs": options.outputs,
             "fixed_dims": options.fix_dims,
             "padding": candidate.padding,
         }
         reference = stack.enter_context(Reference(original, options, **changes))  # type: ignore[arg-type]
+        reference = reference if options.verify else None
     if options.tune:
         candidate, report.tuning = tune(source, candidate, reference)
     external = options.external_data or loaded.external

@@ -164,11 +164,7 @@ def _recognise(workspace: Workspace, plan: Plan) -> None:
 def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
     if not (workspace.target.is_tuned_for_cpu or options.skip_padding):
         return None
-    removed = remove_padding(workspace, skip=options.skip_padding)
-    if removed is None or not removed[1]:
-        return None
-    mask, outputs = removed
-    return Padding(mask.input.name or "", mask.real_is_nonzero, outputs)
+    return remove_padding(workspace, skip=options.skip_padding)
 
 
 def _require_fit(workspace: Workspace) -> None:

@@ -44,13 +44,15 @@ class Sizes(dict[str, int]):
 def invent_feed(region: Region, facts: Facts, sizes: Sizes, rng: np.random.Generator) -> Feed:
     """Values that the region's inputs can have in the model: sizes agree, masks stay masks."""
     feed = {}
-    for index, (fact, (low, high)) in enumerate(region.inputs.values()):
+    for index, (value, (fact, (low, high))) in enumerate(region.inputs.items()):
         assert fact.dtype is not None and fact.shape is not None
         shape = [facts.symbols.evaluate(dim, sizes) for dim in fact.shape]
         if math.prod(shape) > _MAX_ELEMENTS:
             raise TooLargeError
         if fact.data is not None:
             data = np.reshape([facts.symbols.evaluate(dim, sizes) for dim in fact.data.flat], shape)
+        elif value in region.samples:
+            data = rng.choice(region.samples[value], shape)
         elif fact.dtype not in FLOATS:
             first = min(max(0, low), high)
             data = rng.integers(int(first), int(min(first + 1, high)), shape, endpoint=True)

@@ -18,14 +18,26 @@ from onnxfuse.verify.tolerance import scale_of
 
 @dataclass(frozen=True)
 class Padding:
-    """The candidate gives zeros at the padded positions of `outputs`.
+    """The candidate gives zeros in `outputs` for each token at which the input `mask` is `pad`.
 
-    Their two leading axes are those of the input `mask`.
+    The mask is [batch, ..., length], and the outputs and the inputs in `tokens` start with
+    [batch, length].
     """
 
     mask: str
-    real_is_nonzero: bool
+    pad: float
+    real: float  # one of the values that mark a real token
+    additive: bool  # all values below `pad` mark padding too
+    tokens: Sequence[str]
     outputs: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"{self.mask} {'<=' if self.additive else '=='} {self.pad:.0f}"
+
+    def is_real(self, case: Case) -> Array:
+        mask = np.asarray(case.feed[self.mask])
+        real = mask > self.pad if self.additive else mask != self.pad
+        return np.asarray(real.any(axis=tuple(range(1, mask.ndim - 1))))
 
 
 class Expectation:
@@ -79,7 +91,5 @@ class Expectation:
     def _real_positions(self, case: Case, name: str, value: Any) -> Array | None:
         if self._padding is None or name not in self._padding.outputs:
             return None
-        mask = np.asarray(case.feed[self._padding.mask])
-        if np.shape(value)[: mask.ndim] != mask.shape:
-            return None
-        return np.asarray((mask != 0) == self._padding.real_is_nonzero)
+        real = self._padding.is_real(case)
+        return real if np.shape(value)[:2] == real.shape else None

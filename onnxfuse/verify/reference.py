@@ -25,6 +25,7 @@ from onnxfuse.verify.judge import Judge
 from onnxfuse.verify.locate import locate_breakdown, locate_mismatch
 from onnxfuse.verify.noise import Noise
 from onnxfuse.verify.original import Original
+from onnxfuse.verify.padding import confirm_padding
 from onnxfuse.verify.runner import Outputs, Runner
 from onnxfuse.verify.tolerance import check_tolerances
 from onnxfuse.verify.verdict import Breakdown, Evidence, conclude
@@ -35,7 +36,8 @@ class Reference:
 
     The keywords name the changes that a candidate is meant to have: it keeps only `outputs`, has
     `fixed_dims` frozen, or gives zeros where `padding` says. Where `options` has
-    `freeze_initializers` set, it no longer lets its initializers be overridden.
+    `freeze_initializers` set, it no longer lets its initializers be overridden. Entering it raises
+    InputError if the original does not confirm `padding`.
     """
 
     def __init__(
@@ -62,12 +64,17 @@ class Reference:
         self._interface = replace(self._original.interface, outputs=kept)
         self._judges: dict[tuple[Case, ...], Judge] = {}
         self._deployed: list[Runner] = []
+        self._padded_cases: list[Case] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             pythons = dict.fromkeys(self._options.runtime_pythons)
             self._deployed = [stack.enter_context(Runner(self._options, each)) for each in pythons]
             self._cleanup.enter_context(stack.pop_all())
+            stack.push(self)
+            if self._padding:
+                self._padded_cases = confirm_padding(self._original, self.runner, self._padding)
+            stack.pop_all()
         return self
 
     def __exit__(self, *_exception: object) -> None:
@@ -181,7 +188,7 @@ class Reference:
 
     def _judge(self, cases: Sequence[Case] | None) -> Judge | str:
         """A judge for those of the cases that the original accepts, or why there are none."""
-        key = tuple(self.cases if cases is None else cases)
+        key = tuple(self.cases + self._padded_cases if cases is None else cases)
         if key in self._judges:
             return self._judges[key]
         results = dict(zip(key, self._original.results(key), strict=True)) if key else {}

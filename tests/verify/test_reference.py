@@ -106,7 +106,9 @@ def test_padding_is_zero_and_real_positions_are_compared(tmp_path):
 
     path = save(models.encoder(), tmp_path)
     wrong = change_weight(zeroing(), "l1_b", lambda b: b * 1.1)
-    with Reference(path, RunOptions(), padding=Padding("b", True, ["l1"])) as reference:
+    with Reference(
+        path, RunOptions(), padding=Padding("b", 0, 1, False, ["a"], ["l1"])
+    ) as reference:
         assert reference.check(save(zeroing(), tmp_path, "right")).status == "passed"
         assert reference.check(save(wrong, tmp_path, "wrong")).status == "failed"
         assert "is not zero at padded positions" in reference.check(path).message

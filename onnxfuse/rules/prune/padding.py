@@ -16,12 +16,16 @@ from onnxfuse.engine.driver import attempt
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Shape, padded
-from onnxfuse.graph.facts import FLOATS
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
+from onnxfuse.rules.prune import witness
+from onnxfuse.rules.prune.masks import PaddingMask, masking_inputs, padding_mask
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, weight_work
-from onnxfuse.rules.prune.tokens import TOKENS, PaddingMask, TokenReaders, find_padding_mask
+from onnxfuse.rules.prune.token_axis import key_origins, token_outputs
+from onnxfuse.rules.prune.tokens import TOKENS, TokenReaders
+from onnxfuse.verify import Padding
 
 NAME = "padding"
 SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."
@@ -54,12 +58,10 @@ def _is_packable(node: ir.Node, region: _PackedRegion, workspace: Workspace) -> 
     return op != "MatMul" or facts.rank(node.inputs[1]) == 2
 
 
-def _packed_region(mask: PaddingMask, workspace: Workspace, *, skip: bool) -> _PackedRegion | None:
+def _packed_region(
+    mask: PaddingMask, zeroed: list[ir.Value], workspace: Workspace, *, skip: bool
+) -> _PackedRegion | None:
     graph, facts = workspace.graph, workspace.facts
-    per_token = [
-        v for v in graph.outputs if (facts.shape(v) or ())[:2] == mask.tokens and facts.rank(v) == 3
-    ]
-    zeroed = [v for v in per_token if v.producer() and facts.dtype(v) in FLOATS] if skip else []
     readers = TokenReaders(mask, facts, trusting=skip)
     region = _PackedRegion(
         mask,
@@ -105,10 +107,8 @@ class _Packing:
 
 
 def _rewrite(region: _PackedRegion, _root: ir.Node, build: Builder) -> Replacement:
-    build.incomparable = "it changes padded positions, so only the whole model can be compared"
-    packing = _Packing(
-        region.readers.kept(build, real_too=bool(region.zeroed)), region.mask.tokens, build
-    )
+    kept = region.readers.kept(build, real_too=bool(region.zeroed))
+    packing = _Packing(kept, region.mask.tokens, build)
     packed: dict[ir.Value, ir.Value] = {}
     for node in region.packed:
         varying = 1 if kind(node) in (*WEIGHT_PRODUCTS, "Split") else len(node.inputs)
@@ -127,21 +127,58 @@ def _rewrite(region: _PackedRegion, _root: ir.Node, build: Builder) -> Replaceme
         or any(r.graph and r not in region.packed for r in value.consumers())
     }
     for value in region.zeroed:
-        real = build.unsqueeze(region.mask.real(build), 2)
+        real = build.unsqueeze(region.mask.is_real(build), 2)
         replaced[value] = build.op("Where", real, replaced.get(value, value), build.like(0, value))
+    _observe(region, kept, replaced, build)
     return replaced
 
 
-def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, list[str]] | None:
-    """Apply the rewrite. With `skip`, returns the mask and the outputs that it zeroes."""
+def _observe(
+    region: _PackedRegion, kept: ir.Value, replaced: dict[ir.Value, ir.Value], build: Builder
+) -> None:
+    mask, nodes = region.mask, witness.first_layers(region.packed)
+    build.rely_on(*nodes, *region.readers.nodes)
+    build.samples[mask.input] = (mask.pad, mask.real)
+    build.observed = witness.unmoved_readers(region.readers, kept, build)
+    for old in (value for node in nodes for value in node.outputs if value in replaced):
+        if old in region.zeroed:
+            new = build.cast(replaced[old], ir.DataType.FLOAT)
+            build.observed[witness.at(mask.is_real(build), old, build)] = new
+        else:
+            build.observed[witness.at(kept, old, build)] = witness.at(kept, replaced[old], build)
+
+
+def _find_mask(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, list[ir.Node]] | None:
+    """The first input that is shown to mark padding, and the attentions that it masks."""
+    graph, facts = workspace.graph, workspace.facts
+    candidates = masking_inputs(graph, facts)
+    for (source, tokens), attentions in candidates.items():
+        mask = padding_mask(source, tokens, attentions, facts)
+        # An input that is added to the scores may be any bias, unless the user speaks of padding.
+        if mask and (skip or (facts.rank(source) == 2 and not mask.additive)):
+            return mask, attentions
+    for (source, tokens), attentions in candidates.items() if skip else ():
+        if token_outputs(graph, source, tokens, key_origins(attentions, facts), facts):
+            raise InputError(
+                f"--skip-padding cannot tell which tokens are real: '{source.name}' goes into the "
+                "attention mask, but none of its values is shown to hide the token at its position"
+            )
+    return None
+
+
+def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
+    """Apply the rewrite. If it zeroes outputs, returns what the original must confirm."""
     journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
-    mask = find_padding_mask(graph, facts)
-    region = _packed_region(mask, workspace, skip=skip) if mask else None
-    if region is None:
-        if mask and not skip and _packed_region(mask, workspace, skip=True):
+    region, found = None, _find_mask(workspace, skip=skip and NAME not in workspace.disabled)
+    if found:
+        mask, keys = found[0], key_origins(found[1], facts)
+        outputs = token_outputs(graph, mask.input, mask.tokens, keys, facts)
+        region = _packed_region(mask, outputs if skip else [], workspace, skip=skip)
+        if not (region or skip) and _packed_region(mask, outputs, workspace, skip=True):
             journal.suggestions.append(
                 "--skip-padding would skip the work on padded tokens, and return zeros for them."
             )
+    if region is None:
         if skip:
             journal.notes.append("--skip-padding changed nothing: no padded work could be removed.")
         return None
@@ -152,7 +189,12 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, li
     journal.notes.append(
         "Padded tokens are skipped, so inner shapes depend on the data (--disable padding)."
     )
-    zeroed = [value.name or "" for value in region.zeroed]
-    if zeroed:
-        journal.notes.append(f"Padded positions of {', '.join(zeroed)} come back as zeros.")
-    return region.mask, zeroed
+    if not region.zeroed:
+        return None
+    fed = [v for v in graph.inputs if (v, 1) in keys and (facts.shape(v) or ())[:2] == mask.tokens]
+    zeroed, tokens = (tuple(str(v.name) for v in each) for each in (region.zeroed, fed))
+    padding = Padding(str(mask.input.name), mask.pad, mask.real, mask.additive, tokens, zeroed)
+    journal.notes.append(
+        f"Padded positions of {', '.join(zeroed)} come back as zeros; {padding} marks them."
+    )
+    return padding

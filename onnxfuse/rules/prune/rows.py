@@ -15,6 +15,7 @@ from onnxfuse.graph.dims import ENDLESS, nonnegative
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import RESHAPES, slices
 from onnxfuse.graph.nodes import attribute, graphs_in, kind, operands
+from onnxfuse.ops import unhandled_part
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
 
 NAME = "unread-rows"
@@ -26,7 +27,7 @@ def selection(node: ir.Node, facts: Facts) -> dict[int, Read]:
     op = kind(node)
     source = facts.shape(node.inputs[0]) if op in ("Gather", "Slice") else None
     result = facts.shape(node.outputs[0]) if source else None
-    if not source or result is None or len(result) > len(source):
+    if not source or result is None or len(result) > len(source) or unhandled_part(node):
         return {}
     if op == "Gather":
         axis = attribute(node, "axis", 0) % len(source)
@@ -56,14 +57,33 @@ def take(x: ir.Value, read: Read, build: Builder) -> ir.Value:
 
 
 def _regions(reads: Reads, facts: Facts) -> list[list[ir.Node]]:
-    """The nodes between costly work and each selection, in graph order, with the selections."""
-    by_selection: dict[object, list[ir.Node]] = {}
-    useful: set[ir.Node | None] = set()
-    for node, read in reads.nodes.items():
-        if is_costly(node) or any(value.producer() in useful for value in operands(node)):
-            useful.add(node)
-            by_selection.setdefault((read.selector, read.numbers), []).append(node)
-    return [nodes for nodes in by_selection.values() if not any(map(in_quantized_group, nodes))]
+    """The connected groups of nodes between costly work and selections, each in graph order."""
+    useful: dict[ir.Node, None] = {}
+    for node in reads.nodes:
+        follows = any(value.producer() in useful for value in operands(node))
+        if (follows or is_costly(node)) and not selection(node, facts):
+            useful[node] = None
+    first: dict[ir.Node, ir.Node] = {}
+    regions: dict[ir.Node, list[ir.Node]] = {}
+    for start in useful:
+        pending: list[ir.Node | None] = [start]
+        while pending:
+            if (each := pending.pop()) and each in useful and each not in first:
+                first[each] = start
+                pending += [*(value.producer() for value in operands(each)), *each.successors()]
+        regions.setdefault(first[start], []).append(start)
+    return [nodes for nodes in regions.values() if not any(map(in_quantized_group, nodes))]
+
+
+def _is_current(region: list[ir.Node], reads: Reads, workspace: Workspace) -> bool:
+    """An earlier rewrite may have reused one of these nodes, and so have given it a new reader."""
+    return all(
+        workspace.is_alive(node)
+        and not value.is_graph_output()
+        and all(reads.inputs.get(use) == reads.nodes[node] for use in value.uses())
+        for node in region
+        for value in node.outputs
+    )
 
 
 def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder) -> Replacement:
@@ -107,18 +127,18 @@ def _rebuilt(
 def remove_unread_rows(workspace: Workspace) -> bool:
     changed = False
     for graph in list(graphs_in(workspace.graph)):
-        # Each rewrite makes the analysis stale, and its new selections may move on in turn.
-        while _remove_one(graph, workspace):
+        # The new selections may move on in turn.
+        while _sweep(graph, workspace):
             workspace.tidy(reorder=True)
             changed = True
     return changed
 
 
-def _remove_one(graph: ir.Graph, workspace: Workspace) -> bool:
-    facts = workspace.facts
+def _sweep(graph: ir.Graph, workspace: Workspace) -> bool:
+    facts, changed = workspace.facts, False
     reads = find_reads(graph, facts, partial(selection, facts=facts))
     for region in _regions(reads, facts):
-        rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region, reads), "pruning")
-        if attempt(rule, region[-1], workspace) is not None:
-            return True
-    return False
+        if _is_current(region, reads, workspace):
+            rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region, reads), "pruning")
+            changed |= attempt(rule, region[-1], workspace) is not None
+    return changed

@@ -11,7 +11,7 @@ from onnxfuse.engine.structure import anything, constant, either, first_match, r
 from onnxfuse.graph.facts import Array, Facts, array_of, fixed
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
-from onnxfuse.ops import NORMS
+from onnxfuse.ops import NORMS, unhandled_part
 
 _ROWS, _WEIGHT, _BIAS = anything(), constant(), constant()
 _PRODUCT = result_of("MatMul", _ROWS, _WEIGHT)
@@ -72,7 +72,7 @@ def _norm_behind(value: ir.Value, facts: Facts) -> ir.Node | None:
     ):
         value = operands(rows)[0]
     norm = made_by(value, *NORMS)
-    if norm is None or facts.rank(value) != 3:
+    if norm is None or unhandled_part(norm) or facts.rank(value) != 3:
         return None
     last = (
         tuple(attribute(norm, "axes")) == (-1,)

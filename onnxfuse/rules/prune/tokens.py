@@ -1,104 +1,30 @@
-"""Finds a model's padding mask, and what reads which tokens."""
+"""Finds what reads which tokens."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.graph.bounds import bounds_given
-from onnxfuse.graph.dims import Shape, padded
+from onnxfuse.graph.dims import padded
 from onnxfuse.graph.facts import FLOATS, Facts
-from onnxfuse.graph.nodes import kind, operand, operands, subgraphs
-from onnxfuse.ops import NORMS
-from onnxfuse.ops.positions import is_plain_attention
+from onnxfuse.graph.nodes import kind, operands
+from onnxfuse.ops import unhandled_part
 from onnxfuse.rules.attention.scores import HIDING
-from onnxfuse.rules.prune.reads import Read, is_costly
+from onnxfuse.rules.prune.masks import PaddingMask, mask_work, masked_keys
+from onnxfuse.rules.prune.reads import Read
 from onnxfuse.rules.prune.rows import selection, take
 from onnxfuse.rules.prune.score_bound import largest_score
 
 TOKENS = "tokens"
-# Masks of -10000 are common. They hide a key unless the scores are in the thousands.
-_WEAKLY_HIDING = -9000.0
-
 # exp() of less than this is 0, in float64 too.
 _UNDERFLOW = -750.0
 
 FLOAT = ir.DataType.FLOAT
-_MAX_MASK_NODES = 400
 _FIRST_TOKEN = Read((1,), "Slice", (0, 1, 1))
-
-
-@dataclass(frozen=True)
-class PaddingMask:
-    """A graph input of shape [batch, length] that hides keys from attention."""
-
-    input: ir.Value
-    tokens: Shape
-    real_is_nonzero: bool
-    hiding: float
-
-    def real(self, build: Builder) -> ir.Value:
-        nonzero = build.cast(self.input, ir.DataType.BOOL)
-        return nonzero if self.real_is_nonzero else build.op("Not", nonzero)
-
-
-def mask_work(value: ir.Value) -> tuple[dict[ir.Node, None], list[ir.Value]] | None:
-    """The nodes and the graph inputs behind a value, unless it depends on hidden states."""
-    nodes: dict[ir.Node, None] = {}
-    inputs, pending = [], [value]
-    while pending:
-        current = pending.pop()
-        node = current.producer()
-        if current.is_graph_input() and current not in inputs:
-            inputs.append(current)
-        if node is None or node in nodes:
-            continue
-        if (
-            is_costly(node)
-            or kind(node) in NORMS
-            or subgraphs(node)
-            or len(nodes) > _MAX_MASK_NODES
-        ):
-            return None
-        nodes[node] = None
-        pending += [v for v in operands(node) if kind(node) != "Shape" or not v.is_graph_input()]
-    return nodes, inputs
-
-
-def _masked_keys(node: ir.Node, facts: Facts) -> Shape | None:
-    """The batch and the length of the keys of a masked attention."""
-    key = facts.shape(operand(node, 1)) if is_plain_attention(node) else None
-    if key is None or len(key) != 4 or facts.shape(operand(node, 3)) is None:
-        return None
-    alike = (facts.shape(node.outputs[0]) or ())[:1] == key[:1] and (
-        facts.shape(node.inputs[2]) or ()
-    )[::2] == key[::2]
-    return key[::2] if alike else None
-
-
-def find_padding_mask(graph: ir.Graph, facts: Facts) -> PaddingMask | None:
-    seen = set()
-    for node in graph:
-        tokens, mask = _masked_keys(node, facts), operand(node, 3)
-        if tokens is None or mask is None or mask in seen:
-            continue
-        seen.add(mask)
-        nodes, inputs = mask_work(mask) or ({}, [])
-        results = [mask, *(each.outputs[0] for each in nodes)]
-        for candidate in (value for value in inputs if facts.shape(value) == tokens):
-            for hiding, pad in product((HIDING, _WEAKLY_HIDING), (0, 1)):
-                highest = bounds_given(results, {candidate: pad}, facts)
-                if any(
-                    high <= hiding if facts.dtype(value) in FLOATS else value is mask and high == 0
-                    for value, (_, high) in zip(results, highest, strict=True)
-                ):
-                    return PaddingMask(candidate, tokens, pad == 0, hiding)
-    return None
 
 
 class TokenReaders:
@@ -108,6 +34,8 @@ class TokenReaders:
         self.mask, self.facts, self.trusting = mask, facts, trusting
         # The nodes that decide which tokens are kept, so they cannot run on the kept ones.
         self.nodes: dict[ir.Node, None] = {}
+        # One reader of each kind, with the inputs that it reads by token.
+        self.examples: dict[ir.Node, tuple[int, ...]] = {}
         self._wanted: dict[object, Callable[[Builder], ir.Value]] = {}
         self._from_mask: dict[ir.Value, bool] = {}
 
@@ -119,28 +47,36 @@ class TokenReaders:
         return self._from_mask[value]
 
     def seeds(self, node: ir.Node) -> dict[int, Read]:
+        if unhandled_part(node):
+            return {}
         facts, tokens, inputs = self.facts, self.mask.tokens, operands(node)
         by_token = [
             i
             for i, v in enumerate(inputs)
             if facts.rank(v) == 3 and (facts.shape(v) or ())[:2] == tokens
         ]
-        if _masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
+        if masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
             if not self._is_hidden_by(node):
                 return {}
-            self._wanted[inputs[3]] = lambda build: self._visible(inputs[3], build)
+            self._want(inputs[3], partial(self._visible, inputs[3]), node, 1, 2)
             return dict.fromkeys((1, 2), Read((0, 2), TOKENS))
         read = selection(node, facts).get(0) if 0 in by_token else None
         if read is not None and read.axes == (1,):
-            if read not in (_FIRST_TOKEN, Read((1,), "Gather", (0,))):
-                self._wanted[read] = lambda build: self._selected(read, build)
+            first = read == Read((1,), "Gather", (0,))
+            self._want(read, partial(self._selected, _FIRST_TOKEN if first else read), node, 0)
             return {0: Read((0, 1), TOKENS)}
         for index in by_token:
             gate = self._gate(node, index)
             if gate is not None and gate is not inputs[index] and self._comes_from_mask(gate):
-                self._wanted[node] = partial(self._gated, node, index, gate)
+                self._want(node, partial(self._gated, node, index, gate), node, index)
                 return {index: Read((0, 1), TOKENS)}
         return {}
+
+    def _want(
+        self, key: object, tokens: Callable[[Builder], ir.Value], node: ir.Node, *indices: int
+    ) -> None:
+        if key not in self._wanted:
+            self._wanted[key], self.examples[node] = tokens, indices
 
     def _is_hidden_by(self, attention: ir.Node) -> bool:
         """Whether no score can make up for the mask."""
@@ -187,11 +123,11 @@ class TokenReaders:
         return build.reduce("ReduceMax", build.cast(build.op("Equal", taken, positions), FLOAT), 0)
 
     def kept(self, build: Builder, *, real_too: bool) -> ir.Value:
-        """[batch, length], above 0 for each token that is read. Each row's first token is."""
+        """[batch, length], true for each token that is read. Each row's first token is."""
         wanted = [each(build) for each in self._wanted.values()]
         wanted.append(self._selected(_FIRST_TOKEN, build))
         if real_too:
-            wanted.append(build.cast(self.mask.real(build), FLOAT))
+            wanted.append(build.cast(self.mask.is_real(build), FLOAT))
         union = build.op("Sum", *dict.fromkeys(wanted))
         union = build.op("Greater", union, build.const(0, FLOAT))
         return build.expand(union, padded(self.mask.tokens, 2), self.mask.input)
