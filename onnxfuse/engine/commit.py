@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -42,8 +43,10 @@ def commit(
         build.nodes += build.inlined
         build.inlined.remove(list(build.inlined))
     touched: list[ir.Node] = []
+    takers = Counter(replaced.values())
     for old, new in replaced.items():
-        if old.is_graph_output() and not _can_take_name(old, new, build, replaced):
+        if old.is_graph_output() and (takers[new] > 1 or not _can_take_name(old, new, build)):
+            takers[new] -= 1
             replaced[old] = alias = _alias(new, build)
             if alias.const_value is None and new.producer() not in build.nodes:
                 touched += links.redirect(old, new)
@@ -99,11 +102,9 @@ def _is_renamable(value: ir.Value, producer: ir.Node, graph: object, build: Buil
     return producer.graph is graph and not value.is_graph_output() and not settled
 
 
-def _can_take_name(
-    old: ir.Value, new: ir.Value, build: Builder, replaced: Mapping[ir.Value, ir.Value]
-) -> bool:
+def _can_take_name(old: ir.Value, new: ir.Value, build: Builder) -> bool:
     producer = new.producer()
-    if producer is None or sum(each is new for each in replaced.values()) > 1:
+    if producer is None:
         return False
     return producer.graph is None or _is_renamable(new, producer, old.graph, build)
 

@@ -44,10 +44,10 @@ def confirm_padding(original: Original, runner: Runner, padding: Padding) -> lis
     if not accepted.cases:
         cause = f": {accepted.failure.message}" if accepted.failure else ""
         raise _refusal(padding, f"the original cannot be run{cause}")
-    lengths = {case: np.shape(case.feed.get(padding.mask, [0]))[-1] for case in accepted.cases}
+    lengths = {case: _length(case, padding) for case in accepted.cases}
     base = max(lengths, key=lambda case: min(lengths[case], _ENOUGH_TOKENS))
     if lengths[base] < 2:
-        raise _refusal(padding, "no input has two tokens; --inputs gives others")
+        raise _refusal(padding, "no input has two tokens and their mask; --inputs gives others")
     model = original.load_seeded(original.path)
     inline_functions(model)
     lookups = _detach_lookups(model.graph, padding.tokens)
@@ -67,6 +67,13 @@ def confirm_padding(original: Original, runner: Runner, padding: Padding) -> lis
         if objection := _objection(name, trials):
             raise _refusal(padding, objection)
     return [trial.case for trial in trials]
+
+
+def _length(case: Case, padding: Padding) -> int:
+    """The number of tokens in each row, or 0 unless all inputs agree with the mask."""
+    mask, *tokens = (np.shape(case.feed.get(name)) for name in (padding.mask, *padding.tokens))
+    agree = mask and mask[0] and all(each[:2] == (mask[0], mask[-1]) for each in tokens)
+    return mask[-1] if agree else 0
 
 
 def _refusal(padding: Padding, cause: str) -> InputError:

@@ -12,7 +12,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.bounds import COMPARISONS, bounds_given, lowest, uniform
 from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import FLOATS, Facts
-from onnxfuse.graph.nodes import kind, operand, operands, subgraphs
+from onnxfuse.graph.nodes import kind, made_by, operand, operands, subgraphs
 from onnxfuse.ops import NORMS
 from onnxfuse.ops.positions import is_plain_attention
 from onnxfuse.rules.attention.scores import HIDING
@@ -113,14 +113,32 @@ def padding_mask(
         return None
     for mask in dict.fromkeys(operands(node)[3] for node in attentions):
         nodes, _ = mask_work(mask) or ({}, [])
-        parts = [v for node in nodes for v in node.outputs if facts.dtype(v) in FLOATS]
         # A position bias has no bounds, so the sum may show nothing where one of its terms does.
-        for values, hiding in product(([mask], parts), (HIDING, _WEAKLY_HIDING)):
+        terms = _terms(mask, source, facts)
+        for values, hiding in product(([mask], terms), (HIDING, _WEAKLY_HIDING)):
             for pad, real in _alternatives(dtype, nodes, facts):
                 found = PaddingMask(source, tokens, pad, real, hiding)
                 if _switches(found, values, facts):
                     return found
     return None
+
+
+def _terms(mask: ir.Value, source: ir.Value, facts: Facts) -> list[ir.Value]:
+    """The floats that go into a mask, except those that another input could switch off."""
+
+    def is_own(value: ir.Value) -> bool:
+        return all(each is source for each in (mask_work(value) or ({}, []))[1])
+
+    terms = [mask]
+    for term in terms:
+        node = term.producer()
+        inputs = operands(node) if node else []
+        for value in inputs:
+            others = (each for each in inputs if each is not value and facts[each].data is None)
+            kept = made_by(term, "Add", "Sum", "Min") or all(map(is_own, others))
+            if kept and facts.dtype(value) in FLOATS and value not in terms:
+                terms.append(value)
+    return terms
 
 
 def _alternatives(

@@ -17,6 +17,7 @@ from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
+from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
@@ -128,7 +129,9 @@ def _rewrite(region: _PackedRegion, _root: ir.Node, build: Builder) -> Replaceme
     }
     for value in region.zeroed:
         real = build.unsqueeze(region.mask.is_real(build), 2)
-        replaced[value] = build.op("Where", real, replaced.get(value, value), build.like(0, value))
+        # The Identity keeps this Where apart from an equal one that the model has already.
+        whole = build.op("Identity", replaced.get(value, value))
+        replaced[value] = build.op("Where", real, whole, build.like(0, value))
     _observe(region, kept, replaced, build)
     return replaced
 
@@ -185,6 +188,11 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
     rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region), "pruning")
     if attempt(rule, next(iter(region.packed)), workspace) is None:
         return None
+    for value in region.zeroed:
+        # Only the caller gets the zeros. A pooler may read a padded position of the same value.
+        zeroing = value.producer()
+        assert zeroing is not None
+        links.redirect(value, operands(zeroing)[1])
     workspace.tidy(reorder=True)
     journal.notes.append(
         "Padded tokens are skipped, so inner shapes depend on the data (--disable padding)."

@@ -1,5 +1,9 @@
+import cProfile
+import pstats
+
 import pytest
 
+import onnxfuse
 from tests.support.blocks import cases, dense, encoder_layer, every_target, gelu, layer_norm
 from tests.support.check import check
 from tests.support.graphs import END, Graph
@@ -89,3 +93,45 @@ def test_causal_attention_keeps_its_row_numbers(target):
     operands = (dense(g, g.input("B", 2, "S", 8)) for _ in range(3))
     y = g.Gather(g.Attention(*operands, is_causal=1), -1, axis=2)
     check(g, y, "unread-rows", target=target)
+
+
+@cases(window={"left_window_size": 2}, none_behind={"left_window_size": 0}, cap={"softcap": 2.0})
+def test_attention_with_an_attribute_that_no_rule_handles_keeps_its_rows(case):
+    g = Graph(25)
+    operands = (dense(g, g.input("B", 2, "S", 8)) for _ in range(3))
+    check(g, g.Gather(g.Attention(*operands, **case), -1, axis=2), "unread-rows")
+
+
+def test_a_selection_of_a_selection():
+    g = Graph()
+    picked = g.Gather(dense(g, g.input("B", 6, 8)), [4, 0, 2], axis=1)
+    check(g, g.Gather(dense(g, picked), [2, 1], axis=1), "unread-rows", {})
+
+
+def test_a_rewrite_may_reuse_the_nodes_of_a_later_one():
+    g = Graph()
+    x, weight = g.input("B", 6, 8), g.weight(8, 8)
+    first = g.Gather(x @ weight, [4, 0, 2], axis=1)
+    second = g.Gather(g.Gather(x, [4, 0, 2], axis=1) @ weight, 1, axis=1)
+    check(g, [first, g.Neg(second)], "unread-rows", {})
+
+
+def calls_for(heads, trunk, row):
+    g = Graph()
+    x = trunk(g, g.input("B", 1000, 2))
+    outputs = [g.Gather(x @ g.weight(2, 2), row(head), axis=1) for head in range(heads)]
+    model = g.model(*outputs)
+    with cProfile.Profile() as profile:
+        result, report = onnxfuse.optimize(model, verify=False)
+    assert "unread-rows" in report.fusions
+    assert product_sources(result) <= {"Gather", "Tanh"}
+    return pstats.Stats(profile).total_calls
+
+
+@cases(
+    own_rows=(lambda g, x: x, lambda head: head),
+    one_row_of_a_trunk=(lambda g, x: g.Tanh(x @ g.weight(2, 2)), lambda head: 0),
+)
+def test_work_grows_linearly_with_the_heads(case):
+    calls_for(2, *case)
+    assert calls_for(400, *case) < 10.5 * calls_for(40, *case)
