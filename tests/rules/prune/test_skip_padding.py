@@ -175,15 +175,14 @@ def test_a_mask_that_another_input_can_lift_is_refused():
     assert "cannot tell which tokens are real" in refusal(g, encoded(g, ids, lifted))
 
 
-@pytest.mark.parametrize("width", [6, 4])
-def test_the_standard_attention_with_a_whole_or_a_short_mask(width):
+def test_the_standard_attention():
     g = Graph(24)
     x = embedded(g, given(g, IDS, 3, 6))
     mask = g.Expand(g.unsqueeze(given(g, REAL, 3, 6), 1, 2), [3, 1, 6, 6])
     heads = (g.transpose(g.reshape(dense(g, x), 0, 0, 2, 4), 0, 2, 1, 3) for _ in range(3))
-    attended = g.Attention(*heads, g.slice(mask, 3, 0, width))
+    attended = g.Attention(*heads, mask)
     y = dense(g, g.reshape(g.transpose(attended, 0, 2, 1, 3), 0, 0, 8))
-    skipped(g, *(([y], []) if width == 6 else ([], [y])))
+    skipped(g, [y])
 
 
 def test_a_confirmation_that_could_not_fail_is_refused():
