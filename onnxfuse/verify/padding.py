@@ -71,7 +71,7 @@ def confirm_padding(original: Original, runner: Runner, padding: Padding) -> lis
 
 def _length(case: Case, padding: Padding) -> int:
     """The number of tokens in each row, or 0 unless all inputs agree with the mask."""
-    mask, *tokens = (np.shape(case.feed.get(name)) for name in (padding.mask, *padding.tokens))
+    mask, *tokens = (np.shape(case.feed.get(x, 0)) for x in (padding.mask, *padding.tokens))
     agree = mask and mask[0] and all(each[:2] == (mask[0], mask[-1]) for each in tokens)
     return mask[-1] if agree else 0
 
