@@ -43,10 +43,10 @@ def commit(
         build.nodes += build.inlined
         build.inlined.remove(list(build.inlined))
     touched: list[ir.Node] = []
-    takers = Counter(replaced.values())
+    heirs = Counter(replaced.values())
     for old, new in replaced.items():
-        if old.is_graph_output() and (takers[new] > 1 or not _can_take_name(old, new, build)):
-            takers[new] -= 1
+        if old.is_graph_output() and (heirs[new] > 1 or not _can_take_name(old, new, build)):
+            heirs[new] -= 1
             replaced[old] = alias = _alias(new, build)
             if alias.const_value is None and new.producer() not in build.nodes:
                 touched += links.redirect(old, new)

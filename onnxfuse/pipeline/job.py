@@ -45,10 +45,13 @@ class Job:
                     plan = recovery.without(candidate, faults)
                     if plan is None or by_user or not rounds_left:
                         raise
+                    padding = candidate.padding
                     try:
                         candidate = make_candidate(self.source, plan)
                     except InputError:  # The runtimes cannot do without that rewrite.
                         raise error from None
+                    if candidate.padding != padding:  # Nor can --skip-padding.
+                        raise
                     vars(report).update(deepcopy(blank), left_out=[*report.left_out, *faults])
                 else:
                     yield staged
