@@ -169,9 +169,14 @@ class Workspace:
     def ensure_facts(self, node: ir.Node) -> None:
         if node.outputs and node.outputs[0] in self.facts:
             return
-        if node.graph in self.owners:
-            enter(node.graph, self.owners[node.graph], self.facts)
+        self._enter(node.graph)
         infer(node, self.facts)
+
+    def _enter(self, graph: Any) -> None:
+        """Outermost first, since a body's inputs may come from those of the body around it."""
+        if (owner := self.owners.get(graph)) is not None:
+            self._enter(owner.graph)
+            enter(graph, owner, self.facts)
 
     def forget(self) -> None:
         """Infer all facts anew, which says more once constants are folded."""

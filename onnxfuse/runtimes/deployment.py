@@ -90,7 +90,8 @@ class Deployment:
             return
         for runtime, release in self.named or ((onnxruntime, None),):
             # No release that is too old for the input's opset is owed the output.
-            needed = min(runtime.first_to_read("opsets", opset), runtime.newest)
+            own = min(opset, self.opset or opset)
+            needed = min(runtime.first_to_read("opsets", own), runtime.newest)
             first = release or max(runtime.default, needed)
             yield self._profile(runtime, first)
             if not self.named and self.style != "ort" and self.provider == CPU:

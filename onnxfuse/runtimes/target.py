@@ -32,7 +32,7 @@ class Target:
     contrib: bool = False
     # Whether the input's own contrib ops must go.
     standard_only: bool = False
-    # Whether a float32 kernel will do for float16, which the runtime then widens.
+    # Whether a float32 kernel of a contrib op will do for float16, as a standard op's does.
     widening: bool = False
     # Lowerings to use in place of the default ones; `--tune` tries each.
     alternatives: frozenset[str] = frozenset()
@@ -69,9 +69,7 @@ class Target:
             held = f"{self.ceiling_cause} holds it at {self.ceiling}"
             return f"{op_type} needs opset {since}, and {held}"
         for each in self.profiles:
-            if not each.has_kernel(
-                op, self.ceiling, dtype, widening=self.widening or not self.contrib
-            ):
+            if not each.has_kernel(op, self.ceiling, dtype, widening=self.widening or not domain):
                 return f"{each} has no {op_type} kernel for {type_name(dtype)}"
         return None
 

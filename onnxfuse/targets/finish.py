@@ -11,7 +11,8 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, walk
+from onnxfuse.graph.facts import Facts
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, subgraphs, walk
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset
@@ -72,10 +73,9 @@ def _restate_shapes(workspace: Workspace) -> None:
     onnx's inference stops at a contrib op, so there the type is written. Opaque ops keep theirs.
     """
     for node in walk(workspace.graph):
+        _declare_results(node, workspace.facts)
         for value in node.outputs if workspace.is_understood(node) else ():
             fact = workspace.facts[value]
-            if value.is_graph_output() and value.type is None and fact.dtype is not None:
-                value.type = ir.TensorType(fact.dtype)  # A subgraph need not have declared it.
             if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):
                 continue
             if node.domain in ("", "ai.onnx.ml"):
@@ -84,6 +84,17 @@ def _restate_shapes(workspace: Workspace) -> None:
                 sizes = [dim if isinstance(dim, int) else None for dim in fact.shape or ()]
                 value.type = ir.TensorType(fact.dtype)
                 value.shape = None if fact.shape is None else ir.Shape(sizes)
+
+
+def _declare_results(node: ir.Node, facts: Facts) -> None:
+    """A subgraph need not declare its results' types, but onnx cannot infer past a contrib op."""
+    for body in subgraphs(node):
+        for index, value in enumerate(body.outputs):
+            dtype = facts.dtype(value) or (
+                node.op_type == "If" and facts.dtype(node.outputs[index])
+            )
+            if value.type is None and dtype:
+                value.type = ir.TensorType(dtype)
 
 
 def _raise_ir_version(workspace: Workspace, defined: list[ir.Function]) -> None:

@@ -1,8 +1,9 @@
 """A seeded sample of generated models. `scripts/fuzz.py` runs many more."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from onnxfuse.verify import Runner
 from tests.generated.models import generate
@@ -27,6 +28,9 @@ def runner():
 )
 @given(random=st.randoms(use_true_random=True))
 def test_a_generated_model_keeps_its_results(target, runner, random):
-    original, flags = generate(random)
+    try:
+        original, flags = generate(random)
+    except Fail:  # onnxruntime refuses about one model in a thousand.
+        reject()
     report = trial(original, runner, target=target, **flags)
     assert flags if report is None else report.left_out == []
