@@ -17,8 +17,7 @@ from onnxfuse.graph.facts import Array, Facts, constant_tensor, tensor_of
 from onnxfuse.graph.nodes import COMMUTATIVE, PRIVATE, graphs_in, kind, operands, subgraphs, walk
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import OPS, RANDOM, REDUCTIONS
-from onnxfuse.ops.control import declare_inputs
-from onnxfuse.ops.inference import enter, forget, infer, infer_model
+from onnxfuse.ops.inference import declare_inputs, enter, forget, infer, infer_model
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.target import Target
 

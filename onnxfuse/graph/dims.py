@@ -88,6 +88,12 @@ def nonnegative(dim: Dim) -> bool:
     return all(factor >= 0 for _, factor in terms_of(dim))
 
 
+def without(dim: Dim, names: Iterable[str]) -> Dim:
+    """The size when these symbols are 0."""
+    empty = set(names)
+    return _collect(term for term in terms_of(dim) if empty.isdisjoint(term[0]))
+
+
 def unwieldy(dim: Dim) -> bool:
     return isinstance(dim, Poly) and (
         len(dim.terms) > MAX_TERMS or any(len(names) > MAX_DEGREE for names, _ in dim.terms)
@@ -129,6 +135,41 @@ class Symbols:
         self._formulas: dict[str, tuple[Callable[..., int], Shape]] = {}
         self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
         self._clamp_of: dict[Dim, Dim] = {}
+        # The file's name for each input axis that repeats the name of an earlier one.
+        self.declared: dict[str, str] = {}
+        # In a transformer, the main input's axis of the same name, which is taken not to stretch.
+        self.leaders: dict[str, str] = {}
+        # The axes of a transformer's caches and hidden states, which its kernels do not stretch.
+        self.of_states: set[str] = set()
+
+    def nominal(self, dim: Dim) -> Dim:
+        """The size if each axis that has a leader is as long as that."""
+        if isinstance(dim, int) or not self.leaders:
+            return dim
+        if members := self._broadcast_of.get(dim):
+            first, *others = {self.nominal(member) for member in members}
+            return dim if others else first
+        return _collect(
+            (tuple(sorted(self.leaders.get(name, name) for name in names)), factor)
+            for names, factor in dim.terms
+        )
+
+    def joins_namesakes(self, name: str) -> bool:
+        """Whether this is the size of two axes of one name that were broadcast together."""
+        members = [str(member) for member in self._broadcast_of.get(symbol(name), ())]
+        return len({self.declared.get(member, member) for member in members}) < len(members)
+
+    def may_stretch(self, own: Shape, other: Shape) -> bool:
+        """Whether broadcasting against `other` can change the shape `own`."""
+        result = self.broadcast_shapes(own, other)
+        return len(result) != len(own) or any(
+            a != b and not (self.nominal(a) == self.nominal(b) and self._is_of_states(a))
+            for a, b in zip(own, result, strict=True)
+        )
+
+    def _is_of_states(self, dim: Dim) -> bool:
+        followers = names_in(dim) & self.leaders.keys()
+        return bool(followers) and followers <= self.of_states
 
     def unknown(self, key: Hashable = None) -> Poly:
         """A size about which nothing is known, except that an equal key gives the same one."""
@@ -169,13 +210,17 @@ class Symbols:
             return a
         if a == 1 or (isinstance(b, int) and not isinstance(a, int)):
             return b
+        if self.leaders and (led := self.nominal(a)) == self.nominal(b):
+            if led in (a, b):
+                return led
+            if self._is_of_states(a):
+                return a
         if _is_never_one(a) or _is_never_one(b):
             return a if _is_never_one(a) else b
         # min(n, limit) broadcasts against n only where the two are equal.
-        if self._clamp_of.get(b) == a:
-            return a
-        if self._clamp_of.get(a) == b:
-            return b
+        for size, clamped in ((a, b), (b, a)):
+            if clamped in self._clamp_of and self.broadcast(size, self._clamp_of[clamped]) == size:
+                return size
         members = self._broadcast_of.get(a, frozenset([a])) | self._broadcast_of.get(b, {b})
         if len(members) > MAX_TERMS:
             return self.derived(_broadcast, a, b)
@@ -196,7 +241,7 @@ class Symbols:
         return result
 
     def evaluate(self, dim: Dim, sizes: Mapping[str, int]) -> int:
-        """The value of `dim`; a free symbol that `sizes` lacks raises KeyError."""
+        """The value of `dim`. An axis that `sizes` lacks goes by its name, or raises KeyError."""
         known: dict[str, int] = {}
 
         def value_of(dim: Dim) -> int:
@@ -206,7 +251,7 @@ class Symbols:
         while pending:
             name = pending[-1]
             if name not in self._formulas:
-                known[pending.pop()] = sizes[name]
+                known[pending.pop()] = sizes[name if name in sizes else self.declared.get(name, name)]
                 continue
             formula, operands = self._formulas[name]
             missing = sorted({n for operand in operands for n in names_in(operand)} - known.keys())

@@ -41,6 +41,8 @@ class Facts:
         self.symbols = Symbols()
         # Where to read each symbol at run time: an input of the main graph, and an axis.
         self.sources: dict[str, tuple[ir.Value, int]] = {}
+        # With attention, a computed size in a Reshape is taken as written even where it may be 0.
+        self.has_attention = False
         # Types and shapes that the user declared for custom ops, by op.
         self.custom_ops: dict[str, Any] = {}
         self.bounds: dict[ir.Value, tuple[float, float]] = {}
@@ -69,6 +71,11 @@ class Facts:
 
     def shape(self, value: ir.Value | None) -> Shape | None:
         return self[value].shape
+
+    def nominal(self, value: ir.Value | None) -> Shape | None:
+        """The shape of a mask or the like, as it is once broadcast against the main input."""
+        shape = self[value].shape
+        return None if shape is None else tuple(map(self.symbols.nominal, shape))
 
     def rank(self, value: ir.Value | None) -> int | None:
         shape = self[value].shape

@@ -51,13 +51,13 @@ def cost_of(
 def _pin_inputs(graph: ir.Graph, facts: Facts, dims: Mapping[str, int]) -> list[str]:
     """Give every input a fixed shape. Returns the dimensions that were taken as 1."""
     labels = {
-        name: axis_key(value.name or "", axis) if name.startswith("#") else name
+        name: axis_key(value.name or "", axis) if name.startswith("#") else facts.symbols.declared.get(name, name)
         for name, (value, axis) in facts.sources.items()
         if value.const_value is None
     }
     for name, size in dims.items():
         if name not in labels.values():
-            present = ", ".join(labels.values()) or "none"
+            present = ", ".join(dict.fromkeys(labels.values())) or "none"
             raise InputError(f"--dim: no input has a dimension '{name}'; there are {present}")
         if not isinstance(size, int) or size < 0:
             raise InputError(f"--dim: '{name}' cannot be {size!r}")
@@ -69,4 +69,4 @@ def _pin_inputs(graph: ir.Graph, facts: Facts, dims: Mapping[str, int]) -> list[
         elif fact.shape is not None:
             shape = tuple(facts.symbols.evaluate(dim, sizes) for dim in fact.shape)
             facts[value] = Fact(fact.dtype, shape)
-    return [label for label in labels.values() if label not in dims]
+    return [label for label in dict.fromkeys(labels.values()) if label not in dims]

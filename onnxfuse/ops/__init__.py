@@ -7,6 +7,7 @@ from onnxfuse.ops import (  # noqa: F401 - each family defines its ops when it i
     attention,
     contrib_attention,
     control,
+    einsum,
     elementwise,
     layout,
     norms,

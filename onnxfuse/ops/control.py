@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim, symbol
@@ -21,8 +23,9 @@ def declared(value: ir.Value, facts: Facts) -> Fact:
     return Fact(value.dtype, shape)
 
 
-def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
-    """Take the main graph's inputs at their word: axes of one name have one size."""
+def declare_axes(graph: ir.Graph, facts: Facts, tied: Mapping[str, str]) -> None:
+    """Give each dynamic input axis a symbol of its own, or the earlier one that it is tied to."""
+    seen: set[str] = set()
     for value in graph.inputs:
         fact = declared(value, facts)
         if fact.shape is None or value.shape is None:
@@ -35,15 +38,21 @@ def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
                 continue
             name = "" if isinstance(dim, int) else dim.value or ""
             if any(c.isalpha() for c in name) and name.lower() not in _PLACEHOLDERS:
-                dims[axis] = symbol(name)
+                own = f"{name}#{len(seen)}" if name in seen else name
+                seen.add(own)
+                dims[axis] = symbol(tied.get(own, own))
+                facts.symbols.declared.update({own: name} if own != name else {})
             facts.sources.setdefault(str(dims[axis]), (value, axis))
         facts[value] = Fact(fact.dtype, tuple(dims))
 
 
 def declare_body_inputs(body: ir.Graph, owner: ir.Node, facts: Facts) -> None:
     """A Loop's carried values get their type alone: each turn may change their shapes."""
-    for value in body.inputs:
-        facts[value] = declared(value, facts)
+    for index, value in enumerate(body.inputs):
+        stated = declared(value, facts)
+        # The runtime makes a Loop's counter in the declared rank. Other ranks may be stale.
+        is_counter = kind(owner) == "Loop" and index == 0
+        facts[value] = stated if owner.domain or is_counter else Fact(stated.dtype)
     if kind(owner) == "Loop":
         for inner, initial in zip(body.inputs[2:], owner.inputs[2:], strict=False):
             facts[inner] = Fact(facts.dtype(inner) or facts.dtype(initial))

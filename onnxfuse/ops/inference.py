@@ -11,7 +11,7 @@ from onnxfuse.graph.dims import Dim, Shape, unwieldy
 from onnxfuse.graph.facts import INDEX_TYPES, MAX_DATA, Fact, Facts, fixed, tensor_of
 from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import graphs_in, kind, operands, subgraphs
-from onnxfuse.ops import OPS, REDUCTIONS, UNARY, control
+from onnxfuse.ops import OPS, REDUCTIONS, UNARY, axis_names, control
 from onnxfuse.ops.definition import NotInferableError
 from onnxfuse.ops.onnx_inference import infer_standard
 from onnxfuse.ops.size_arithmetic import follow
@@ -29,9 +29,31 @@ _LIKE_FIRST = (UNARY | REDUCTIONS | LAYOUT | {"Pow", "Softmax"}) - {"Cast", "IsN
 
 
 def infer_model(graph: ir.Graph, facts: Facts) -> None:
-    control.declare_inputs(graph, facts)
+    declare_inputs(graph, facts)
     for node in graph:
         infer(node, facts)
+
+
+def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
+    """Axes of one name are one size only where a trial with separate sizes shows that they must be."""
+    blocks, trial = axis_names.attention_blocks(graph), Facts(facts.opset)
+    facts.has_attention = trial.has_attention = blocks > 0
+    control.declare_axes(graph, trial, {})
+    declared, tied = trial.symbols.declared, dict[str, str]()
+    if not declared:
+        control.declare_axes(graph, facts, tied)
+        return
+    for node in graph:
+        infer(node, trial)
+    groups = {name: {name} for name in (*declared.values(), *declared)}
+    for a, b in (map(str, pair) for pair in axis_names.forced_equal(graph, trial)):
+        if a in groups and b in groups and declared.get(a, a) == declared.get(b, b):
+            groups.update(dict.fromkeys(group := groups[a] | groups[b], group))
+    tied = {name: min(group, key=lambda n: (len(n), n)) for name, group in groups.items()}
+    control.declare_axes(graph, facts, tied)
+    is_transformer = blocks > 1 or (blocks and any(map(axis_names.is_token_ids, graph.inputs)))
+    if is_transformer and not axis_names.counts_with_stretched_size(graph, trial):
+        axis_names.assume_leaders(graph, facts)
 
 
 def infer(node: ir.Node, facts: Facts) -> None:
@@ -49,7 +71,8 @@ def infer(node: ir.Node, facts: Facts) -> None:
         fact = results[index] if index < len(results) else Fact()
         if fact.dtype is None:
             stated = control.declared(value, facts)
-            fact = Fact(stated.dtype, stated.shape if fact.shape is None else fact.shape)
+            opaque = fact.shape is None and node.domain
+            fact = Fact(stated.dtype, stated.shape if opaque else fact.shape)
         if fact.shape and any(_unusable(dim) for dim in fact.shape):
             shape = tuple(facts.symbols.unknown() if _unusable(d) else d for d in fact.shape)
             fact = Fact(fact.dtype, shape)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from itertools import combinations
+
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import ENDLESS, Dim, Poly, nonnegative, product
+from onnxfuse.graph.dims import ENDLESS, Dim, Poly, Shape, divide, names_in, nonnegative, product, without
 from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
 from onnxfuse.graph.movement import permutation, slice_range, slices
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.ops.definition import Trait, define, like_input, need, same_shape, shape_of
 
 INT64 = ir.DataType.INT64
+_MAX_EMPTY_AXES = 5
 
 
 def _target(value: ir.Value | None, facts: Facts) -> list[Dim]:
@@ -34,15 +37,58 @@ def size(node: ir.Node, facts: Facts) -> Fact:
     return Fact(INT64, (), as_data(product(shape_of(node, facts))))
 
 
+def _is_length(dim: Dim, lengths: Shape) -> bool:
+    """Whether a computed number is a product of sizes, and so cannot be -1."""
+    for length in (each for each in lengths if not nonnegative(each)):
+        rest = divide(dim, length)
+        dim = dim if rest is None else rest
+    return nonnegative(dim)
+
+
+def _copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
+    """Whether a Reshape can run with a computed 0 here, and copy a size that is not 0."""
+    dim = target[axis]
+    if axis >= len(source) or dim == source[axis]:
+        return False
+    names = sorted({name for each in (*target, *source) for name in names_in(each)})
+    if len(names) > _MAX_EMPTY_AXES or not all(map(nonnegative, (dim, *source))):
+        return True
+    for empty in (c for count in range(len(names)) for c in combinations(names, count + 1)):
+        wanted, given = ([without(d, empty) for d in shape] for shape in (target, source))
+        if wanted[axis] == 0 and given[axis] != 0:
+            copied = [given[i] if d == 0 and i < len(given) else d for i, d in enumerate(wanted)]
+            if 0 not in given or 0 in copied or -1 in copied:
+                return True
+    return False
+
+
+def _unless_zero(size: int, copied: int) -> int:
+    return size or copied
+
+
 def reshape(node: ir.Node, facts: Facts) -> Fact:
     source, symbols = facts.shape(node.inputs[0]), facts.symbols
     dims = _target(node.inputs[1], facts)
-    opaque = facts.dims(node.inputs[1]) is None
-    for axis, dim in enumerate(dims):
-        if dim == 0 and not attribute(node, "allowzero"):
+    if symbols.leaders:
+        # Exporters read a size from whichever input has its name. It means the source's own.
+        own = {symbols.nominal(dim): dim for dim in source or ()}
+        led = all(symbols.nominal(dim) == dim for dim in source or ())
+        nominal = list(map(symbols.nominal, dims))
+        dims = [own.get(n, n if led else dim) for n, dim in zip(nominal, dims, strict=True)]
+    opaque, target = facts.dims(node.inputs[1]) is None, tuple(dims)
+    copying = not attribute(node, "allowzero")
+    for axis, dim in enumerate(target):
+        if dim == 0 and copying:
             dims[axis] = symbols.unknown() if source is None else source[axis]
-        elif opaque or (isinstance(dim, Poly) and nonnegative(-dim)):
-            dims[axis] = symbols.unknown()  # It may stand for 0 or -1.
+        elif not isinstance(dim, Poly):
+            continue
+        elif opaque or not (-1 in target or _is_length(dim, source or ())):
+            dims[axis] = symbols.unknown()  # It may stand for -1.
+        elif copying and not facts.has_attention:
+            if source is None:
+                dims[axis] = symbols.unknown()
+            elif _copies_another_size(axis, target, source):
+                dims[axis] = symbols.derived(_unless_zero, dim, source[axis])
     if -1 in dims:
         axis = dims.index(-1)
         rest = product(dims[:axis] + dims[axis + 1 :])

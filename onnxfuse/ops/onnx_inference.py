@@ -6,13 +6,35 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim
-from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, fixed, tensor_of
-from onnxfuse.graph.nodes import subgraphs
+from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, fixed, tensor_of
+from onnxfuse.graph.nodes import attribute, operand, subgraphs
 from onnxfuse.graph.schemas import first_opset, schema_at
 from onnxfuse.ops.definition import need
 
-# onnx and onnxruntime can disagree about these ops' sizes, so only the ranks are taken.
-DISPUTED = frozenset({"Resize", "Upsample", "MaxPool", "AveragePool", "LpPool", "ConvTranspose"})
+# onnx's sizes are tested against onnxruntime's for these ops.
+TRUSTED = frozenset(
+    """ArgMax ArgMin BatchNormalization Bernoulli CastLike Compress Constant ConvInteger DepthToSpace
+    DequantizeLinear Dropout DynamicQuantizeLinear EyeLike GRU GlobalAveragePool GlobalLpPool
+    GlobalMaxPool GridSample GroupNormalization Hardmax LRN LSTM LpNormalization
+    MeanVarianceNormalization NonMaxSuppression NonZero OneHot QuantizeLinear RNN RandomNormal
+    RandomNormalLike RandomUniform RandomUniformLike ReverseSequence RoiAlign SpaceToDepth TopK
+    """.split()
+)
+# For these, only the batch and the channels are, or nothing but the rank.
+_LEADING_TRUSTED = frozenset({"MaxPool", "AveragePool", "LpPool", "ConvTranspose", "QLinearConv"})
+DISPUTED = _LEADING_TRUSTED | {"Resize", "Upsample", "STFT", "DFT", "QLinearMatMul"}
+
+
+def _is_trusted(node: ir.Node, axis: int, facts: Facts) -> bool:
+    if node.op_type in ("Resize", "Upsample"):
+        # The runtime multiplies by a scale in float32, which is exact for 1.
+        scales = attribute(node, "scales")
+        if scales is None:
+            scales = array_of(operand(node, 1 if facts.opset < 11 else 2))
+        if scales is not None and len(scales):
+            return "axes" not in node.attributes and bool(scales[axis] == 1)
+        return axis < 2 and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    return node.op_type in TRUSTED or (node.op_type in _LEADING_TRUSTED and axis < 2)
 
 
 def infer_standard(node: ir.Node, facts: Facts, *, trusting: bool = False) -> list[Fact]:
@@ -44,7 +66,7 @@ def infer_standard(node: ir.Node, facts: Facts, *, trusting: bool = False) -> li
         return []
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if node.op_type in DISPUTED and axis > 1 and not trusting:
+        if not (trusting or _is_trusted(node, axis, facts)):
             return facts.symbols.unknown()
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value
@@ -55,5 +77,6 @@ def infer_standard(node: ir.Node, facts: Facts, *, trusting: bool = False) -> li
         found = inferred.get(name, onnx.TypeProto()).tensor_type
         known = tuple(size(*each) for each in enumerate(found.shape.dim))
         dtype = ir.DataType(found.elem_type) if found.elem_type else None
-        results.append(Fact(dtype, known if found.HasField("shape") else None))
+        ranked = found.HasField("shape") and (trusting or node.op_type in TRUSTED | DISPUTED)
+        results.append(Fact(dtype, known if ranked else None))
     return results

@@ -153,7 +153,6 @@ def activated_gemm(node: ir.Node, build: Speller) -> Results:
 
 define("MatMul", matmul, DENSE)
 define("Gemm", linear_shape, DENSE, _GEMM_SETTINGS)
-define("Einsum", None, Trait.PRODUCT, "equation")
 define(
     "private.Linear", linear_shape, DENSE, f"activation {_GEMM_SETTINGS}", expansion=linear_parts
 )

@@ -130,7 +130,7 @@ class Speller(ABC):
     def expand(self, x: ir.Value, dims: Sequence[Dim], *near: ir.Value) -> ir.Value:
         """Broadcast `x` against `dims`."""
         own = self.shape(x)
-        if self.facts.symbols.broadcast_shapes(own, tuple(dims)) == own:
+        if not self.facts.symbols.may_stretch(own, tuple(dims)):
             return x
         return self.op("Expand", x, self.dims(dims, x, *near))
 

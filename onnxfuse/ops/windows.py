@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import Dim, Shape
+from onnxfuse.graph.dims import Dim, Shape, divide, nonnegative
 from onnxfuse.graph.facts import Fact, Facts, fixed
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.ops.definition import Results, Trait, define, like_input, need, shape_of
@@ -20,7 +20,7 @@ def _windows(node: ir.Node, facts: Facts, kernel: Shape) -> list[Dim]:
     """The spatial size of a convolution or a pool."""
     count, sizes = len(kernel), shape_of(node, facts)[2:]
     padding = attribute(node, "auto_pad", "NOTSET")
-    pads = attribute(node, "pads", [0] * 2 * count)
+    pads = (padding == "NOTSET" and attribute(node, "pads")) or [0] * 2 * count
     strides = attribute(node, "strides", [1] * count)
     dilations = attribute(node, "dilations", [1] * count)
     extra = attribute(node, "output_padding", [0] * count)
@@ -30,10 +30,27 @@ def _windows(node: ir.Node, facts: Facts, kernel: Shape) -> list[Dim]:
         if node.op_type == "ConvTranspose":
             need((padding in ("NOTSET", "VALID") and "output_shape" not in node.attributes) or None)
             result.append(strides[i] * (size - 1) + reach + extra[i])
+        elif padding.startswith("SAME"):
+            # onnxruntime pads as if there were no dilation, and the spec does not.
+            plain = facts.symbols.floor_divide(size + strides[i] - 1, strides[i])
+            result.append(plain if dilations[i] == 1 else facts.symbols.unknown())
         else:
-            reach = 1 if padding.startswith("SAME") else reach
-            result.append(facts.symbols.floor_divide(size - reach + strides[i], strides[i]))
+            result.append(_steps(size - reach, strides[i], facts, pooled="Pool" in node.op_type))
     return result
+
+
+def _pool_steps(room: int, stride: int) -> int:
+    """onnxruntime rounds towards 0, so that a window longer than the input can give one result."""
+    return max(int(room / stride) + 1, 0)
+
+
+def _steps(room: Dim, stride: int, facts: Facts, *, pooled: bool) -> Dim:
+    """How many places a window has that can move by `room`. A convolution refuses less than 0."""
+    if not pooled or nonnegative(room) or divide(room, stride) is not None:
+        return facts.symbols.floor_divide(room + stride, stride)
+    if isinstance(room, int):
+        return facts.symbols.unknown()  # Runtimes disagree, so the size is not folded.
+    return facts.symbols.derived(_pool_steps, room, stride)
 
 
 def convolution(node: ir.Node, facts: Facts) -> Fact:
