@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import kind, label, made_by, operands, subgraphs
 from onnxfuse.ops import RANDOM, DeclinedError
+from onnxfuse.runtimes.features import Feature
 
 _MAX_CONSTANT_NODE_BYTES = 1 << 16
 # With more readers than this, losing one does not let a rule apply to another.
@@ -32,7 +34,7 @@ def commit(
     replaced = {old: new for old, new in replacement.items() if _is_change(old, new, build)}
     if not replaced:
         return None
-    _check(rule, build, replaced)
+    _check(rule, root, build, replaced)
     name = workspace.journal.original(root)
     if workspace.recorder is not None:
         record(workspace.recorder, rule, root, build, replaced)
@@ -41,8 +43,10 @@ def commit(
         build.nodes += build.inlined
         build.inlined.remove(list(build.inlined))
     touched: list[ir.Node] = []
+    heirs = Counter(replaced.values())
     for old, new in replaced.items():
-        if old.is_graph_output() and not _can_take_name(old, new, build, replaced):
+        if old.is_graph_output() and (heirs[new] > 1 or not _can_take_name(old, new, build)):
+            heirs[new] -= 1
             replaced[old] = alias = _alias(new, build)
             if alias.const_value is None and new.producer() not in build.nodes:
                 touched += links.redirect(old, new)
@@ -98,11 +102,9 @@ def _is_renamable(value: ir.Value, producer: ir.Node, graph: object, build: Buil
     return producer.graph is graph and not value.is_graph_output() and not settled
 
 
-def _can_take_name(
-    old: ir.Value, new: ir.Value, build: Builder, replaced: Mapping[ir.Value, ir.Value]
-) -> bool:
+def _can_take_name(old: ir.Value, new: ir.Value, build: Builder) -> bool:
     producer = new.producer()
-    if producer is None or sum(each is new for each in replaced.values()) > 1:
+    if producer is None:
         return False
     return producer.graph is None or _is_renamable(new, producer, old.graph, build)
 
@@ -145,7 +147,7 @@ def _vagueness(value: ir.Value, build: Builder) -> float:
     return math.inf if shape is None else sum(not build.can_read(dim) for dim in shape)
 
 
-def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:
+def _check(rule: Rule, root: ir.Node, build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:
     workspace = build.workspace
     if any(node.graph is not build.graph for node in build.claimed):
         raise DeclinedError("a part of it lies outside this subgraph")
@@ -153,11 +155,16 @@ def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> No
     if not rule.verbatim:
         producers = filter(None, (value.producer() for value in replaced))
         guards.know_every_part([*producers, *build.claimed, *build.copied])
+    names = map(workspace.journal.original, (root, *build.claimed)) if workspace.left_out else ()
+    if any((rule.name, name) in workspace.left_out for name in names):
+        raise DeclinedError("it failed its check, and was left out")
     if rule.role == "lowering":
         return
     if rule.name in workspace.disabled:
         raise DeclinedError(f"the rule is switched off (--disable {rule.name})")
     guards.release_interior(build, replaced)
     guards.keep_quantized_groups(build.claimed)
+    if not build.target.allows(Feature.RESPELLED_GROUP_NORM):
+        guards.keep_group_norms(replaced)
     if workspace.budget is not None and len(workspace.journal.optional) >= workspace.budget:
         raise DeclinedError("left out to find a fault")

@@ -29,6 +29,7 @@ def record(
     if not (recorder.everything or is_example):
         return
     journal, facts = build.workspace.journal, build.facts
+    replaced = build.observed or replaced
     old, new = list(replaced), list(replaced.values())
     inside = _members(build, replaced)
     before, after = _side(old, inside), _side(new, inside)
@@ -42,15 +43,10 @@ def record(
     read_before = {value for step in before.steps for value in step.inputs}
     read_after = {*new, *(v for step in after.steps if step.op != "Shape" for v in step.inputs)}
     contained = all(v in read_before or v not in read_after or facts.dims(v) for v in inputs)
-    # A lowering cannot be switched off, but the fusion that led to it can.
-    name = (
-        journal.origins[root].rule
-        if rule.role == "lowering" and root in journal.origins
-        else rule.name
-    )
+    name = journal.cause(rule.name, root) if rule.role == "lowering" else rule.name
     region = Region(
         name,
-        journal.original(root),
+        [journal.original(root)],
         inputs,
         before,
         after,
@@ -58,11 +54,12 @@ def record(
         (build.workspace.respelling_from or facts.opset, facts.opset),
         contained,
         build.incomparable,
+        build.samples,
     )
     if is_example:
         recorder.first_by_rule[name] = region
     known = recorder.regions.setdefault(_form(region, facts), region)
-    known.count += known is not region
+    known.nodes += [] if known is region else region.nodes
 
 
 def _members(build: Builder, replaced: Mapping[ir.Value, ir.Value]) -> set[ir.Node]:

@@ -15,6 +15,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
+from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
@@ -34,6 +35,13 @@ class Plan:
     extensions: Extensions = field(default_factory=Extensions)
     alternatives: frozenset[str] = frozenset()
     budget: int | None = None
+    # The rule and the node of each rewrite that failed a check.
+    left_out: frozenset[tuple[str, str]] = frozenset()
+
+    @property
+    def rule_names(self) -> list[str]:
+        """The names that `--disable` and `--require` take."""
+        return [each.name for each in rules.catalog()] + [r.name for r in self.extensions.rules]
 
 
 def make_plan(options: Options) -> Plan:
@@ -44,7 +52,7 @@ def make_plan(options: Options) -> Plan:
     if options.max_error is not None and options.precision is None:
         raise InputError("--max-error is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
-    known = [each.name for each in rules.catalog()] + [each.name for each in extensions.rules]
+    known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):
         if name not in known:
             guesses = "".join(
@@ -100,7 +108,10 @@ def rewrite(
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
-    driver.run(workspace, LOWERINGS, rules.SIMPLIFY)
+    if driver.run(workspace, LOWERINGS, rules.SIMPLIFY):
+        # A second run would see the kernels' own shapes, so this one does.
+        workspace.forget()
+        infer_model(model.graph, workspace.facts)
     if not strict:
         return workspace, padding
     opset.fit(workspace)
@@ -125,6 +136,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
             target = replace(target, functions=False)  # The name has another meaning here.
         workspace = Workspace(model, target, options.disable)
         workspace.recorder, workspace.budget = recorder, plan.budget
+        workspace.left_out = plan.left_out
         workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
         workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
@@ -152,11 +164,7 @@ def _recognise(workspace: Workspace, plan: Plan) -> None:
 def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
     if not (workspace.target.is_tuned_for_cpu or options.skip_padding):
         return None
-    removed = remove_padding(workspace, skip=options.skip_padding)
-    if removed is None or not removed[1]:
-        return None
-    mask, outputs = removed
-    return Padding(mask.input.name or "", mask.real_is_nonzero, outputs)
+    return remove_padding(workspace, skip=options.skip_padding)
 
 
 def _require_fit(workspace: Workspace) -> None:

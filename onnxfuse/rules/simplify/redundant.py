@@ -12,7 +12,8 @@ from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
 from onnxfuse.graph.movement import slices
-from onnxfuse.graph.nodes import made_by, operand, operands
+from onnxfuse.graph.nodes import kind, made_by, operand, operands
+from onnxfuse.ops import DEQUANTIZE, QUANTIZE
 
 # The second operand that leaves the first as it is.
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0}
@@ -113,13 +114,16 @@ def implicit_broadcast(node: ir.Node, build: Builder) -> Replacement:
         narrower = [*inputs[:index], operands(expand)[0], *inputs[index + 1 :]]
         shape = facts.symbols.broadcast_shapes(*map(build.shape, narrower))
         if shape == facts.shape(node.outputs[0]):
+            build.rely_on(expand)
             return build.copy(node, narrower).outputs[0]
     return None
 
 
 @rule("common-subexpression", ANY_OP)
 def common_subexpression(node: ir.Node, build: Builder) -> Replacement:
-    """Nodes that compute the same thing become one. Random ops never do."""
+    """Nodes that compute the same thing become one. Random ops and Q/DQ nodes never do."""
+    if kind(node) in QUANTIZE | DEQUANTIZE:
+        return None  # TensorRT and onnxruntime fuse a pair only into the one node that reads it.
     twin = build.workspace.twin(node, build.graph)
     if twin is node:
         return None
