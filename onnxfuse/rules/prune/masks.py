@@ -106,7 +106,7 @@ def padding_mask(
     source: ir.Value, tokens: Shape, attentions: list[ir.Node], facts: Facts
 ) -> PaddingMask | None:
     """The value of `source` that makes the mask of one of these attentions hide every key."""
-    shape, dtype = facts.shape(source) or (), facts.dtype(source)
+    shape, dtype = facts.nominal(source) or (), facts.dtype(source)
     if dtype is None or not (dtype in (*FLOATS, _BOOL) or dtype.is_integer()):
         return None
     if len(shape) < 2 or (shape[0], shape[-1]) != tokens:

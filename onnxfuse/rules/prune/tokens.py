@@ -96,7 +96,7 @@ class TokenReaders:
             if op in ("Where", "MatMul") and index
             else None
         )
-        shape = self.facts.shape(gate)
+        shape = self.facts.nominal(gate)
         if shape is None or len(shape) != 3:
             return None
         return gate if (shape[::2] if op == "MatMul" else shape[:2]) == self.mask.tokens else None
