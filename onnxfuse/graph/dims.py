@@ -251,7 +251,9 @@ class Symbols:
         while pending:
             name = pending[-1]
             if name not in self._formulas:
-                known[pending.pop()] = sizes[name if name in sizes else self.declared.get(name, name)]
+                known[pending.pop()] = sizes[
+                    name if name in sizes else self.declared.get(name, name)
+                ]
                 continue
             formula, operands = self._formulas[name]
             missing = sorted({n for operand in operands for n in names_in(operand)} - known.keys())

@@ -51,7 +51,9 @@ def cost_of(
 def _pin_inputs(graph: ir.Graph, facts: Facts, dims: Mapping[str, int]) -> list[str]:
     """Give every input a fixed shape. Returns the dimensions that were taken as 1."""
     labels = {
-        name: axis_key(value.name or "", axis) if name.startswith("#") else facts.symbols.declared.get(name, name)
+        name: axis_key(value.name or "", axis)
+        if name.startswith("#")
+        else facts.symbols.declared.get(name, name)
         for name, (value, axis) in facts.sources.items()
         if value.const_value is None
     }

@@ -24,7 +24,9 @@ def attention_blocks(graph: ir.Graph) -> int:
             for reader in node.outputs[0].consumers()
         )
 
-    return sum(kind(n) in MASK_INPUTS or (kind(n) == "Softmax" and weighs(n, 3)) for n in walk(graph))
+    return sum(
+        kind(n) in MASK_INPUTS or (kind(n) == "Softmax" and weighs(n, 3)) for n in walk(graph)
+    )
 
 
 def is_token_ids(value: ir.Value, depth: int = 2) -> bool:
@@ -74,9 +76,11 @@ def assume_leaders(graph: ir.Graph, facts: Facts) -> None:
     """Of the axes of one name, take that of the main input as never stretched by the others."""
 
     def is_state(value: ir.Value) -> bool:
-        return facts.dtype(value) in FLOATS and 1 not in (facts.shape(value) or ())[1:2] and (
-            facts.rank(value) or 0
-        ) > 2
+        return (
+            facts.dtype(value) in FLOATS
+            and 1 not in (facts.shape(value) or ())[1:2]
+            and (facts.rank(value) or 0) > 2
+        )
 
     leaders: dict[str, str] = {}
     for value in sorted(graph.inputs, key=lambda v: (not is_token_ids(v), not is_state(v))):

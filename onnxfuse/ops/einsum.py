@@ -18,7 +18,9 @@ def einsum(node: ir.Node, facts: Facts) -> Fact:
         shape, (before, _, after) = shape_of(node, facts, index), term.partition("...")
         middle = slice(len(before), len(shape) - len(after))
         batch = facts.symbols.broadcast_shapes(batch, shape[middle])
-        for letter, size in zip(before + after, shape[: middle.start] + shape[middle.stop :], strict=True):
+        for letter, size in zip(
+            before + after, shape[: middle.start] + shape[middle.stop :], strict=True
+        ):
             sizes[letter] = facts.symbols.broadcast(sizes.get(letter, 1), size)
     if not arrow:
         result = "..." + "".join(sorted(letter for letter in sizes if terms.count(letter) == 1))

@@ -6,7 +6,17 @@ from itertools import combinations
 
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import ENDLESS, Dim, Poly, Shape, divide, names_in, nonnegative, product, without
+from onnxfuse.graph.dims import (
+    ENDLESS,
+    Dim,
+    Poly,
+    Shape,
+    divide,
+    names_in,
+    nonnegative,
+    product,
+    without,
+)
 from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
 from onnxfuse.graph.movement import permutation, slice_range, slices
 from onnxfuse.graph.nodes import attribute, operand
@@ -45,10 +55,10 @@ def _is_length(dim: Dim, lengths: Shape) -> bool:
     return nonnegative(dim)
 
 
-def _copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
+def copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
     """Whether a Reshape can run with a computed 0 here, and copy a size that is not 0."""
     dim = target[axis]
-    if axis >= len(source) or dim == source[axis]:
+    if isinstance(dim, int) or axis >= len(source) or dim == source[axis]:
         return False
     names = sorted({name for each in (*target, *source) for name in names_in(each)})
     if len(names) > _MAX_EMPTY_AXES or not all(map(nonnegative, (dim, *source))):
@@ -57,7 +67,7 @@ def _copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
         wanted, given = ([without(d, empty) for d in shape] for shape in (target, source))
         if wanted[axis] == 0 and given[axis] != 0:
             copied = [given[i] if d == 0 and i < len(given) else d for i, d in enumerate(wanted)]
-            if 0 not in given or 0 in copied or -1 in copied:
+            if 0 not in given or 0 in copied or not all(map(nonnegative, copied)):
                 return True
     return False
 
@@ -87,12 +97,14 @@ def reshape(node: ir.Node, facts: Facts) -> Fact:
         elif copying and not facts.has_attention:
             if source is None:
                 dims[axis] = symbols.unknown()
-            elif _copies_another_size(axis, target, source):
+            elif copies_another_size(axis, target, source):
                 dims[axis] = symbols.derived(_unless_zero, dim, source[axis])
     if -1 in dims:
         axis = dims.index(-1)
         rest = product(dims[:axis] + dims[axis + 1 :])
-        known = source is not None and rest != 0
+        # Beside a literal 0, onnxruntime picks a size for -1 that the spec leaves open.
+        settled = copying or facts.has_attention or nonnegative(rest - 1)
+        known = source is not None and rest != 0 and settled
         dims[axis] = (
             symbols.floor_divide(product(need(source)), rest) if known else symbols.unknown()
         )

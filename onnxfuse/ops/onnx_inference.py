@@ -13,12 +13,45 @@ from onnxfuse.ops.definition import need
 
 # onnx's sizes are tested against onnxruntime's for these ops.
 TRUSTED = frozenset(
-    """ArgMax ArgMin BatchNormalization Bernoulli CastLike Compress Constant ConvInteger DepthToSpace
-    DequantizeLinear Dropout DynamicQuantizeLinear EyeLike GRU GlobalAveragePool GlobalLpPool
-    GlobalMaxPool GridSample GroupNormalization Hardmax LRN LSTM LpNormalization
-    MeanVarianceNormalization NonMaxSuppression NonZero OneHot QuantizeLinear RNN RandomNormal
-    RandomNormalLike RandomUniform RandomUniformLike ReverseSequence RoiAlign SpaceToDepth TopK
-    """.split()
+    [
+        "ArgMax",
+        "ArgMin",
+        "BatchNormalization",
+        "Bernoulli",
+        "CastLike",
+        "Compress",
+        "Constant",
+        "ConvInteger",
+        "DepthToSpace",
+        "DequantizeLinear",
+        "Dropout",
+        "DynamicQuantizeLinear",
+        "EyeLike",
+        "GRU",
+        "GlobalAveragePool",
+        "GlobalLpPool",
+        "GlobalMaxPool",
+        "GridSample",
+        "GroupNormalization",
+        "Hardmax",
+        "LRN",
+        "LSTM",
+        "LpNormalization",
+        "MeanVarianceNormalization",
+        "NonMaxSuppression",
+        "NonZero",
+        "OneHot",
+        "QuantizeLinear",
+        "RNN",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+        "ReverseSequence",
+        "RoiAlign",
+        "SpaceToDepth",
+        "TopK",
+    ]
 )
 # For these, only the batch and the channels are, or nothing but the rank.
 _LEADING_TRUSTED = frozenset({"MaxPool", "AveragePool", "LpPool", "ConvTranspose", "QLinearConv"})

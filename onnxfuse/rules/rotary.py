@@ -100,7 +100,8 @@ def rotary(match: Match, build: Builder) -> ir.Value:
     ]
     if not shared:
         raise DeclinedError("its angles differ from head to head")
-    x = build.expand(x, build.shape(match.result), *tables)
+    for table in tables:
+        x = build.expand(x, (*build.shape(table)[:-1], 1), table)
     return build.op("private.Rotary", x, *tables, heads_axis=shared[0], interleaved=int(pairs))
 
 

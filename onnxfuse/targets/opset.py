@@ -13,26 +13,17 @@ from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import array_of
+from onnxfuse.graph.facts import Facts, array_of
 from onnxfuse.graph.nodes import attribute, kind, label, operand, walk
-from onnxfuse.graph.schemas import first_opset
+from onnxfuse.graph.schemas import first_opset, schema_at
 from onnxfuse.ops import FUNCTIONS, DeclinedError
 from onnxfuse.runtimes.runtime import typed_input
 from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
-from onnxfuse.targets import respelling
+from onnxfuse.targets import history, respelling
 
 NAME = "opset"
 # Below this, too many ops change their meaning.
 _LOWEST = 13
-# At these opsets the op changed in a way that is not carried over here.
-_BARRIERS = {
-    "Scan": 9,
-    "Scatter": 11,
-    "DFT": 20,
-    "GroupNormalization": 21,
-    "Upsample": 10,
-    "Resize": 11,
-}
 
 
 def _is_upsampling(node: ir.Node) -> bool:
@@ -41,34 +32,43 @@ def _is_upsampling(node: ir.Node) -> bool:
     return scales is not None and bool(np.all(np.array(scales) >= 1))
 
 
+def _stops_at(node: ir.Node, version: int, facts: Facts) -> bool:
+    """Whether this node is one of those that a known version of its op does not carry."""
+    match node.op_type, version:
+        case "Dropout", 10 | 12:  # Its mask changes type, and then value.
+            return any(map(links.is_used, node.outputs[1:]))
+        case ("Upsample", 10) | ("Resize", 11):
+            return not _is_upsampling(node)
+        case "BatchNormalization", 9 | 14:
+            return len(node.outputs) > 1 or not attribute(node, "spatial", 1)
+        case "Resize", 13:
+            return bool(attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn")
+        case "Clip" | "Pad", 11:
+            return facts.dtype(node.inputs[0]) is None
+    return respelling.computes_otherwise(node, version, facts)
+
+
 def _barrier(node: ir.Node, opset: int, workspace: Workspace) -> int | None:
     """The first opset above `opset` that this node cannot be carried to."""
-    op, dtype = node.op_type, workspace.facts.dtype(typed_input(node))
-    if (first_opset(op, opset) or 0) > opset:
+    op, facts, first = node.op_type, workspace.facts, first_opset(node.op_type, opset)
+    if first is None:
+        dropped = max(10, opset + 1) if op in history.DROPPED_AT_10 else opset + 1
+        return None if op in history.UNVERSIONED else dropped
+    if first > opset:
         return None  # A lowering chose this op, or will replace it.
-    if op == "Dropout" and opset < 12 and any(map(links.is_used, node.outputs[1:])):
-        return 10 if opset < 10 else 12  # Its mask changes type, and then value.
-    if op == "AveragePool" and opset < 19 and attribute(node, "ceil_mode"):
-        return 19  # onnxruntime's newer kernel weighs the last window differently.
-    if op in ("Upsample", "Resize") and opset < 11 and _is_upsampling(node):
-        return None
-    if opset < _BARRIERS.get(op, 0):
-        return _BARRIERS[op]
-    if (
-        op == "BatchNormalization"
-        and opset < 14
-        and (len(node.outputs) > 1 or not attribute(node, "spatial", 1))
-    ):
-        return opset + 1
-    if (
-        op == "Resize"
-        and opset < 13
-        and attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn"
-    ):
-        return 13
-    if op in ("Clip", "Pad") and opset < 11 and dtype is None:
-        return 11
-    return workspace.target.kernel_ends(op, opset, dtype)
+    ends = None
+    if op != "Upsample":  # It becomes a Resize.
+        ends = workspace.target.kernel_ends(op, opset, facts.dtype(typed_input(node)))
+    for version in history.versions(op, opset, ends or HIGHEST_OPSET):
+        if (
+            not history.is_known(op, version)
+            or _stops_at(node, version, facts)
+            or respelling.refused_type(
+                node, node.inputs, schema_at(op, version), facts, first_only=True
+            )
+        ):
+            return version
+    return ends
 
 
 def hold(workspace: Workspace, body: Workspace | None = None) -> None:

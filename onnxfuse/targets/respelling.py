@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, in_place_of
+from onnxfuse.graph.dims import nonnegative
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import REDUCTIONS, DeclinedError
+from onnxfuse.ops.layout import copies_another_size
+from onnxfuse.targets import history
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 # From this opset on, these attributes are inputs, in this order. "" is an input with no attribute.
@@ -27,8 +32,8 @@ _MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
 }
 # At this opset an attribute's default changed. The old one is written out.
 _DEFAULTS = {"RoiAlign": (16, "coordinate_transformation_mode", "output_half_pixel")}
-# From these opsets on, the same attributes and inputs mean something else.
-_CHANGED_MEANING = {"RoiAlign": 16, "DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+# Respelled on the way up only.
+_ONE_WAY = {("RoiAlign", 16), ("GridSample", 20)}
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 # These only matter for types that an older opset does not have.
 _IGNORABLE = ("saturate", "round_mode")
@@ -50,6 +55,52 @@ def changes_at(op: str) -> int:
         return 10 if op == "Upsample" else 13
     since, names = _MOVED.get(op, (0, ()))
     return 0 if names in (("axes",), ("split",)) else since
+
+
+def computes_otherwise(node: ir.Node, version: int, facts: Facts) -> bool:
+    """Whether onnxruntime's kernels on the two sides of a harmless version differ for this node."""
+    if (node.op_type, version) != ("AveragePool", 19):
+        return False
+    # They weigh a window that reaches past the padded input differently.
+    if attribute(node, "ceil_mode"):
+        return True
+    if not attribute(node, "count_include_pad"):
+        return False
+    if attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        return False
+    kernel, sizes = attribute(node, "kernel_shape"), facts.shape(node.inputs[0])
+    pads = attribute(node, "pads", [0] * 2 * len(kernel))
+    return sizes is None or not all(
+        nonnegative(size + pads[i] + pads[i + len(kernel)] - width) or width == 1
+        for i, (size, width) in enumerate(zip(sizes[2:], kernel, strict=False))
+    )
+
+
+def refused_type(
+    node: ir.Node,
+    inputs: Sequence[ir.Value | None],
+    schema: onnx.defs.OpSchema | None,
+    facts: Facts,
+    *,
+    first_only: bool = False,
+) -> str | None:
+    """An element type of the node that this version of its op does not take."""
+    if schema is None:
+        return None
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    typed = [
+        *zip(schema.inputs, inputs, strict=False),
+        *zip(schema.outputs, node.outputs, strict=False),
+    ]
+    bound: dict[str, str] = {}
+    for formal, value in typed[: 1 if first_only else None]:
+        if (dtype := facts.dtype(value)) is None:
+            continue
+        name = dtype.name.lower()
+        mixed = formal.is_homogeneous and bound.setdefault(formal.type_str, name) != name
+        if mixed or f"tensor({name})" not in allowed.get(formal.type_str, formal.type_str):
+            return name
+    return None
 
 
 def raised(crossed: range, node: ir.Node, build: Builder) -> Replacement:
@@ -114,8 +165,10 @@ def lowered(old: int, node: ir.Node, build: Builder) -> Replacement:
     before, after = schema_at(op, old), schema_at(op, facts.opset)
     if before is None or after is None:
         raise DeclinedError("does not exist there")
-    if facts.opset < _CHANGED_MEANING.get(op, 0) <= old:
-        raise DeclinedError("has another meaning there")
+    for version in history.versions(op, facts.opset, old):
+        known = history.is_known(op, version) and (op, version) not in _ONE_WAY
+        if not known or computes_otherwise(node, version, facts):
+            raise DeclinedError("has another meaning there")
     for (late_op, name, late), since in _LATE_VALUES.items():
         if op == late_op and facts.opset < since and attribute(node, name) == late:
             raise DeclinedError(f"needs {name}={late}")
@@ -140,24 +193,21 @@ def lowered(old: int, node: ir.Node, build: Builder) -> Replacement:
             changes[name] = None
     if any(inputs[after.max_input :]):
         raise DeclinedError("has an input that is not there")
-    allowed = {each.type_param_str: each.allowed_type_strs for each in after.type_constraints}
-    typed = (
-        *zip(after.inputs, inputs, strict=False),
-        *zip(after.outputs, node.outputs, strict=False),
-    )
-    for formal, value in typed:
-        name = (facts.dtype(value) or ir.DataType.UNDEFINED).name.lower()
-        if facts.dtype(value) and f"tensor({name})" not in allowed.get(
-            formal.type_str, formal.type_str
-        ):
-            raise DeclinedError(f"does not take {name} there")
+    if refused := refused_type(node, inputs, after, facts):
+        raise DeclinedError(f"does not take {refused} there")
     same = not changes and len(inputs) <= after.max_input
     return None if same else in_place_of(node, build.copy(node, inputs, **changes).outputs)
 
 
 def _is_droppable(node: ir.Node, name: str, schema: onnx.defs.OpSchema, facts: Facts) -> bool:
-    if name == "allowzero" and 0 not in (facts.dims(operand(node, 1)) or [0]):
-        return True  # A target without a literal 0 means the same, unless the tensor is empty.
+    if name == "allowzero" and attribute(node, name):
+        target, source = tuple(facts.dims(operand(node, 1)) or [0]), facts.shape(node.inputs[0])
+        if 0 in target or source is None:
+            return False
+        # Without it, a computed 0 copies a size: at worst the Reshape then refuses an empty tensor.
+        return facts.has_attention or not any(
+            copies_another_size(axis, target, source) for axis in range(len(target))
+        )
     default = schema.attributes[name].default_value if name in schema.attributes else None
     if name in _IGNORABLE or default is None or not default.name:
         return name in _IGNORABLE

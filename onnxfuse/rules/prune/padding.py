@@ -199,7 +199,9 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
     )
     if not region.zeroed:
         return None
-    fed = [v for v in graph.inputs if (v, 1) in keys and (facts.nominal(v) or ())[:2] == mask.tokens]
+    fed = [
+        v for v in graph.inputs if (v, 1) in keys and (facts.nominal(v) or ())[:2] == mask.tokens
+    ]
     zeroed, tokens = (tuple(str(v.name) for v in each) for each in (region.zeroed, fed))
     padding = Padding(str(mask.input.name), mask.pad, mask.real, mask.additive, tokens, zeroed)
     journal.notes.append(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from onnxfuse.verify.comparison import flatten, is_float
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case, Recipe
 from onnxfuse.verify.inputs.given import bound_dims
-from onnxfuse.verify.inputs.shapes import TIES, Shapes, choose_shapes
+from onnxfuse.verify.inputs.shapes import TIES, Shapes, choose_shapes, unequal_shapes
 from onnxfuse.verify.inputs.survey import Survey
 from onnxfuse.verify.inputs.values import STYLES, Filler, Style
 from onnxfuse.verify.runner import Feed, Outputs
@@ -28,6 +28,7 @@ Trial = tuple[Case, Outputs]
 COMMON_SIZES = (32, 64, 224, 256, 512, 4000, 16000)
 MOST_REFUSALS = 200
 MOST_CRASHES = 3
+MOST_UNEQUAL = 3
 MOST_ELEMENTS = 1 << 22  # in an input whose size we chose
 MOST_DECLARED_ELEMENTS = 1 << 30  # in one whose size the model or the user chose
 COSTLY_ELEMENTS = 100_000  # from here on, fewer and smaller batches are run
@@ -72,6 +73,19 @@ class Inventor:
                 self.dropped += 1
             if trials and not self._survey.inputs:
                 break
+        return trials + self._unequal() if trials and not self._given else trials
+
+    def _unequal(self) -> list[Trial]:
+        """A name does not make two axes equally long. Most models refuse these, which is no fault."""
+        recipe, trials = PARITY_RECIPES[1], list[Trial]()
+        _, shapes, style = next(self._readings(recipe))
+        for each in islice(unequal_shapes(self._survey.inputs, shapes, self._pinned), MOST_UNEQUAL):
+            case = self._case(replace(recipe, padding="no"), each, style)
+            result = self._execute(case.feed)
+            if not isinstance(result, Failure) and _mostly_finite(result):
+                trials.append(
+                    (Case("invented input with unequal axes of one name", case.feed), result)
+                )
         return trials
 
     def branch_recipes(self) -> list[Recipe]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from onnxfuse.verify.comparison import is_float
@@ -57,6 +57,23 @@ def choose_shapes(
     return Shapes(
         shapes, {name: sizes[name] for name in meanings if name in declared}, length, past
     )
+
+
+def unequal_shapes(
+    inputs: list[Input], shapes: Shapes, pinned: Mapping[str, int]
+) -> Iterator[Shapes]:
+    """For each name that several axes share, the same shapes with its later axes of another size."""
+    places: dict[str, list[tuple[str, int]]] = {}
+    for item in inputs:
+        for axis, dim in enumerate(item.port.shape or ()):
+            if isinstance(dim, str) and not {dim, axis_key(item.name, axis)} & pinned.keys():
+                places.setdefault(dim, []).append((item.name, axis))
+    for (first, first_axis), *later in places.values():
+        changed = {name: list(shape) for name, shape in shapes.of.items()}
+        for name, axis in later:
+            changed[name][axis] = 2 * shapes.of[first][first_axis]
+        if later:
+            yield replace(shapes, of={name: tuple(s) for name, s in changed.items()}, dims={})
 
 
 def axis_key(input_name: str, axis: int) -> str:
