@@ -41,7 +41,7 @@ class Facts:
         self.symbols = Symbols()
         # Where to read each symbol at run time: an input of the main graph, and an axis.
         self.sources: dict[str, tuple[ir.Value, int]] = {}
-        # With attention, a computed size in a Reshape is taken as written even where it may be 0.
+        # With attention, Reshape and Concat are taken to treat empty tensors like any other.
         self.has_attention = False
         # Types and shapes that the user declared for custom ops, by op.
         self.custom_ops: dict[str, Any] = {}

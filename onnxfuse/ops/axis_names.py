@@ -43,7 +43,10 @@ def is_token_ids(value: ir.Value, depth: int = 2) -> bool:
 
 
 def forced_equal(graph: ir.Graph, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
-    """Sizes that a node which always runs refuses unless they are equal."""
+    """Sizes that a node which always runs refuses unless they are equal.
+
+    Concat is not such a node: onnxruntime takes an empty operand in any shape.
+    """
     for node in graph:
         shapes = [facts.shape(value) or () for value in node.inputs]
         if kind(node) == "MatMul" and all(shapes):
@@ -51,10 +54,6 @@ def forced_equal(graph: ir.Graph, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
         elif kind(node) == "Gemm" and len(shapes[0]) == len(shapes[1]) == 2:
             rows, columns = (bool(attribute(node, name)) for name in ("transA", "transB"))
             yield shapes[0][not rows], shapes[1][columns]
-        elif kind(node) == "Concat" and shapes[0]:
-            joined = attribute(node, "axis", 0) % len(shapes[0])
-            for axis, column in enumerate(zip(*shapes, strict=False)):
-                yield from ((column[0], size) for size in column[1:] if axis != joined)
 
 
 def counts_with_stretched_size(graph: ir.Graph, facts: Facts) -> bool:

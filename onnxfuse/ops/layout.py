@@ -141,11 +141,19 @@ def transpose(node: ir.Node, facts: Facts) -> Fact:
 
 def concat(node: ir.Node, facts: Facts) -> Fact:
     shapes = [need(facts.shape(value)) for value in node.inputs]
-    dims = [
-        next((dim for dim in column if isinstance(dim, int)), column[-1])
-        for column in zip(*shapes, strict=True)
-    ]
-    axis = attribute(node, "axis")
+    axis = range(len(shapes[0]))[attribute(node, "axis")]
+
+    def shared(column: Shape) -> Dim:
+        # onnxruntime takes an empty operand in any shape.
+        pairs = zip(column, shapes, strict=True)
+        full = [dim for dim, each in pairs if nonnegative(product(each) - 1)]
+        if full or len(set(column)) == 1:
+            return (full or column)[-1]
+        if facts.has_attention:
+            return next((dim for dim in column if isinstance(dim, int)), column[-1])
+        return facts.symbols.unknown()
+
+    dims = list(map(shared, zip(*shapes, strict=True)))
     dims[axis] = sum(each[axis] for each in shapes)
     return like_input(node, facts, dims)
 

@@ -31,7 +31,11 @@ _MOVED: dict[str, tuple[int, tuple[str, ...]]] = {
     "Dropout": (12, ("ratio",)),
 }
 # At this opset an attribute's default changed. The old one is written out.
-_DEFAULTS = {"RoiAlign": (16, "coordinate_transformation_mode", "output_half_pixel")}
+_DEFAULTS: dict[str, tuple[int, str, object]] = {
+    "RoiAlign": (16, "coordinate_transformation_mode", "output_half_pixel"),
+    # This default stays, but onnx's check of the newer op fails without it.
+    "MeanVarianceNormalization": (13, "axes", [0, 2, 3]),
+}
 # Respelled on the way up only.
 _ONE_WAY = {("RoiAlign", 16), ("GridSample", 20)}
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}

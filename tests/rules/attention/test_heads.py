@@ -35,7 +35,8 @@ def grouped(g, repeat_keys, repeat_values, mask=None):
 @cases(expand=expanded, tile=tiled)
 def test_shared_heads_are_not_repeated(case, mask, target):
     g = Graph()
-    check(g, grouped(g, case, case, mask), "grouped-heads", {"Softmax": 0}, target=target)
+    blocks = [grouped(g, case, case, mask) for _ in range(2)]  # One alone trusts no axis name.
+    check(g, blocks, "grouped-heads", {"Softmax": 0}, target=target)
 
 
 @cases(
@@ -72,7 +73,8 @@ def test_caches(case, target):
 )
 def test_heads_come_out_of_the_batch(case, target):
     g = Graph()
-    inputs = [g.input("B", 2, "S", 4) for _ in range(3)]
+    source = g.input("B", 2, "S", 4)
+    inputs = [source, g.Sin(source), g.Cos(source)]
     query, key, value = (g.reshape(x, -1, g.size(x, 2), 4) for x in inputs)
     y = g.Softmax(case(g, query @ g.transpose(key, 0, 2, 1))) @ value
     check(g, y, "heads-in-batch", {"Softmax": 0}, target=target)

@@ -11,7 +11,7 @@ from tests.support.graphs import Graph
     ellipsis=("...ij,...jk->...ik", ("B", 2, "S", 3), ("B", 2, 3, 4)),
     stretched_batch=("bij,bjk->bik", (1, "S", 3), ("B", 3, 4)),
     stretched_on_the_right=("bij,bjk->kbi", ("B", "S", 3), (1, 3, 4)),
-    dot=("i,i->", ("S",), ("S",)),
+    dot=("i,i->", (3,), (3,)),
     row_by_row=("bi,bi->b", ("B", 3), ("B", 3)),
     capitals=("aB, BA -> Aa", ("B", 3), (3, 4)),
 )
@@ -33,7 +33,7 @@ def test_other_einsums_stay(case):
 
 
 def flattened(g, product, order=(0, 1)):
-    x = g.input("B", "S", 4)
+    x = g.input("B", 5, 4)  # With two empty axes, the last Reshape would copy a size.
     return g.reshape(product(g, g.reshape(x, -1, 4)), *(g.size(x, axis) for axis in order), 6)
 
 
