@@ -1,4 +1,4 @@
-"""What follows from two input axes having one name. No runtime checks that they are equally long."""
+"""What follows from two input axes having one name. No runtime checks that their lengths agree."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def infer_model(graph: ir.Graph, facts: Facts) -> None:
 
 
 def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
-    """Axes of one name are one size only where a trial with separate sizes shows that they must be."""
+    """Axes of one name are one size only where a trial with separate sizes shows it."""
     blocks, trial = axis_names.attention_blocks(graph), Facts(facts.opset)
     facts.has_attention = trial.has_attention = blocks > 0
     control.declare_axes(graph, trial, {})

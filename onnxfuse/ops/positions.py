@@ -79,7 +79,10 @@ def _aligned(
         if own is None:
             return None
         if len(own) >= -axis and own[axis] != 1:
-            if not facts.symbols.same_when_broadcast(own[axis], shape[axis]):
+            # A mask with the batch's own name has a row for each sequence.
+            is_batch = is_plain_attention(node) and len(own) == -axis
+            size = facts.symbols.nominal(own[axis]) if is_batch else own[axis]
+            if not facts.symbols.same_when_broadcast(size, shape[axis]):
                 return None
             axes[index] = axis + len(own)
     return axes

@@ -14,6 +14,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Fact
 from onnxfuse.graph.nodes import kind, operands, split_kind
+from onnxfuse.ops.control import declare_axes
 from onnxfuse.ops.definition import Results
 from onnxfuse.runtimes.target import Target
 
@@ -40,6 +41,8 @@ def build_body(inputs: list[ir.Value], fill: Callable[..., Results], outer: Work
     """A graph whose outputs are what `fill(builder, *inputs)` builds."""
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": outer.facts.opset})
     inner = Builder(workspace_of(graph, replace(outer.target, widening=True)), graph)
+    # These names are the caller's symbols, so equal ones are equal sizes.
+    declare_axes(graph, inner.facts, inner.facts.symbols.declared)
     results = fill(inner, *inputs)
     graph.outputs.extend([results] if isinstance(results, ir.Value) else filter(None, results))
     graph.extend(inner.nodes)

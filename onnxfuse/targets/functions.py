@@ -149,7 +149,7 @@ def _bodies_of(calls: list[ir.Node], workspace: Workspace) -> Calls:
     built: dict[Hashable, ir.Graph] = {}
     found = {}
     for call in calls:
-        known = [facts[value] for value in operands(call)]
+        known = [Fact(facts.dtype(value), facts.nominal(value)) for value in operands(call)]
         known[0] = Fact(known[0].dtype) if any_rank else known[0]
         inputs = bodies.formals(names.split(), known)
         settings = [(name, bodies.setting(call, name)) for name in sorted(call.attributes)]

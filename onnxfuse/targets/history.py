@@ -20,7 +20,7 @@ def _versions(table: Mapping[int, str]) -> frozenset[tuple[str, int]]:
     return frozenset((op, opset) for opset, ops in table.items() for op in ops.split())
 
 
-# An old node means the same. What the version adds (types, attributes, inputs) is checked by schema.
+# An old node means the same. The types, attributes and inputs of a node are checked by schema.
 HARMLESS = _versions(
     {
         8: "Max MaxPool Mean Min Sum",
@@ -28,7 +28,8 @@ HARMLESS = _versions(
         10: "AveragePool Dropout MaxPool",
         11: f"""ArgMax ArgMin AveragePool Compress Concat Constant Conv ConvTranspose DepthToSpace
             Equal Flatten Gather Gemm Hardmax If LogSoftmax Loop LpPool MaxPool MaxUnpool
-            NonMaxSuppression {_REDUCE} ReduceSum Scan Slice Softmax Split Squeeze TopK Unsqueeze""",
+            NonMaxSuppression {_REDUCE} ReduceSum Scan Slice Softmax Split Squeeze TopK
+            Unsqueeze""",
         12: "ArgMax ArgMin Clip Constant GatherND Max MaxPool Min Pow ReduceMax ReduceMin",
         13: f"""Abs Add ArgMax ArgMin Cast Ceil Clip Concat Constant DepthToSpace DequantizeLinear
             Div Dropout Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gemm

@@ -9,11 +9,12 @@ from tests.support.graphs import Graph
 from tests.support.runtime import first_difference, run
 
 
-def assert_kept(g, output, *shapes):
-    model, rng = g.model(output), np.random.default_rng(0)
+def assert_kept(g, outputs, *shapes):
+    model, rng = g.model(*outputs), np.random.default_rng(0)
     feed = {name: rng.normal(size=s).astype("f") for name, s in zip(g.inputs, shapes, strict=True)}
+    expected = run(model, [feed])
     result = onnxfuse.optimize(model, verify=False).model
-    assert first_difference(run(model, [feed]), run(result, [feed])) is None
+    assert first_difference(expected, run(result, [feed])) is None
 
 
 @pytest.mark.parametrize("layers", [0, 2])
@@ -25,7 +26,7 @@ def test_a_mean_divides_by_the_broadcast_length(lengths, layers):
         a = encoder_layer(g, a)
     total = a + b
     mean = g.reduce("Sum", total, 1) / g.Cast(g.size(total, 1), to=1)
-    assert_kept(g, mean, *((2, length, 8) for length in lengths))
+    assert_kept(g, [mean, total], *((2, length, 8) for length in lengths))
 
 
 @pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
@@ -33,7 +34,7 @@ def test_one_attention_broadcasts_its_batch(batches):
     g = Graph()
     query, key = g.input("B", 2, "S", 4), g.input("B", 2, "S", 4)
     y = g.Softmax(scores_of(g, query, key)) @ key
-    assert_kept(g, y, (batches[0], 2, 3, 4), (batches[1], 2, 5, 4))
+    assert_kept(g, [y], (batches[0], 2, 3, 4), (batches[1], 2, 5, 4))
 
 
 def test_parity_tries_unequal_lengths():

@@ -56,7 +56,8 @@ CASES = [
     *(
         (
             X,
-            f"{SIZES} m = Mul (a, b) n = Mul (b, c) d = Sub (a, b) t = Concat <axis = 0> ({target}) "
+            f"{SIZES} m = Mul (a, b) n = Mul (b, c) d = Sub (a, b) "
+            f"t = Concat <axis = 0> ({target}) "
             f"y = Reshape <allowzero = {literal}> (x, t)",
         )
         for target in (

@@ -76,7 +76,7 @@ class Inventor:
         return trials + self._unequal() if trials and not self._given else trials
 
     def _unequal(self) -> list[Trial]:
-        """A name does not make two axes equally long. Most models refuse these, which is no fault."""
+        """A name does not make two axes equally long. Most models rightly refuse these."""
         recipe, trials = PARITY_RECIPES[1], list[Trial]()
         _, shapes, style = next(self._readings(recipe))
         for each in islice(unequal_shapes(self._survey.inputs, shapes, self._pinned), MOST_UNEQUAL):

@@ -62,7 +62,7 @@ def choose_shapes(
 def unequal_shapes(
     inputs: list[Input], shapes: Shapes, pinned: Mapping[str, int]
 ) -> Iterator[Shapes]:
-    """For each name that several axes share, the same shapes with its later axes of another size."""
+    """For each name that axes share, the same shapes with its later axes twice as long."""
     places: dict[str, list[tuple[str, int]]] = {}
     for item in inputs:
         for axis, dim in enumerate(item.port.shape or ()):

@@ -77,4 +77,5 @@ def test_heads_come_out_of_the_batch(case, target):
     inputs = [source, g.Sin(source), g.Cos(source)]
     query, key, value = (g.reshape(x, -1, g.size(x, 2), 4) for x in inputs)
     y = g.Softmax(case(g, query @ g.transpose(key, 0, 2, 1))) @ value
-    check(g, y, "heads-in-batch", {"Softmax": 0}, target=target)
+    second = g.Softmax(scores_of(g, source, source)) @ source  # One alone trusts no axis name.
+    check(g, [y, second], "heads-in-batch", {"Softmax": 0}, target=target)
