@@ -108,7 +108,9 @@ def test_fused_conv_with_a_residual(case):
 
 
 def multi_head(g, *extra, length="L", **settings):
-    inputs = hidden(g), hidden(g, length), hidden(g, length)
+    inputs = [hidden(g)]
+    # A shared name would not show that there are as many keys as queries.
+    inputs += [op(inputs[0]) if length == "S" else hidden(g, length) for op in (g.Sin, g.Cos)]
     return g.op("ms.MultiHeadAttention", *inputs, *extra, num_heads=2, **settings)
 
 
