@@ -151,16 +151,14 @@ def test_a_standard_attention_node_keeps_its_meaning(case, target):
 
 def test_the_fused_function_serves_blocks_of_different_shapes():
     g = Graph()
-    outputs, source = [], g.input("B", "S", 8)
+    outputs = []
     for heads, size, mask in (
         (2, 4, None),
         (4, 2, None),
         (2, 4, ("S", "S")),
         (2, 4, ("B", 1, 1, "S")),
     ):
-        query = g.reshape(source, 0, 0, heads, size)
-        query = g.transpose(query, 0, 2, 1, 3)
-        key, value = g.Sin(query), g.Cos(query)
+        query, key, value = (g.input("B", heads, "S", size) for _ in range(3))
         scores = query @ swapped(g, key) * (1 / len(g.nodes))
         outputs.append(g.Softmax(scores + g.input(*mask) if mask else scores) @ value)
     check(g, outputs, "attention", {"ms.FusedAttention": 4})
