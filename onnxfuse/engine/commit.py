@@ -152,7 +152,8 @@ def _check(rule: Rule, build: Builder, replaced: dict[ir.Value, ir.Value]) -> No
     guards.keep_types(replaced, build.facts)
     if not rule.verbatim:
         producers = filter(None, (value.producer() for value in replaced))
-        guards.know_every_part([*producers, *build.claimed, *build.copied])
+        guards.know_every_part([*producers, *build.claimed, *build.copied], build.facts.opset)
+    guards.keep_expandable(build)
     if rule.role == "lowering":
         return
     if rule.name in workspace.disabled:

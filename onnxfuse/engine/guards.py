@@ -9,11 +9,13 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import kind, label, made_by, operands
-from onnxfuse.ops import DEQUANTIZE, QUANTIZE, DeclinedError, unhandled_part
+from onnxfuse.graph.nodes import PRIVATE, kind, label, made_by, operands
+from onnxfuse.ops import DEQUANTIZE, OPS, QUANTIZE, DeclinedError, unhandled_part
 
 # onnxruntime joins these with the DequantizeLinear before them, whatever follows.
 _QUANTIZED_PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+# The key under which a private node keeps what was known of its inputs when it was made.
+OPERAND_FACTS = "operand_facts"
 
 
 def release_interior(build: Builder, replaced: dict[ir.Value, ir.Value]) -> None:
@@ -42,10 +44,25 @@ def _another_consumer(value: ir.Value, reader: ir.Node) -> str:
     return reason
 
 
-def know_every_part(nodes: Iterable[ir.Node]) -> None:
+def know_every_part(nodes: Iterable[ir.Node], opset: int) -> None:
     for node in nodes:
-        if part := unhandled_part(node):
+        if part := unhandled_part(node, opset):
             raise DeclinedError(f"{node.op_type} '{label(node)}' is not understood: {part}")
+
+
+def keep_expandable(build: Builder) -> None:
+    """Decline unless each new private op can go back to its parts, which is its last lowering."""
+    for node in build.nodes:
+        op = OPS.get(kind(node)) if node.domain == PRIVATE else None
+        if op is None or op.expansion is None:
+            continue
+        trial = Builder(build.workspace, build.graph)
+        try:
+            op.expansion(node, trial)
+            keep_expandable(trial)
+        finally:
+            trial.abandon()
+        node.meta[OPERAND_FACTS] = [build.facts[value] for value in node.inputs]
 
 
 def keep_quantized_groups(nodes: Iterable[ir.Node]) -> None:

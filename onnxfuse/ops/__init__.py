@@ -9,6 +9,7 @@ from onnxfuse.ops import (  # noqa: F401 - each family defines its ops when it i
     control,
     elementwise,
     layout,
+    namesakes,
     norms,
     products,
     quantized,

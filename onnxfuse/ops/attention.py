@@ -7,12 +7,14 @@ import math
 import onnx_ir as ir
 
 from onnxfuse.graph.bounds import lowest
-from onnxfuse.graph.dims import Dim
-from onnxfuse.graph.facts import Fact, Facts, fixed
+from onnxfuse.graph.dims import Dim, nonnegative
+from onnxfuse.graph.facts import FLOATS, Fact, Facts, fixed
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 from onnxfuse.ops.definition import Results, Trait, define, like_input, need, shape_of
 from onnxfuse.ops.heads import heads_of, merged, repeat_heads
 from onnxfuse.ops.spelling import DeclinedError, Speller
+
+_SHORT_MASKS_SINCE = 24
 
 
 def attention_shape(node: ir.Node, facts: Facts) -> Fact:
@@ -32,7 +34,7 @@ def kernel_shape(node: ir.Node, facts: Facts) -> list[Fact]:
         sizes = attribute(node, "qkv_hidden_sizes")
         width = sizes[2] if sizes else symbols.floor_divide(shape_of(node, facts, 1)[1], 3)
     elif operand(node, 2) is None:
-        need(len(query) == 3 or None)
+        need((len(query) == 3 and operand(node, 1) is None) or None)
         width = symbols.floor_divide(query[2], heads + 2 * shared) * heads
     elif len(query) == 4:
         width = shape_of(node, facts, 2)[-1]
@@ -67,12 +69,24 @@ def later_keys(query: ir.Value, key: ir.Value, past: Dim, build: Speller) -> ir.
 
 
 def scale_of(node: ir.Node, query: ir.Value, build: Speller) -> float:
-    (size,) = fixed(build.shape(query)[3:]) or (1,)
+    (size,) = fixed(build.shape(query)[3:]) or (0,)
+    if not size and not attribute(node, "scale"):
+        raise DeclinedError("its scale depends on a head size that is not known")
     return float(attribute(node, "scale") or 1 / math.sqrt(size))
 
 
 def with_past(past: ir.Value | None, new: ir.Value, build: Speller) -> ir.Value:
     return new if past is None else build.op("Concat", past, new, axis=2)
+
+
+def _padded_to(mask: ir.Value, key: ir.Value, hidden: ir.Value, build: Speller) -> ir.Value:
+    """A mask that is shorter than the keys hides the rest of them."""
+    shape = build.shape(mask)
+    if not shape or (missing := build.shape(key)[2] - shape[-1]) == 0:
+        return mask
+    return build.op(
+        "Pad", mask, build.dims([*[0] * (2 * len(shape) - 1), missing], mask, key), hidden
+    )
 
 
 def standard_attention(node: ir.Node, build: Speller) -> Results:
@@ -88,8 +102,12 @@ def standard_attention(node: ir.Node, build: Speller) -> Results:
     zero, hidden = build.like(0, query), build.like(-math.inf, query)
     if mask is not None and build.facts.dtype(mask) == ir.DataType.BOOL:
         mask = build.op("Where", mask, zero, hidden)
+    if mask is not None and build.facts.opset >= _SHORT_MASKS_SINCE:
+        mask = _padded_to(mask, key, hidden, build)
     if attribute(node, "is_causal"):
-        past = build.shape(key)[2] - new_keys
+        rows, past = build.shape(query)[2], build.shape(key)[2] - new_keys
+        if past != 0 and new_keys not in (1, rows) and not nonnegative(rows - 2):
+            raise DeclinedError("with a past and one query, the kernel sees every new key")
         mask = build.op("Where", later_keys(query, key, past, build), hidden, mask or zero)
     visible = None
     if operand(node, 3) is not None and mask is not None:
@@ -98,7 +116,11 @@ def standard_attention(node: ir.Node, build: Speller) -> Results:
         visible = build.op("Greater", build.reduce("ReduceMax", mask, -1), floor)
         mask = build.op("Where", visible, mask, zero)
     settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
-    y = build.op("private.Attention", query, key, value, mask, **settings)
+    dtype = build.facts.dtype(zero)
+    asked = attribute(node, "softmax_precision")
+    wide = max(filter(None, (dtype, asked and ir.DataType(asked))), key=lambda t: t.bitwidth)
+    inputs = (x and build.cast(x, wide) for x in (query, key, value, mask))
+    y = build.cast(build.op("private.Attention", *inputs, **settings), dtype)
     y = y if visible is None else build.op("Mul", y, build.cast(visible, build.facts.dtype(y)))
     y = y if len(build.shape(node.inputs[0])) == 4 else merged(y, build)
     return y, key, value
@@ -123,8 +145,14 @@ define(
     "Attention",
     kernel_shape,
     Trait.PRODUCT,
-    "scale is_causal q_num_heads kv_num_heads softmax_precision qk_matmul_output_mode",
-    inert={"softcap": (0,), "left_window_size": (-1,), "right_window_size": (-1,)},
+    # The output mode belongs to an output that is not handled.
+    "scale is_causal q_num_heads kv_num_heads qk_matmul_output_mode",
+    values={
+        "softmax_precision": FLOATS,
+        "softcap": (0,),
+        "left_window_size": (-1,),
+        "right_window_size": (-1,),
+    },
     inputs=6,
     outputs=3,
     expansion=standard_attention,

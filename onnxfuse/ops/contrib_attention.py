@@ -23,6 +23,8 @@ def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Speller) -> ir.V
     rank, mask = len(build.shape(mask)), build.cast(mask, INT64)
     if rank > 3 or (rank == 1 and build.shape(mask)[0] != build.shape(key)[0]):
         raise DeclinedError("its mask is neither lengths nor ones and zeros")
+    if rank == 2 and build.shape(mask)[1] == 1 != build.shape(key)[2]:
+        raise DeclinedError("its mask has one column, which the kernel ignores")
     if rank == 1:
         keep = build.op("Less", build.arange(0, build.shape(key)[2], key), build.unsqueeze(mask, 1))
     else:
@@ -54,6 +56,8 @@ def _attend(
 def multi_head(node: ir.Node, build: Speller) -> Results:
     if operand(node, 2) is None:
         raise DeclinedError("its queries, keys and values are packed")
+    if operand(node, 6) is not None and sum(bool(each.name) for each in node.outputs[1:3]) < 2:
+        raise DeclinedError("it has a past and no present, which the kernel misreads")
     qkv, heads = operands(node)[:3], attribute(node, "num_heads")
     if (bias := operand(node, 3)) is not None:
         width = build.shape(qkv[0])[2]
@@ -86,7 +90,7 @@ def projecting(node: ir.Node, build: Speller) -> Results:
             for i, new in enumerate(cache)
         ]
     results = [_attend(node, build, [query, *cache], operand(node, 3), operand(node, 5))]
-    if len(node.outputs) > 1:
+    if len(node.outputs) > 1 and build.shape(cache[0]) == build.shape(cache[1]):
         results.append(build.op("Concat", *(build.unsqueeze(each, 0) for each in cache), axis=0))
     return results
 
@@ -103,20 +107,34 @@ def grouped(node: ir.Node, build: Speller) -> Results:
     )
     rows = build.shape(query)[2]
     # Each sequence has a length of its own, and its new tokens come right after its own past.
-    lengths = build.reshape(build.cast(node.inputs[5], INT64), (build.shape(query)[0], 1), query)  # type: ignore[arg-type]
-    lengths = build.op("Add", lengths, build.const(1))
-    past = build.op("Max", build.op("Sub", lengths, build.dims([rows], query)), build.const(0))
+    last, total = (build.cast(x, INT64) for x in node.inputs[5:7] if x is not None)
+    last = build.reshape(last, (build.shape(query)[0], 1), query)
+    lengths = build.op("Add", last, build.const(1))
+    total = build.op("Reshape", total, build.const([1]))
+    is_first = build.op("Equal", total, build.dims([rows], query))
+    past = build.op(
+        "Where", is_first, build.const(0), build.op("Sub", lengths, build.dims([rows], query))
+    )
     positions = build.op("Add", past, build.arange(0, rows, query))
     if attribute(node, "do_rotary"):
         tables = [value for value in node.inputs[7:9] if value is not None]
-        interleaved, ids = attribute(node, "rotary_interleaved", 0), operand(node, 9) or positions
+        interleaved, ids = attribute(node, "rotary_interleaved", 0), operand(node, 9)
+        ids = positions if ids is None else _given_positions(ids, is_first, query, build)
         query, key = (rotated(x, ids, tables, interleaved, build) for x in (query, key))
     cache = [
         _written_at(operand(node, index), new, positions, past, build)
         for index, new in ((3, key), (4, value))
     ]
+    # A past that has room for the new tokens keeps its length.
+    room = total
+    if (buffer := operand(node, 3)) is not None:
+        longer = build.dims(build.shape(buffer)[2:3], buffer)
+        room = build.op("Where", build.op("Greater", longer, total), longer, total)
+    present = [_first(x, 2, room, build) for x in cache]
+    if operand(node, 10) is not None:
+        cache = [_first(x, 2, total, build) for x in cache]
     keys = build.arange(0, build.shape(cache[0])[2], cache[0])
-    last = build.op("Sub", build.unsqueeze(lengths, 2), build.const(1))
+    last = build.unsqueeze(last, 2)
     if attribute(node, "causal", 1):
         last = build.op("Min", last, build.unsqueeze(positions, 2))
     hidden = build.unsqueeze(build.op("Greater", keys, last), 1)
@@ -125,7 +143,23 @@ def grouped(node: ir.Node, build: Speller) -> Results:
     )
     settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
     result = merged(build.op("private.Attention", query, *cache, mask, **settings), build)
-    return result, *cache
+    return result, *present
+
+
+def _first(x: ir.Value, axis: int, count: ir.Value, build: Speller) -> ir.Value:
+    return build.op("Slice", x, build.const([0]), count, build.const([axis]))
+
+
+def _given_positions(
+    ids: ir.Value, is_first: ir.Value, query: ir.Value, build: Speller
+) -> ir.Value:
+    """The kernel reads the ids as one flat list. On a first prompt it counts on from the first."""
+    batch, _, rows, _ = build.shape(query)
+    flat = build.op("Reshape", ids, build.const([-1]))
+    counted = build.op("Add", build.slice(flat, 0, 0, 1), build.arange(0, rows, query))
+    places = build.reshape(build.arange(0, batch * rows, query), (batch, rows), query)
+    places = build.op("Where", is_first, build.const(0), places)
+    return build.op("Where", is_first, counted, build.op("Gather", flat, places))
 
 
 def _written_at(
@@ -136,7 +170,8 @@ def _written_at(
         return new
     kept = build.op("Less", build.arange(0, build.shape(past)[2], past), lengths)
     kept = build.op("Where", build.unsqueeze(kept, 1, 3), past, build.like(0, past))
-    room = build.op("Concat", kept, build.op("Mul", new, build.like(0, new)), axis=2)
+    zeros = build.expand(build.like(0, new), build.shape(new), new)
+    room = build.op("Concat", kept, zeros, axis=2)
     indices = build.expand(build.unsqueeze(positions, 1, 3), build.shape(new), new)
     return build.op("ScatterElements", room, indices, new, axis=2)
 
@@ -157,8 +192,9 @@ define(
     kernel_shape,
     Trait.PRODUCT,
     f"{_SETTINGS} qkv_hidden_sizes rotary_embedding_dim",
-    inert={"do_rotary": (0,), "past_present_share_buffer": (0,)},
+    values={"do_rotary": (0,), "past_present_share_buffer": (0,)},
     inputs=6,
+    outputs=2,
     expansion=projecting,
     mask=5,
 )
@@ -169,7 +205,7 @@ define(
     # The epsilons belong to inputs that are not handled.
     """num_heads kv_num_heads scale causal do_rotary rotary_interleaved
     q_norm_epsilon k_norm_epsilon qk_norm_epsilon""",
-    inert={
+    values={
         **dict.fromkeys(
             ("softcap", "qk_output", "kv_cache_bit_width", "sliding_window_cache"), (0,)
         ),

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
+from functools import cache
 from typing import TypeVar
 
 import onnx_ir as ir
+from onnx.defs import OpSchema
 
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import Fact, Facts
-from onnxfuse.graph.nodes import kind
+from onnxfuse.graph.nodes import PRIVATE, kind
+from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops.spelling import Speller
 
 T = TypeVar("T")
@@ -48,9 +52,10 @@ class Op:
     shape: ShapeFunction | None  # without one, onnx's inference is used
     traits: Trait
     attributes: frozenset[str]
-    # Attributes that no rule handles, each with the values at which it has no effect.
-    inert: Mapping[str, tuple[object, ...]]
-    inputs: int | None  # how many inputs and outputs the rules handle, if not all
+    values: Mapping[str, tuple[object, ...]]  # attributes that rules know at these values only
+    opsets: range  # those at which rules know what the op means
+    # How many inputs and outputs rules know. Without a number, they know no optional one.
+    inputs: int | None
     outputs: int | None
     expansion: Expansion | None
     mask: int | None  # the input that holds an additive attention mask
@@ -58,7 +63,7 @@ class Op:
 
     def lists(self, node: ir.Node) -> bool:
         """Whether the node has no attribute that came after this definition was written."""
-        listed = (name in self.attributes or name in self.inert for name in node.attributes)
+        listed = (name in self.attributes or name in self.values for name in node.attributes)
         return Trait.FUNCTION in self.traits or all(listed)
 
 
@@ -71,7 +76,8 @@ def define(
     traits: Trait = Trait.NONE,
     attributes: str = "",
     *,
-    inert: Mapping[str, tuple[object, ...]] | None = None,
+    values: Mapping[str, tuple[object, ...]] | None = None,
+    opsets: range = KNOWN_OPSETS,
     inputs: int | None = None,
     outputs: int | None = None,
     expansion: Expansion | None = None,
@@ -80,7 +86,7 @@ def define(
 ) -> None:
     """Ops and attributes are separated by spaces, and ops are named as `kind` names them."""
     known = frozenset(attributes.split())
-    op = Op(shape, traits, known, inert or {}, inputs, outputs, expansion, mask, flops)
+    op = Op(shape, traits, known, values or {}, opsets, inputs, outputs, expansion, mask, flops)
     for name in names.split():
         assert name not in OPS, f"{name} is defined twice"
         OPS[name] = op
@@ -91,20 +97,44 @@ def having(traits: Trait) -> frozenset[str]:
     return frozenset(name for name, op in OPS.items() if op.traits & traits)
 
 
-def unhandled_part(node: ir.Node) -> str | None:
-    """The attribute, input or output that keeps rules from acting on a node of a defined op."""
+def unhandled_part(node: ir.Node, opset: int | None = None) -> str | None:
+    """What keeps rules from acting on a node: its op, version, an attribute, input or output.
+
+    A rule that only looks ahead may leave out the opset, since its commit asks again with it.
+    """
     op = OPS.get(kind(node))
-    # The further attributes of a call only fill in its function's body.
-    if op is None or Trait.FUNCTION in op.traits:
+    if op is None:
+        return "its op has no definition"
+    # We write these ourselves. The further attributes of a call only fill in its function's body.
+    if node.domain == PRIVATE or Trait.FUNCTION in op.traits:
         return None
+    if not node.domain and opset is not None and opset not in op.opsets:
+        return f"it is the version of opset {opset}"
     for name, found in node.attributes.data.items():
-        if name not in op.attributes and found.value not in op.inert.get(name, ()):
+        if name in op.values and found.value not in op.values[name]:
+            return f"it uses {name}={found.value}"
+        if found.is_ref() or (name not in op.attributes and name not in op.values):
             return f"it uses {name}"
-    for index, value in enumerate(node.inputs[op.inputs :], op.inputs) if op.inputs else ():
+    inputs, outputs = (1, 1) if node.domain else _required(node.op_type)
+    inputs, outputs = op.inputs or inputs, op.outputs or outputs
+    for index, value in enumerate(node.inputs[inputs:], inputs):
         if value is not None:
             return f"it uses input {index}"
-    read = filter(links.is_used, node.outputs[op.outputs :]) if op.outputs else ()
+    read = filter(links.is_used, node.outputs[outputs:])
     return next((f"its output '{value.name}' is read" for value in read), None)
+
+
+@cache
+def _required(op_type: str) -> tuple[int, int]:
+    """How many inputs and outputs a standard op has, apart from the optional ones."""
+    schema = schema_at(op_type, KNOWN_OPSETS[-1])
+    if schema is None:
+        return 1, 1
+    variadic = OpSchema.FormalParameterOption.Variadic
+    return (
+        sys.maxsize if any(x.option == variadic for x in schema.inputs) else schema.min_input,
+        sys.maxsize if any(x.option == variadic for x in schema.outputs) else schema.min_output,
+    )
 
 
 class NotInferableError(Exception):

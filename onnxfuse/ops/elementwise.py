@@ -95,19 +95,28 @@ define("Sigmoid Tanh", same_shape, ACTIVATION | HALF_SAFE)
 define("Elu LeakyRelu HardSigmoid", same_shape, ACTIVATION | HALF_SAFE, "alpha beta")
 define("Celu Selu ThresholdedRelu", same_shape, ACTIVATION, "alpha gamma")
 define("Mish Softplus Softsign", same_shape, ACTIVATION)
-define("Clip", same_shape, ACTIVATION, "min max")
+define("Clip", same_shape, ACTIVATION, "min max", inputs=3)
 define("PRelu", broadcasting, BROADCASTING | Trait.ACTIVATION | HALF_SAFE)
 define("HardSwish private.HardSwish", same_shape, ACTIVATION | HALF_SAFE, expansion=hard_swish)
 define("Swish private.QuickGelu", same_shape, ACTIVATION, "alpha", expansion=gated)
-define("Gelu private.Gelu", same_shape, ACTIVATION | HALF_SAFE, "approximate", expansion=gelu)
-define("ms.Gelu ms.QuickGelu", same_shape, ACTIVATION | HALF_SAFE, "alpha", expansion=contrib_gelu)
+define(
+    "Gelu private.Gelu",
+    same_shape,
+    ACTIVATION | HALF_SAFE,
+    values={"approximate": ("none", "tanh")},
+    expansion=gelu,
+)
+define("ms.Gelu", same_shape, ACTIVATION | HALF_SAFE, expansion=contrib_gelu)
+define("ms.QuickGelu", same_shape, ACTIVATION | HALF_SAFE, "alpha", expansion=contrib_gelu)
 define(
     "ms.BiasGelu ms.FastGelu",
     broadcasting,
     BROADCASTING | Trait.ACTIVATION | HALF_SAFE,
+    inputs=2,
     expansion=contrib_gelu,
 )
 
 define("RandomNormal RandomNormalLike", None, Trait.RANDOM, "shape dtype seed mean scale")
 define("RandomUniform RandomUniformLike", None, Trait.RANDOM, "shape dtype seed low high")
-define("Bernoulli Multinomial Dropout", None, Trait.RANDOM, "dtype seed sample_size ratio")
+define("Bernoulli Multinomial", None, Trait.RANDOM, "dtype seed sample_size")
+define("Dropout", None, Trait.RANDOM, "seed ratio", inputs=3, outputs=2)

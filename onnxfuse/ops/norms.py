@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import Fact, Facts
 from onnxfuse.graph.nodes import attribute, operand, operands
-from onnxfuse.ops.definition import Results, Trait, define, like_input, need, same_shape, shape_of
+from onnxfuse.ops.definition import (
+    KNOWN_OPSETS,
+    Results,
+    Trait,
+    define,
+    like_input,
+    need,
+    same_shape,
+    shape_of,
+)
 from onnxfuse.ops.spelling import Speller
 
 NORM = Trait.NORM | Trait.HALF_SAFE
+FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+_STASH = {"stash_type": (FLOAT, DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)}
 
 
 def reduction(node: ir.Node, facts: Facts) -> Fact:
@@ -26,13 +39,15 @@ def normalization(node: ir.Node, facts: Facts) -> Fact:
 
 
 def skip_normalization(node: ir.Node, facts: Facts) -> list[Fact]:
-    result = same_shape(node, facts)
+    result = Fact(
+        facts.dtype(node.inputs[0]) or facts.dtype(node.inputs[2]), facts.shape(node.inputs[0])
+    )
     return [result, Fact(), Fact(), result]
 
 
 def embed_normalization(node: ir.Node, facts: Facts) -> list[Fact]:
-    ids = shape_of(node, facts)
-    result = Fact(facts.dtype(node.inputs[2]), ids + shape_of(node, facts, 2)[1:])
+    ids = facts.shape(node.inputs[0]) or (facts.symbols.unknown(), facts.symbols.unknown())
+    result = Fact(facts.dtype(node.inputs[5]), ids + shape_of(node, facts, 2)[1:])
     return [result, Fact(ir.DataType.INT32, ids[:1]), result]
 
 
@@ -49,7 +64,7 @@ def in_arithmetic(
     assert x is not None
     dtype = build.facts.dtype(x)
     # The squares of a narrow type overflow early.
-    wide = build.cast(x, dtype if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT)
+    wide = build.cast(x, dtype if dtype == DOUBLE else FLOAT)
     if centred:
         wide = build.op("Sub", wide, build.reduce("ReduceMean", wide, *axes))
     power = build.reduce("ReduceMean", build.op("Pow", wide, build.like(2, wide)), *axes)
@@ -64,28 +79,68 @@ def private_norm(node: ir.Node, build: Speller) -> Results:
     return in_arithmetic(build, [*node.inputs], axes, epsilon, centred=node.op_type == "LayerNorm")
 
 
-def trailing_norm(node: ir.Node, build: Speller) -> Results:
-    op = "private.LayerNorm" if node.op_type == "LayerNormalization" else "private.RMSNorm"
-    x, axis = operands(node)[0], attribute(node, "axis", -1)
-    axes = tuple(range(axis if axis < 0 else axis - len(build.shape(x)), 0))
-    scale, bias = (
-        value and build.cast(value, build.facts.dtype(x) or build.facts.dtype(value))
-        for value in (operand(node, 1), operand(node, 2))
+def _spans(value: ir.Value, x: ir.Value, count: int, facts: Facts) -> bool:
+    """Whether a scale or a bias has one number for each element of a row of `count` axes."""
+    shape, sizes = facts.shape(value), facts.shape(x)
+    if shape is None or len(shape) < count or any(size != 1 for size in shape[:-count]):
+        return False
+    # The kernels never broadcast x, so a parameter's size above 1 is also that of x.
+    return all(
+        (isinstance(shape[axis], int) and shape[axis] != 1)
+        or (sizes and shape[axis] == sizes[axis])
+        for axis in range(-count, 0)
     )
-    y = build.op(op, x, scale, bias, axes=axes, epsilon=attribute(node, "epsilon", 1e-5))
-    return build.cast(y, build.facts.dtype(node.inputs[1])) if build.facts.dtype(x) else y
+
+
+def _normed(
+    build: Speller, inputs: list[ir.Value | None], count: int, epsilon: float, *, centred: bool
+) -> ir.Value:
+    """The private norm over the last axes. A parameter that broadcasts is applied after it."""
+    x, *parameters = inputs
+    assert x is not None
+    inside = list(takewhile(lambda v: v is None or _spans(v, x, count, build.facts), parameters))
+    op = "private.LayerNorm" if centred else "private.RMSNorm"
+    y = build.op(op, x, *inside, axes=tuple(range(-count, 0)), epsilon=epsilon)
+    for step, value in list(zip(("Mul", "Add"), parameters, strict=True))[len(inside) :]:
+        y = y if value is None else build.op(step, y, value)
+    return y
+
+
+def trailing_norm(node: ir.Node, build: Speller) -> Results:
+    (x, scale), axis = operands(node)[:2], attribute(node, "axis", -1)
+    count = -axis if axis < 0 else len(build.shape(x)) - axis
+    own, result = build.facts.dtype(x), build.facts.dtype(scale)
+    centred = node.op_type == "LayerNormalization"
+    if DOUBLE in (own, result, attribute(node, "stash_type")):
+        dtype = DOUBLE
+    else:
+        dtype = result if result and (centred or own == result) else FLOAT
+    inputs = [value and build.cast(value, dtype) for value in (x, scale, operand(node, 2))]
+    y = _normed(build, inputs, count, attribute(node, "epsilon", 1e-5), centred=centred)
+    return build.cast(y, result or (own if centred else None))
+
+
+def _within_batch(skip: ir.Value, x: ir.Value, build: Speller) -> ir.Value:
+    """The kernel never widens x. It reads a skip of another batch size round and round."""
+    own, other = build.facts.shape(x) or (), build.facts.shape(skip) or ()
+    if len(own) != 3 or len(other) != 3 or other[0] in (1, own[0]):
+        return skip
+    if not (build.can_read(own[0]) and build.can_read(other[0])):
+        return skip  # Nothing in the model says that they may differ.
+    rows = build.op("Mod", build.arange(0, own[0], x), build.size(other[0], skip))
+    return build.op("Gather", skip, rows)
 
 
 def skip_norm(node: ir.Node, build: Speller) -> Results:
     centred = node.op_type == "SkipLayerNormalization"
     x, skip, scale = operands(node)[:3]
+    skip = _within_batch(skip, x, build)
     if (bias := operand(node, 4 if centred else 3)) is not None:
         x = build.op("Add", x, bias)
     total = build.op("Add", x, skip)
-    op, shift = ("private.LayerNorm", operand(node, 3)) if centred else ("private.RMSNorm", None)
-    normed = build.op(
-        op, total, scale, shift, axes=(-1,), epsilon=attribute(node, "epsilon", 1e-12)
-    )
+    shift = operand(node, 3) if centred else None
+    inputs = [build.cast(total, build.facts.dtype(total) or build.facts.dtype(scale)), scale, shift]
+    normed = _normed(build, inputs, 1, attribute(node, "epsilon", 1e-12), centred=centred)
     return normed, None, None, total
 
 
@@ -115,6 +170,7 @@ define(
     reduction,
     Trait.REDUCTION | Trait.STATISTIC,
     "axes keepdims noop_with_empty_axes",
+    inputs=2,
     flops=1,
 )
 define("GlobalAveragePool", None, Trait.STATISTIC, flops=1)
@@ -124,27 +180,62 @@ define("Softmax LogSoftmax", same_shape, Trait.STATISTIC, "axis", flops=5)
 define("Hardmax", attributes="axis")
 define("LpNormalization", None, Trait.STATISTIC, "axis p")
 define(
-    "BatchNormalization", None, Trait.STATISTIC, "epsilon momentum spatial training_mode", flops=2
+    "BatchNormalization",
+    None,
+    Trait.STATISTIC,
+    "epsilon momentum",
+    values={"spatial": (1,), "training_mode": (0,)},
+    flops=2,
 )
 define("InstanceNormalization", same_shape, Trait.STATISTIC, "epsilon", flops=7)
-define("GroupNormalization", None, Trait.STATISTIC, "epsilon num_groups stash_type", flops=7)
+define(
+    "GroupNormalization",
+    None,
+    Trait.STATISTIC,
+    "epsilon num_groups",
+    values=_STASH,
+    opsets=range(21, KNOWN_OPSETS.stop),  # Before, it has one scale for each group.
+    flops=7,
+)
 
 define(
     "private.LayerNorm private.RMSNorm", same_shape, NORM, "axes epsilon", expansion=private_norm
 )
-for names, traits, flops in (
-    ("LayerNormalization", NORM, 7),
-    ("ms.LayerNormalization", NORM | Trait.FUNCTION, 7),
-    ("RMSNormalization SimplifiedLayerNormalization", NORM, 4),
-    ("onnxfuse.RMSNorm", NORM | Trait.FUNCTION, 4),
+for names, traits, inputs, flops in (
+    ("LayerNormalization", NORM, 3, 7),
+    ("ms.LayerNormalization", NORM | Trait.FUNCTION, 3, 7),
+    ("RMSNormalization SimplifiedLayerNormalization", NORM, 2, 4),
+    ("onnxfuse.RMSNorm", NORM | Trait.FUNCTION, 2, 4),
 ):
-    settings = "axis epsilon stash_type"
-    define(names, normalization, traits, settings, outputs=1, expansion=trailing_norm, flops=flops)
-for names, flops in (("ms.SkipLayerNormalization", 8), ("ms.SkipSimplifiedLayerNormalization", 5)):
-    define(names, skip_normalization, attributes="epsilon", expansion=skip_norm, flops=flops)
+    define(
+        names,
+        normalization,
+        traits,
+        "axis epsilon",
+        values=_STASH,
+        inputs=inputs,
+        expansion=trailing_norm,
+        flops=flops,
+    )
+for names, inputs, flops in (
+    ("ms.SkipLayerNormalization", 5, 8),
+    ("ms.SkipSimplifiedLayerNormalization", 4, 5),
+):
+    define(
+        names,
+        skip_normalization,
+        attributes="epsilon",
+        inputs=inputs,
+        outputs=4,
+        expansion=skip_norm,
+        flops=flops,
+    )
 define(
     "ms.EmbedLayerNormalization",
     embed_normalization,
-    attributes="epsilon mask_index_type",
+    attributes="epsilon",
+    values={"mask_index_type": (0, 1)},
+    inputs=9,
+    outputs=3,
     expansion=embedding,
 )

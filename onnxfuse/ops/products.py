@@ -19,6 +19,13 @@ GELU_FORMS = {"Gelu": "none", "FastGelu": "tanh"}
 EPILOGUES = ("Relu", "Sigmoid", "Tanh", *GELU_FORMS)
 LINEAR_FUNCTIONS = {"ms.FusedMatMulBias", *(f"onnxfuse.MatMulBias{name}" for name in EPILOGUES)}
 _GEMM_SETTINGS = "alpha beta transA transB"
+# Those of FusedGemm that are standard ops, with their attributes.
+_GEMM_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign"), ()),
+    **dict.fromkeys(("LeakyRelu", "Elu", "Celu", "ThresholdedRelu"), ("alpha",)),
+    "Selu": ("alpha", "gamma"),
+    "HardSigmoid": ("alpha", "beta"),
+}
 
 
 @dataclass(frozen=True)
@@ -93,10 +100,7 @@ def _product_shape(a: Shape, b: Shape, facts: Facts) -> Shape:
 
 def matmul(node: ir.Node, facts: Facts) -> Fact:
     a, b = facts[node.inputs[0]], facts[node.inputs[1]]
-    dtype = {
-        "MatMulInteger": ir.DataType.INT32,
-        "MatMulIntegerToFloat": facts.dtype(operand(node, 2)),
-    }.get(node.op_type, a.dtype or b.dtype)
+    dtype = a.dtype or b.dtype
     known = a.shape is not None and b.shape is not None
     return Fact(dtype, _product_shape(need(a.shape), need(b.shape), facts) if known else None)
 
@@ -106,11 +110,16 @@ def linear_shape(node: ir.Node, facts: Facts) -> list[Fact]:
     a, b = (facts.shape(value) for value in node.inputs[:2])
     if a is None or b is None:
         return [Fact(facts.dtype(node.inputs[0]) or facts.dtype(node.inputs[1]))] * 2
+    return [like_input(node, facts, flagged_product(node, a, b, facts))] * 2
+
+
+def flagged_product(node: ir.Node, a: Shape, b: Shape, facts: Facts) -> Shape:
+    """The shape of a product whose attributes may transpose its operands."""
     a, b = (
         tuple(dims[axis] for axis in _order(node, side, len(dims)))
         for dims, side in ((a, "A"), (b, "B"))
     )
-    return [like_input(node, facts, _product_shape(a, b, facts))] * 2
+    return _product_shape(a, b, facts)
 
 
 def _order(node: ir.Node, side: str, rank: int) -> list[int]:
@@ -132,6 +141,9 @@ def linear_parts(node: ir.Node, build: Speller) -> Results:
 
 
 def scaled_matmul(node: ir.Node, build: Speller) -> Results:
+    is_flagged = any(attribute(node, name) for name in node.attributes if "trans" in name)
+    if is_flagged and min(len(build.shape(x)) for x in node.inputs) < 2:
+        raise DeclinedError("beside a vector, the kernel does not transpose as its flags say")
     sides = (
         build.transpose(x, _order(node, side, len(build.shape(x))))
         if attribute(node, f"trans{side}") or attribute(node, f"transBatch{side}")
@@ -144,15 +156,15 @@ def scaled_matmul(node: ir.Node, build: Speller) -> Results:
 
 def activated_gemm(node: ir.Node, build: Speller) -> Results:
     linear = Linear.of(node)
-    if linear.activation in ("ScaledTanh", "ParametricSoftplus"):
-        raise DeclinedError(f"its activation {linear.activation} is not a standard op")
     y = linear.as_node("Gemm", build).outputs[0]
-    numbers = {name: attribute(node, f"activation_{name}") for name in ("alpha", "beta", "gamma")}
+    names = _GEMM_ACTIVATIONS.get(linear.activation, ())
+    numbers = {name: attribute(node, f"activation_{name}") for name in names}
     return build.op(linear.activation, y, **numbers) if linear.activation else y
 
 
 define("MatMul", matmul, DENSE)
-define("Gemm", linear_shape, DENSE, _GEMM_SETTINGS)
+# From opset 29 on, its first operand may have any rank.
+define("Gemm", linear_shape, DENSE, _GEMM_SETTINGS, opsets=range(7, 29), inputs=3)
 define("Einsum", None, Trait.PRODUCT, "equation")
 define(
     "private.Linear", linear_shape, DENSE, f"activation {_GEMM_SETTINGS}", expansion=linear_parts
@@ -164,16 +176,14 @@ define(
     _GEMM_SETTINGS,
     expansion=linear_parts,
 )
-define(
-    "ms.FusedMatMul",
-    linear_shape,
-    Trait.PRODUCT,
-    "alpha transA transB transBatchA transBatchB",
-    expansion=scaled_matmul,
-)
+for name, batched in (("ms.FusedMatMul", "transBatchA transBatchB"), ("ms.TransposeMatMul", "")):
+    settings = f"alpha transA transB {batched}"
+    define(name, linear_shape, Trait.PRODUCT, settings, inputs=2, expansion=scaled_matmul)
 define(
     "ms.FusedGemm",
     linear_shape,
-    attributes=f"{_GEMM_SETTINGS} activation activation_alpha activation_beta activation_gamma",
+    attributes=f"{_GEMM_SETTINGS} activation_alpha activation_beta activation_gamma",
+    values={"activation": tuple(_GEMM_ACTIVATIONS)},
+    inputs=3,
     expansion=activated_gemm,
 )

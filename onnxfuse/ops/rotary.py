@@ -14,8 +14,9 @@ from onnxfuse.ops.spelling import DeclinedError, Speller
 def rotation(node: ir.Node, build: Speller) -> Results:
     (x, cos, sin), interleaved = operands(node), attribute(node, "interleaved")
     shape = build.shape(x)
-    half = build.shape(cos)[-1]
-    assert isinstance(half, int)
+    (half,) = fixed(build.shape(cos)[-1:]) or (0,)
+    if not half:
+        raise DeclinedError("the width of its tables is not known")
     cuts = ((0, 2 * half, 2), (1, 2 * half, 2)) if interleaved else ((0, half), (half, 2 * half))
     a, b = (build.slice(x, -1, *cut) for cut in cuts)
     parts = [
@@ -55,8 +56,8 @@ def contrib(node: ir.Node, build: Speller) -> Results:
     split = heads_of(x, attribute(node, "num_heads") or widths[0] // (2 * widths[1]), build)
     if len(build.shape(ids)) < 2:
         ids = build.op("Add", build.arange(0, build.shape(split)[2], x), ids)
-    if turned := attribute(node, "rotary_embedding_dim"):
-        tables = [build.slice(table, 1, 0, turned // 2) for table in tables]
+    if attribute(node, "rotary_embedding_dim") not in (None, 0, 2 * widths[1]):
+        raise DeclinedError("its tables are wider than the rotated part, which the kernel misreads")
     y = rotated(split, ids, tables, attribute(node, "interleaved", 0), build)
     return y if len(shape) == 4 else merged(y, build)
 
@@ -70,13 +71,16 @@ def standard(node: ir.Node, build: Speller) -> Results:
 
 _SETTINGS = "interleaved num_heads rotary_embedding_dim"
 define("private.Rotary", same_shape, attributes="heads_axis interleaved", expansion=rotation)
-define("RotaryEmbedding", same_shape, Trait.HALF_SAFE, _SETTINGS, expansion=standard, flops=3)
+define(
+    "RotaryEmbedding", same_shape, Trait.HALF_SAFE, _SETTINGS, inputs=4, expansion=standard, flops=3
+)
 define(
     "ms.RotaryEmbedding",
     same_shape,
     Trait.HALF_SAFE,
     _SETTINGS,
-    inert={"is_packed_batching": (0,), "scale": (0, 1)},
+    inputs=4,
+    values={"is_packed_batching": (0,), "scale": (0, 1)},
     expansion=contrib,
     flops=3,
 )

@@ -65,12 +65,20 @@ def activated_convolution(node: ir.Node, build: Speller) -> Results:
     return build.op(name, y, **parameters) if name else y
 
 
-define("Conv", convolution, Trait.PRODUCT, f"{_WINDOW} group")
-define("ConvTranspose", convolution, Trait.PRODUCT, f"{_WINDOW} group output_padding output_shape")
+define("Conv", convolution, Trait.PRODUCT, f"{_WINDOW} group", inputs=3)
+define(
+    "ConvTranspose",
+    convolution,
+    Trait.PRODUCT,
+    f"{_WINDOW} group output_padding output_shape",
+    inputs=3,
+)
 define(
     "private.ActivatedConv ms.FusedConv",
     convolution,
-    attributes=f"{_WINDOW} group activation activation_params",
+    attributes=f"{_WINDOW} group activation_params",
+    values={"activation": ("Relu", "Tanh", "Sigmoid", "Clip", "HardSwish", *_PARAMETERS)},
+    inputs=4,
     expansion=activated_convolution,
 )
 define(
@@ -89,4 +97,5 @@ define(
     Trait.HALF_SAFE,
     """mode nearest_mode coordinate_transformation_mode cubic_coeff_a exclude_outside
     extrapolation_value antialias axes keep_aspect_ratio_policy""",
+    inputs=4,
 )

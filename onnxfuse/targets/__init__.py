@@ -10,5 +10,6 @@ LOWERINGS = (
     gemm.lower,
     norm.lower,
     rotary.lower,
+    expand.namesake,
     expand.private,
 )

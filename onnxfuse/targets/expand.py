@@ -5,12 +5,16 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.guards import OPERAND_FACTS
 from onnxfuse.engine.rule import Replacement, Rule, in_place_of, rule
+from onnxfuse.graph.facts import Fact
 from onnxfuse.graph.nodes import kind
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import FUNCTIONS, OPS, DeclinedError, unhandled_part
+from onnxfuse.ops.namesakes import opset_for
 
 _EXPANDABLE = [name for name, op in OPS.items() if op.expansion]
+_NAMESAKES = "ms.QuantizeLinear ms.DequantizeLinear ms.Trilu ms.GatherND"
 # On the CPU these kernels are several times slower than their parts.
 _SLOW = ("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization")
 
@@ -18,7 +22,7 @@ _SLOW = ("ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization")
 def parts_of(node: ir.Node, build: Builder) -> Replacement:
     expansion = OPS[kind(node)].expansion
     assert expansion is not None
-    if part := unhandled_part(node):
+    if part := unhandled_part(node, build.facts.opset):
         raise DeclinedError(part)
     return in_place_of(node, expansion(node, build))
 
@@ -27,10 +31,30 @@ def expanding(*ops: str) -> Rule:
     return rule("decompose", ops, role="lowering")(parts_of)
 
 
-private = expanding(*(op for op in _EXPANDABLE if op.startswith("private.")))
+@rule("decompose", (op for op in _EXPANDABLE if op.startswith("private.")), role="lowering")
+def private(node: ir.Node, build: Builder) -> Replacement:
+    # The node that told an operand's type or rank may have been simplified away since.
+    for value, then in zip(node.inputs, node.meta.get(OPERAND_FACTS, ()), strict=False):
+        now = build.facts[value]
+        if value is not None and None in (now.dtype, now.shape):
+            shape = then.shape if now.shape is None else now.shape
+            build.facts[value] = Fact(now.dtype or then.dtype, shape)
+    return parts_of(node, build)
 
 
-@rule("decompose", (op for op in _EXPANDABLE if op not in private.roots), role="lowering")
+@rule("decompose", _NAMESAKES, role="lowering")
+def namesake(node: ir.Node, build: Builder) -> Replacement:
+    """It may need a higher opset, so it waits for the lowerings, when the ceiling is settled."""
+    target, since = build.target, opset_for(node, build.facts)
+    if not target.misfit(node, build.facts):
+        return None
+    if since > target.ceiling:
+        held = f"{target.ceiling_cause} holds it at {target.ceiling}"
+        raise DeclinedError(f"its standard form needs opset {since}, and {held}")
+    return parts_of(node, build)
+
+
+@rule("decompose", set(_EXPANDABLE) - private.roots - namesake.roots, role="lowering")
 def unwanted(node: ir.Node, build: Builder) -> Replacement:
     """A fused op of the input that the target cannot keep, or has a better form for."""
     op, target, facts = kind(node), build.target, build.facts

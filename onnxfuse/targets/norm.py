@@ -33,7 +33,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     shape = build.facts.shape(x) or build.shape(scale)
     # The kernels normalise the last axes.
     order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
-    sizes = tuple(shape[axis] for axis in axes)
+    sizes = tuple(build.shape(scale or bias or x)[axis] for axis in axes)
     x = build.transpose(x, order)
     if scale is None:
         scale = (

@@ -17,6 +17,7 @@ from onnxfuse.graph.facts import array_of
 from onnxfuse.graph.nodes import attribute, kind, label, operand, walk
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import FUNCTIONS, DeclinedError
+from onnxfuse.ops.namesakes import opset_for
 from onnxfuse.runtimes.runtime import typed_input
 from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
 from onnxfuse.targets import respelling
@@ -105,6 +106,9 @@ def fit(workspace: Workspace) -> None:
     needs = {
         op: first for op in ops if old < (first := first_opset(op, old) or 0) <= target.ceiling
     }
+    for node in (each for each in walk(workspace.graph) if not each.domain):
+        if old < (first := opset_for(node, workspace.facts)) <= target.ceiling:
+            needs[node.op_type] = max(first, needs.get(node.op_type, 0))
     if needs:
         new = max(needs.values())
         raise_to(workspace, new, " and ".join(sorted(op for op in needs if needs[op] == new)))

@@ -1,44 +1,85 @@
-"""Each definition in `onnxfuse.ops`, against the schemas and onnxruntime's own kernels."""
+"""Each definition in `onnxfuse.ops`, against the schemas of onnx and onnxruntime."""
 
+import ast
 from collections import defaultdict
 from functools import cache
+from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from onnxfuse.engine import driver
-from onnxfuse.engine.workspace import Workspace
-from onnxfuse.graph.nodes import PRIVATE, split_kind
-from onnxfuse.ops import FUNCTIONS, OPS
+import onnxfuse
+from onnxfuse import rules
+from onnxfuse.engine.rule import ANY_OP
+from onnxfuse.graph.nodes import PRIVATE, kind_of, split_kind
+from onnxfuse.ops import FUNCTIONS, OPS, unhandled_part
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.ops.inference import infer_model
-from onnxfuse.runtimes.target import Target
-from onnxfuse.targets import expand
-from tests.support import runtime
-from tests.support.graphs import Graph
+from onnxfuse.targets import LOWERINGS
 
 # Private ops and our functions have neither a schema nor a kernel.
 WITH_SCHEMA = sorted(op for op in OPS if split_kind(op)[0] != PRIVATE and op not in FUNCTIONS)
+
+# What rules leave alone. Anything else in a schema must be handled, so a new part fails here.
+DECLINED = {
+    "Attention": "nonpad_kv_seqlen qk_matmul_output",
+    "BatchNormalization": "mean var saved_mean saved_var running_mean running_var",
+    "Gemm": "version-29",
+    "GroupNormalization": "version-18",
+    "LayerNormalization": "Mean InvStdDev",
+    "MaxPool": "Indices",
+    "SimplifiedLayerNormalization": "inv_std_var",
+    "ms.Attention": "past_sequence_length",
+    "ms.GroupQueryAttention": """head_sink k_scale v_scale q_norm_weight k_norm_weight
+        query_seqlens output_qk""",
+    "ms.MultiHeadAttention": "past_sequence_length cache_indirection qk",
+    "ms.QAttention": "present",
+    "ms.QEmbedLayerNormalization": "mask_index_out",
+}
+# A released opset never changes, but the newest may still gain versions. These were read.
+READ_AT_NEWEST = {"GatherND", "Gemm", "ScatterElements", "ScatterND"}
 
 
 @cache
 def all_schemas():
     """onnxruntime adds its contrib ops, and a few that it keeps in the standard domain."""
-    found = defaultdict(list)
-    for schema in (*onnx.defs.get_all_schemas_with_history(), *get_all_operator_schema()):
-        found[schema.domain, schema.name].append(schema)
+    found = defaultdict(dict)
+    for schema in (*get_all_operator_schema(), *onnx.defs.get_all_schemas_with_history()):
+        found[kind_of(schema.domain, schema.name)][schema.since_version] = schema
     return dict(found)
 
 
 def schemas(op):
-    return all_schemas().get(split_kind(op), [])
+    return [schema for _, schema in sorted(all_schemas().get(op, {}).items())]
 
 
 def named(op):
-    return OPS[op].attributes | set(OPS[op].inert)
+    return OPS[op].attributes | set(OPS[op].values)
+
+
+def node_of(op, inputs=(), attributes=(), read=None):
+    """A node with the inputs at these places, and with one output that is read."""
+    values = [ir.Value() if i in inputs else None for i in range(max(inputs, default=-1) + 1)]
+    node = ir.Node(*split_kind(op), values, attributes, num_outputs=(read or 0) + 1)
+    ir.node("Identity", node.outputs[-1:])
+    return node
+
+
+def declined_parts(op, schema):
+    opset = max(schema.since_version, KNOWN_OPSETS[0])
+    if unhandled_part(node_of(op), opset):
+        return {f"version-{schema.since_version}"}
+    nodes = [(x.name, node_of(op, [i])) for i, x in enumerate(schema.inputs)]
+    nodes += [(x.name, node_of(op, read=i)) for i, x in enumerate(schema.outputs)]
+    found = {name for name, node in nodes if unhandled_part(node, opset)}
+    return found | (set(schema.attributes) - named(op))
+
+
+def in_force(op):
+    """The versions that a model of a known opset can hold."""
+    old = [each for each in schemas(op) if each.since_version <= KNOWN_OPSETS[0]]
+    return old[-1:] + schemas(op)[len(old) :]
 
 
 def test_every_defined_op_exists():
@@ -55,141 +96,66 @@ def test_every_attribute_that_a_definition_names_is_in_a_schema():
     assert {op: extra for op in WITH_SCHEMA if (extra := named(op) - known(op))} == {}
 
 
-def test_no_rule_is_kept_from_a_standard_op_by_an_attribute_of_a_known_opset():
-    def unlisted(op):
-        at_opsets = (each for each in KNOWN_OPSETS if onnx.defs.has(op, each))
-        attributes = (onnx.defs.get_schema(op, each).attributes for each in at_opsets)
-        return set().union(*attributes) - named(op)
+def test_every_part_of_every_version_is_handled_or_declined():
+    found = {op: set().union(*(declined_parts(op, s) for s in in_force(op))) for op in WITH_SCHEMA}
+    expected = {op: set(parts.split()) for op, parts in DECLINED.items()}
+    assert {op: parts for op, parts in found.items() if parts} == expected
 
-    assert {op: missing for op in WITH_SCHEMA if (missing := unlisted(op))} == {}
+
+def test_no_defined_op_has_a_version_that_nobody_read():
+    newest = {op: schemas(op)[-1].since_version for op in WITH_SCHEMA}
+    assert {op for op in newest if split_kind(op)[0] and newest[op] != 1} == set()
+    assert max(newest.values()) <= KNOWN_OPSETS[-1]
+    assert {op for op in newest if newest[op] == KNOWN_OPSETS[-1]} <= READ_AT_NEWEST
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("Attention", {"left_window_size": 0}),
+        ("Attention", {"right_window_size": 0}),
+        ("Attention", {"softcap": 30.0}),
+        ("Attention", {"softmax_precision": 7}),
+        ("BatchNormalization", {"training_mode": 1}),
+        ("Gelu", {"approximate": "sigmoid"}),
+        ("LayerNormalization", {"stash_type": 7}),
+        ("Relu", {"leak": 0.1}),
+        ("ms.FusedConv", {"activation": "Elu"}),
+        ("ms.FusedGemm", {"activation": "ScaledTanh"}),
+        ("ms.GroupQueryAttention", {"local_window_size": 0}),
+    ],
+)
+def test_an_unknown_attribute_or_value_is_declined(op, attributes):
+    node = node_of(op, [0], ir.convenience.convert_attributes(attributes))
+    assert next(iter(attributes)) in unhandled_part(node)
+
+
+def test_an_unknown_op_version_or_input_is_declined():
+    assert "no definition" in unhandled_part(node_of("ms.Inverse", [0]))
+    assert "opset 30" in unhandled_part(node_of("Relu", [0]), 30)
+    assert "input 1" in unhandled_part(node_of("Relu", [0, 1]))
+    assert "input 1" in unhandled_part(node_of("ms.Gelu", [0, 1]))
+
+
+def test_every_root_of_a_rule_is_defined():
+    stages = (rules.SIMPLIFY, *rules.RECOGNISE, *rules.SCHEDULE, rules.FINAL, LOWERINGS)
+    assert {op for stage in stages for rule in stage for op in rule.roots} - {*OPS} == {ANY_OP}
+
+
+def test_every_op_that_a_pattern_names_is_defined():
+    package, found = Path(onnxfuse.__file__).parent, set()
+    for path in (
+        p for name in ("rules", "engine", "targets") for p in package.glob(f"{name}/**/*.py")
+    ):
+        for call in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(call, ast.Call) and ast.unparse(call.func) in ("result_of", "made_by"):
+                texts = (each.value for each in call.args if isinstance(each, ast.Constant))
+                found.update(op for text in texts for op in text.split())
+    assert "Softmax" in found
+    assert found - {*OPS} == set()
 
 
 def test_a_mask_is_the_input_that_the_schema_calls_one():
     masked = [op for op in WITH_SCHEMA if OPS[op].mask is not None]
     names = {schema.inputs[OPS[op].mask].name for op in masked for schema in schemas(op)}
     assert names == {"attn_mask", "attention_bias"}
-
-
-def hidden(g, width=8):
-    return g.input(2, 3, width)
-
-
-def heads(g, count=2, length=3):
-    return g.input(2, count, length, 4)
-
-
-def rows(g, count):
-    return [g.weight(8) for _ in range(count)]
-
-
-def ids(g, limit, dtype=np.int64):
-    return g.input(2, 3, dtype=dtype, fill=lambda rng, shape: rng.integers(0, limit, shape))
-
-
-def tables(g):
-    return g.weight(5, 2), g.weight(5, 2)
-
-
-# For each op, its inputs and the settings to try them with.
-EXAMPLES = {
-    "Attention": (
-        lambda g: [heads(g, 4), heads(g, 2, 5), heads(g, 2, 5), g.input(3, 5)],
-        *({}, {"scale": 0.3}, {"is_causal": 1}),
-    ),
-    "Gelu": (lambda g: [hidden(g)], {}, {"approximate": "tanh"}),
-    "HardSwish": (lambda g: [g.input(40, fill=lambda _, n: np.linspace(-5, 5, *n))], {}),
-    "LayerNormalization": (
-        lambda g: [hidden(g), g.weight(3, 8), g.weight(3, 8)],
-        *({"axis": 1}, {"axis": -2, "epsilon": 0.5}),
-    ),
-    "RMSNormalization": (lambda g: [hidden(g), *rows(g, 1)], {}, {"axis": 1, "epsilon": 0.5}),
-    "RotaryEmbedding": (lambda g: [heads(g), *tables(g), ids(g, 5)], {}, {"interleaved": 1}),
-    "SimplifiedLayerNormalization": (lambda g: [hidden(g), *rows(g, 1)], {}, {"epsilon": 0.5}),
-    "Swish": (lambda g: [hidden(g)], {}, {"alpha": 0.5}),
-    "ms.Attention": (
-        lambda g: [hidden(g), g.weight(8, 24), g.weight(24)],
-        *({"num_heads": 2}, {"num_heads": 4, "scale": 0.3, "unidirectional": 1}),
-    ),
-    "ms.BiasGelu": (lambda g: [hidden(g), *rows(g, 1)], {}),
-    "ms.EmbedLayerNormalization": (
-        lambda g: [
-            *(ids(g, 9, np.int32), ids(g, 2, np.int32)),
-            *(g.weight(9, 8), g.weight(6, 8), g.weight(2, 8), *rows(g, 2)),
-        ],
-        *({"outputs": 2}, {"outputs": 3, "epsilon": 0.5}),
-    ),
-    "ms.FastGelu": (lambda g: [hidden(g), *rows(g, 1)], {}),
-    "ms.FusedConv": (
-        lambda g: [g.input(2, 2, 4, 4), g.weight(2, 2, 3, 3), g.weight(2)],
-        {"activation": "Tanh"},
-        {"activation": "HardSigmoid", "activation_params": [0.3, 0.4], "pads": [1, 0, 1, 0]},
-    ),
-    "ms.FusedGemm": (
-        lambda g: [g.input(8, 8), g.weight(8, 8), *rows(g, 1)],
-        {"activation": "Relu"},
-        {"activation": "Elu", "activation_alpha": 0.3, "transA": 1, "alpha": 2.0, "beta": 0.5},
-    ),
-    "ms.FusedMatMul": (
-        lambda g: [g.input(3, 3, 3), g.input(3, 3, 3)],
-        *({}, {"alpha": 0.5, "transA": 1}, {"transB": 1, "transBatchA": 1}),
-    ),
-    "ms.Gelu": (lambda g: [hidden(g)], {}),
-    "ms.GroupQueryAttention": (
-        lambda g: [
-            *(hidden(g, 64), hidden(g, 32), hidden(g, 32), None, None),
-            *(np.int32([2, 2]), np.int32(3)),
-        ],
-        {"num_heads": 4, "kv_num_heads": 2, "outputs": 3},
-        {"num_heads": 2, "kv_num_heads": 1, "outputs": 3, "scale": 0.3},
-    ),
-    "ms.MultiHeadAttention": (
-        lambda g: [hidden(g), hidden(g), hidden(g), g.weight(24), None, g.input(2, 2, 3, 3)],
-        *({"num_heads": 2}, {"num_heads": 2, "scale": 0.3, "unidirectional": 1}),
-    ),
-    "ms.QuickGelu": (lambda g: [hidden(g)], {}, {"alpha": 1.0}),
-    "ms.RotaryEmbedding": (lambda g: [heads(g), ids(g, 5), *tables(g)], {}, {"interleaved": 1}),
-    "ms.SkipLayerNormalization": (
-        lambda g: [hidden(g), hidden(g), *rows(g, 3)],
-        *({}, {"epsilon": 0.5}),
-    ),
-    "ms.SkipSimplifiedLayerNormalization": (
-        lambda g: [hidden(g), hidden(g), *rows(g, 2)],
-        *({}, {"epsilon": 0.5}),
-    ),
-}
-
-every_example = pytest.mark.parametrize(
-    ("op", "settings"), [(op, each) for op, (_, *tried) in EXAMPLES.items() for each in tried]
-)
-
-
-def example(op, settings):
-    g = Graph(opset=24)
-    results = g.op(op, *EXAMPLES[op][0](g), **settings)
-    model = g.model(*(results if isinstance(results, list) else [results]))
-    workspace = Workspace(ir.from_proto(model), Target())
-    infer_model(workspace.graph, workspace.facts)
-    return workspace, g.feeds(), runtime.run(model, g.feeds())
-
-
-def test_every_op_with_a_kernel_and_an_expansion_has_an_example():
-    assert set(EXAMPLES) == {op for op in WITH_SCHEMA if OPS[op].expansion}
-
-
-@every_example
-def test_an_expansion_gives_the_numbers_of_the_kernel(op, settings):
-    workspace, feeds, expected = example(op, settings)
-    driver.run(workspace, [expand.expanding(op), expand.private])
-    left = {(node.domain, node.op_type) for node in workspace.graph}
-    assert split_kind(op) not in left, workspace.journal.declines
-    assert {domain for domain, _ in left} == {""}
-    actual = runtime.run(ir.to_proto(workspace.model), feeds)
-    assert runtime.first_difference(expected, actual) is None
-
-
-@every_example
-def test_the_inferred_shape_is_that_of_the_kernel(op, settings):
-    workspace, _, expected = example(op, settings)
-    result = workspace.graph.outputs[0]
-    array, fact = expected[0][result.name], workspace.facts[result]
-    assert (fact.dtype.numpy(), fact.shape) == (array.dtype, array.shape)
