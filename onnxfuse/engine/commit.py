@@ -154,7 +154,8 @@ def _check(rule: Rule, root: ir.Node, build: Builder, replaced: dict[ir.Value, i
     guards.keep_types(replaced, build.facts)
     if not rule.verbatim:
         producers = filter(None, (value.producer() for value in replaced))
-        guards.know_every_part([*producers, *build.claimed, *build.copied])
+        guards.know_every_part([*producers, *build.claimed, *build.copied], build.facts.opset)
+    guards.keep_expandable(build)
     names = map(workspace.journal.original, (root, *build.claimed)) if workspace.left_out else ()
     if any((rule.name, name) in workspace.left_out for name in names):
         raise DeclinedError("it failed its check, and was left out")

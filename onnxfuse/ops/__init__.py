@@ -10,6 +10,7 @@ from onnxfuse.ops import (  # noqa: F401 - each family defines its ops when it i
     einsum,
     elementwise,
     layout,
+    namesakes,
     norms,
     products,
     quantized,

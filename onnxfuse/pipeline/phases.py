@@ -25,6 +25,8 @@ from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
 from onnxfuse.verify import Padding, Runner, installed_version, resolve_provider
 
+_FUSED_OPS = frozenset(op for each in expand.OPENING for op in each.roots)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -141,11 +143,11 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         nodes = list(walk(model.graph))
         workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
         workspace.tidy(reorder=False)
-        if _is_known(model) and any(kind(node) in expand.unwanted.roots for node in nodes):
-            driver.run(workspace, [expand.unwanted])
+        if _is_known(model) and any(kind(node) in _FUSED_OPS for node in nodes):
+            driver.run(workspace, expand.OPENING)
             # Simplifying may uncover the shapes that the remaining ones need.
             if workspace.journal.declines:
-                driver.run(workspace, (expand.unwanted, *rules.SIMPLIFY))
+                driver.run(workspace, (*expand.OPENING, *rules.SIMPLIFY))
             workspace.forget()
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}
@@ -178,7 +180,7 @@ def _require_fit(workspace: Workspace) -> None:
             continue
         if misfit := target.misfit(node, workspace.facts):
             name = f"{node.domain}::{node.op_type}".lstrip(":")
-            if kind(node) not in expand.unwanted.roots and not node.domain:
+            if kind(node) not in _FUSED_OPS and not node.domain:
                 raise InputError(f"{name} '{label(node)}' has no other form, and {misfit}")
             reasons = (
                 each.reason for each in workspace.journal.declines if each.node == label(node)

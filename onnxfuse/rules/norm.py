@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
@@ -77,7 +80,19 @@ def _norm(op: str, match: Match, build: Builder) -> ir.Value:
         x = build.op("Expand", x, build.dims(build.shape(parameter), parameter))
     if facts.shape(x) is None and (scale is None or axes != tuple(range(axes[0], 0))):
         raise DeclinedError(f"the shape of '{x.name}' is not known")
-    return build.op(op, x, scale, bias, axes=axes, epsilon=match.number(EPSILON))
+    x, epsilon = _with_stored_epsilon(x, match.number(EPSILON), build)
+    return build.op(op, x, scale, bias, axes=axes, epsilon=epsilon)
+
+
+def _with_stored_epsilon(x: ir.Value, epsilon: float, build: Builder) -> tuple[ir.Value, float]:
+    """The attribute is a float32. In float64, scaling x makes up for the digits that it drops."""
+    if build.facts.dtype(x) != ir.DataType.DOUBLE or float(np.float32(epsilon)) == epsilon:
+        return x, epsilon
+    # The factor is about 2, since onnxruntime would remove one that rounds to 1.
+    stored = float(np.float32(4 * epsilon))
+    if not stored or math.isinf(stored):
+        raise DeclinedError("its epsilon does not fit a float32")
+    return build.op("Mul", x, build.like(math.sqrt(stored / epsilon), x)), stored
 
 
 @formula_rule("layernorm", *((each, _affine((X - MEAN) / each)) for each in DEVIATIONS))

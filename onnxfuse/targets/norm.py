@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import onnx_ir as ir
 
@@ -29,11 +27,11 @@ def check_kernel(op: str, dtype: ir.DataType | None, target: Target) -> None:
 @rule("lower-norm", "private.LayerNorm private.RMSNorm", role="lowering")
 def lower(node: ir.Node, build: Builder) -> Replacement:
     x, scale, bias = operands(node)[0], operand(node, 1), operand(node, 2)
-    axes, epsilon = attribute(node, "axes"), attribute(node, "epsilon")
+    axes, epsilon = attribute(node, "axes"), float(np.float32(attribute(node, "epsilon")))
     shape = build.facts.shape(x) or build.shape(scale)
     # The kernels normalise the last axes.
     order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
-    sizes = tuple(shape[axis] for axis in axes)
+    sizes = tuple(build.shape(scale or bias or x)[axis] for axis in axes)
     x = build.transpose(x, order)
     if scale is None:
         scale = (
@@ -43,22 +41,14 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         )
     scale, bias = (value and build.reshape(value, sizes) for value in (scale, bias))
 
-    stored = float(np.float32(epsilon))
-    if build.facts.dtype(x) == ir.DataType.DOUBLE and stored != epsilon:
-        # The attribute is a float32. Scaling x makes up for the digits that it drops.
-        # The factor is about 2, since onnxruntime would remove one that rounds to 1.
-        stored = float(np.float32(4 * epsilon))
-        if not stored or math.isinf(stored):
-            return None
-        x = build.op("Mul", x, build.like(math.sqrt(stored / epsilon), x))
     centred = node.op_type == "LayerNorm"
-    settings = {"axis": -len(axes), "epsilon": stored}
+    settings = {"axis": -len(axes), "epsilon": epsilon}
     has_kernel = build.target.runs(KERNELS[node.op_type], build.facts.dtype(x))
     if build.target.functions and (centred or not has_kernel):
         op = "ms.LayerNormalization" if centred else "onnxfuse.RMSNorm"
         y = build.op(op, x, scale, bias, **settings)
     else:
-        y = _kernel(build, [x, scale, bias], -len(axes), stored, centred=centred)
+        y = _kernel(build, [x, scale, bias], -len(axes), epsilon, centred=centred)
     if not has_kernel:
         build.workspace.journal.only_wrapped(node)
     return build.transpose(y, [order.index(axis) for axis in range(len(order))])
