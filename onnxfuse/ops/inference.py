@@ -22,9 +22,10 @@ _UNKNOWABLE = (NotInferableError, IndexError, ValueError, TypeError, ZeroDivisio
 
 # Each Loop is inferred a few times over, and so is every Loop inside it.
 _MAX_GUESSED_NESTING = 3
-_OF_ONE_TYPE = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "MatMul", "Gemm", "Conv"}
-)
+_OF_ONE_TYPE = {
+    *("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "MatMul", "Gemm", "Conv"),
+    *("LayerNormalization", "ms.LayerNormalization", "onnxfuse.RMSNorm"),
+}
 _LIKE_FIRST = (UNARY | REDUCTIONS | LAYOUT | {"Pow", "Softmax"}) - {"Cast", "IsNaN", "IsInf"}
 
 

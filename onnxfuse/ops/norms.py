@@ -127,7 +127,10 @@ def _within_batch(skip: ir.Value, x: ir.Value, build: Speller) -> ir.Value:
         return skip
     if not (build.can_read(own[0]) and build.can_read(other[0])):
         return skip  # Nothing in the model says that they may differ.
-    rows = build.op("Mod", build.arange(0, own[0], x), build.size(other[0], skip))
+    batch = build.size(other[0], skip)
+    is_empty = build.cast(build.op("Equal", batch, build.const(0)), ir.DataType.INT64)
+    batch = build.op("Add", batch, is_empty)  # Mod refuses 0, even with nothing to divide.
+    rows = build.op("Mod", build.arange(0, own[0], x), batch)
     return build.op("Gather", skip, rows)
 
 

@@ -1,4 +1,4 @@
-"""After an op that nothing describes, a rewrite is right or declined, and never leaves a private op."""
+"""After an op that nothing describes, a rewrite is right or declined, and leaves no private op."""
 
 import numpy as np
 import pytest

@@ -55,6 +55,8 @@ def padding_mask(rng, shape):
 class Graph:
     """Python floats become constants of the graph's float type, and integers become int64."""
 
+    lowest_ir_version = 4
+
     def __init__(self, opset=17, dtype=np.float32, seed=0):
         self.opset, self.dtype, self.rng = opset, np.dtype(dtype), np.random.default_rng(seed)
         self.nodes, self.initializers, self.functions = [], [], []
@@ -226,7 +228,10 @@ class Graph:
             helper.make_opsetid("", self.opset),
             *(helper.make_opsetid(d, 1) for d in domains),
         ]
-        version = max(helper.find_min_ir_version_for(opsets[:1]), 8 if self.functions else 4)
+        version = max(
+            helper.find_min_ir_version_for(opsets[:1]),
+            8 if self.functions else self.lowest_ir_version,
+        )
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=version, functions=self.functions
         )

@@ -61,6 +61,7 @@ def requantized(g, zero):
 )
 def test_contrib_quantization_raises_the_opset_that_it_needs(case):
     (zero, opset), g = case, Graph(11)
+    g.lowest_ir_version = 10  # which 4-bit types need
     y = requantized(g, zero)
     model, _ = check(g, y, None, {"QuantizeLinear": 1, "DequantizeLinear": 1}, target="onnx")
     assert [(each.domain, each.version) for each in model.opset_import] == [("", opset)]

@@ -12,6 +12,9 @@ from onnxfuse.graph.nodes import kind
 from onnxfuse.ops import WEIGHT_PRODUCTS
 from onnxfuse.ops.positions import is_plain_attention, operand_axes
 
+# The selector of the tokens that are not padding.
+TOKENS = "tokens"
+
 
 @dataclass(frozen=True)
 class Read:
@@ -59,7 +62,7 @@ def find_reads(
 def _passed_on(node: ir.Node, read: Read, facts: Facts) -> dict[int, Read] | None:
     mappings = []
     for axis in read.axes:
-        mapping = operand_axes(node, axis, facts)
+        mapping = operand_axes(node, axis, facts, masks=read.selector != TOKENS)
         if mapping is None:
             return None
         mappings.append(mapping)

@@ -7,12 +7,13 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph import links
-from onnxfuse.graph.dims import Dim, Shape
+from onnxfuse.graph.dims import Dim, Shape, nonnegative
 from onnxfuse.graph.facts import scalar_of, tensor_of
 from onnxfuse.graph.movement import LARGEST_INDICES, LAYOUT, RESHAPES, permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.graph.views import compose, transposition
 from onnxfuse.ops import BROADCASTING, REDUCTIONS, UNARY, DeclinedError
+from onnxfuse.ops.layout import copies_another_size
 
 _MAX_CHAIN = 8
 
@@ -40,9 +41,28 @@ def _reshape(x: ir.Value, root: ir.Node, build: Builder) -> ir.Value:
         return build.squeeze(x, *axes)
     written = _written_target(root, build)
     respellable = build.facts.opset >= 14 and all(map(build.can_read, dims))
-    if written and 0 not in written and (attribute(root, "allowzero") or not respellable):
+    if (
+        written
+        and 0 not in written
+        and (attribute(root, "allowzero") or (not respellable and _copies_alike(x, root, build)))
+    ):
         return build.copy(root, [x, root.inputs[1]]).outputs[0]
     return _exact_reshape(x, dims, build)
+
+
+def _copies_alike(x: ir.Value, root: ir.Node, build: Builder) -> bool:
+    """Whether each computed size that is 0 at run time copies the same size from `x` as before."""
+    target = tuple(_written_target(root, build))
+    new, old = build.shape(x), build.shape(root.inputs[0])
+    return all(
+        axis < len(new)
+        and (
+            new[axis] == old[axis]
+            or not any(copies_another_size(axis, target, each) for each in (new, old))
+        )
+        for axis, dim in enumerate(target[: len(old)])
+        if not isinstance(dim, int) and not nonnegative(dim - 1)
+    )
 
 
 def _exact_reshape(x: ir.Value, dims: Shape, build: Builder) -> ir.Value:

@@ -32,6 +32,14 @@ def test_chains_merge_even_for_empty_inputs(case, opset):
     check(g, g.Sin(build(g, g.input("B", "S", 8))), None, ops, sizes=WITH_EMPTY_AXES)
 
 
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_computed_zero_copies_the_size_that_it_did(opset):
+    g = Graph(opset)
+    x = g.input("B", "S", 8)
+    y = g.Reshape(g.unsqueeze(x, 0), g.sizes(g.size(x, 0) * g.size(x, 1), -1, 4))
+    check(g, g.Sin(y), None, sizes=[{"B": 2, "S": 3}, {"B": 2, "S": 0}])
+
+
 @cases(
     shuffle=lambda g, x: g.reshape(g.transpose(g.reshape(x, 0, 2, 3), 0, 2, 1), 0, 6),
     unrelated_split=lambda g, x: g.transpose(
