@@ -102,9 +102,11 @@ def _product_axes(node: ir.Node, axis: int, shape: Shape, facts: Facts) -> Axes 
 
 
 def _reshaped(source: Shape, shape: Shape, axis: int) -> Axes | None:
-    before = product(shape[:axis])
+    # The elements are as many, so it is enough that those on one side of the axis are.
+    before, after = product(shape[:axis]), product(shape[axis + 1 :])
     for inner, size in enumerate(source):
-        if size == shape[axis] and product(source[:inner]) == before:
+        sides = product(source[:inner]) == before or product(source[inner + 1 :]) == after
+        if size == shape[axis] and sides:
             return {0: inner}
     return None
 
