@@ -45,6 +45,14 @@ class Builder(Speller):
         """These nodes stay, but the replacement is right only for what they compute."""
         self.evidence += nodes
 
+    def can_use_opset(self, opset: int, cause: str) -> bool:
+        target = self.target
+        is_known = self.workspace.is_ceiling_settled or self.facts.opset >= opset
+        if is_known and target.ceiling < opset:
+            held = f"{target.ceiling_cause} holds it at {target.ceiling}"
+            raise DeclinedError(f"{cause} needs opset {opset}, and {held}")
+        return is_known
+
     def abandon(self) -> None:
         for node in self.nodes:
             self.workspace.discard(node)

@@ -34,6 +34,7 @@ class Workspace:
         self.disabled = frozenset(disabled)
         self.facts = Facts(model.opset_imports.get("", target.ceiling))
         self.first_opset = self.facts.opset
+        self.is_ceiling_settled = False
         self.journal = Journal()
         self.recorder: Recorder | None = None
         # For bisecting: how many optional rewrites to apply.
@@ -181,6 +182,23 @@ class Workspace:
         """Infer all facts anew, which says more once constants are folded."""
         forget(self.graph, self.facts)
         self.sizes.clear()
+
+    def refresh(self) -> bool:
+        """Infer all facts anew, and tell whether other sizes are known or equal than before."""
+        before = self._sizes_up_to_names()
+        self.forget()
+        infer_model(self.graph, self.facts)
+        return self._sizes_up_to_names() != before
+
+    def _sizes_up_to_names(self) -> list[list[int] | None]:
+        numbers: dict[object, int] = {}
+        shapes = (self.facts.shape(value) for node in walk(self.graph) for value in node.outputs)
+        return [
+            None
+            if shape is None
+            else [d if isinstance(d, int) else ~numbers.setdefault(d, len(numbers)) for d in shape]
+            for shape in shapes
+        ]
 
     def is_alive(self, node: ir.Node) -> bool:
         return node.graph is not None and node not in self._dead

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import combinations
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[str, ...]
@@ -16,6 +17,7 @@ Dim: TypeAlias = "int | Poly"
 Shape: TypeAlias = tuple[Dim, ...]
 
 # Past these, a dimension is treated as unknown, so that long chains stay cheap.
+_MAX_EMPTY_AXES = 5
 MAX_TERMS = 12
 MAX_DEGREE = 8
 # Slices spell "to the end" with any number that no axis reaches.
@@ -267,6 +269,23 @@ class Symbols:
 def padded(shape: Shape, rank: int) -> Shape:
     """The shape as broadcasting sees it at a higher rank."""
     return (1,) * (rank - len(shape)) + shape
+
+
+def copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
+    """Whether a Reshape can run with a computed 0 here, and copy a size that is not 0."""
+    dim = target[axis]
+    if isinstance(dim, int) or axis >= len(source) or dim == source[axis]:
+        return False
+    names = sorted({name for each in (*target, *source) for name in names_in(each)})
+    if len(names) > _MAX_EMPTY_AXES or not all(map(nonnegative, (dim, *source))):
+        return True
+    for empty in (c for count in range(len(names)) for c in combinations(names, count + 1)):
+        wanted, given = ([without(d, empty) for d in shape] for shape in (target, source))
+        if wanted[axis] == 0 and given[axis] != 0:
+            copied = [given[i] if d == 0 and i < len(given) else d for i, d in enumerate(wanted)]
+            if 0 not in given or 0 in copied or not all(map(nonnegative, copied)):
+                return True
+    return False
 
 
 def _is_never_one(dim: Dim) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import combinations
-
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import (
@@ -11,11 +9,10 @@ from onnxfuse.graph.dims import (
     Dim,
     Poly,
     Shape,
+    copies_another_size,
     divide,
-    names_in,
     nonnegative,
     product,
-    without,
 )
 from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
 from onnxfuse.graph.movement import permutation, slice_range, slices
@@ -23,7 +20,6 @@ from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.ops.definition import Trait, define, like_input, need, same_shape, shape_of
 
 INT64 = ir.DataType.INT64
-_MAX_EMPTY_AXES = 5
 
 
 def _target(value: ir.Value | None, facts: Facts) -> list[Dim]:
@@ -55,21 +51,14 @@ def _is_length(dim: Dim, lengths: Shape) -> bool:
     return nonnegative(dim)
 
 
-def copies_another_size(axis: int, target: Shape, source: Shape) -> bool:
-    """Whether a Reshape can run with a computed 0 here, and copy a size that is not 0."""
-    dim = target[axis]
-    if isinstance(dim, int) or axis >= len(source) or dim == source[axis]:
-        return False
-    names = sorted({name for each in (*target, *source) for name in names_in(each)})
-    if len(names) > _MAX_EMPTY_AXES or not all(map(nonnegative, (dim, *source))):
-        return True
-    for empty in (c for count in range(len(names)) for c in combinations(names, count + 1)):
-        wanted, given = ([without(d, empty) for d in shape] for shape in (target, source))
-        if wanted[axis] == 0 and given[axis] != 0:
-            copied = [given[i] if d == 0 and i < len(given) else d for i, d in enumerate(wanted)]
-            if 0 not in given or 0 in copied or not all(map(nonnegative, copied)):
-                return True
-    return False
+def _is_taken_as_written(target: Shape, source: Shape | None, facts: Facts) -> bool:
+    """Around attention, a computed 0 is assumed to copy nothing. See docs/parity.md."""
+    if not facts.has_attention or source is None or -1 not in target:
+        return facts.has_attention
+    wanted, given = (tuple(map(facts.symbols.nominal, each)) for each in (target, source))
+    return wanted[-2:] == given[-2:] or not any(
+        copies_another_size(axis, wanted, given) for axis in range(len(wanted))
+    )
 
 
 def _unless_zero(size: int, copied: int) -> int:
@@ -94,7 +83,7 @@ def reshape(node: ir.Node, facts: Facts) -> Fact:
             continue
         elif opaque or not (-1 in target or _is_length(dim, source or ())):
             dims[axis] = symbols.unknown()  # It may stand for -1.
-        elif copying and not facts.has_attention:
+        elif copying and not _is_taken_as_written(target, source, facts):
             if source is None:
                 dims[axis] = symbols.unknown()
             elif copies_another_size(axis, target, source):

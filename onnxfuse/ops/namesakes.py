@@ -9,7 +9,7 @@ from onnxfuse.graph.nodes import operands
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops.definition import Results, define, same_shape
 from onnxfuse.ops.layout import gather_nd
-from onnxfuse.ops.spelling import Speller
+from onnxfuse.ops.spelling import ALLOWZERO_SINCE, Speller
 
 _TYPES = ir.DataType
 _LATE_TYPES = {_TYPES.INT16, _TYPES.UINT16, _TYPES.INT4, _TYPES.UINT4}
@@ -23,6 +23,8 @@ def opset_for(node: ir.Node, facts: Facts) -> int:
             return _LATE_TYPES_SINCE
         if facts.rank(node.inputs[1]) != 0 if node.domain else "axis" in node.attributes:
             return _PER_AXIS_SINCE
+    if node.op_type == "Reshape" and "allowzero" in node.attributes:
+        return ALLOWZERO_SINCE
     return first_opset(node.op_type, 1) or 0
 
 

@@ -25,11 +25,11 @@ def is_plain_attention(node: ir.Node) -> bool:
     return kind(node) == "private.Attention"
 
 
-def operand_axes(node: ir.Node, axis: int, facts: Facts, *, masks: bool = True) -> Axes | None:
+def operand_axes(node: ir.Node, axis: int, facts: Facts, *, by_token: bool = False) -> Axes | None:
     """How position i along `axis` of the outputs depends on position i of the inputs alone.
 
-    None if it depends on other positions too, or if that cannot be told. Without `masks`, an
-    attention's mask counts as needed whole for its rows.
+    None if it depends on other positions too, or if that cannot be told. With `by_token` the
+    positions are tokens, which an attention keeps apart by sequence, with its mask needed whole.
     """
     op, shape = kind(node), facts.shape(node.outputs[0])
     source = facts.shape(operand(node, 0))
@@ -58,9 +58,9 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts, *, masks: bool = True) 
     if is_plain_attention(node):
         # Grouped heads, on the third axis from the end, do not line up with their keys.
         ungrouped = op == "private.Attention" and attribute(node, "groups", 1) == 1
-        if axis == 0 and (rank > 3 or (rank == 3 and ungrouped)):
+        if by_token and axis == 0 and (rank > 3 or (rank == 3 and ungrouped)):
             return _aligned(node, everything, -rank, shape, facts)
-        by_row = (0, 3) if masks else (0,)
+        by_row = (0,) if by_token else (0, 3)
         return _aligned(node, by_row, -2, shape, facts) if axis == rank - 2 else None
     if op == "Transpose":
         return {0: permutation(node, rank)[axis]}

@@ -10,9 +10,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import Dim, Poly, Shape, divide, names_in, product, symbol
+from onnxfuse.graph.dims import (
+    Dim,
+    Poly,
+    Shape,
+    copies_another_size,
+    divide,
+    names_in,
+    nonnegative,
+    product,
+    symbol,
+)
 from onnxfuse.graph.facts import Facts, fixed
 from onnxfuse.graph.nodes import operands
+
+ALLOWZERO_SINCE = 14
 
 
 class DeclinedError(Exception):
@@ -36,6 +48,10 @@ class Speller(ABC):
 
     @abstractmethod
     def const(self, value: Any, dtype: ir.DataType | None = ir.DataType.INT64) -> ir.Value: ...
+
+    @abstractmethod
+    def can_use_opset(self, opset: int, cause: str) -> bool:
+        """Declines if the output's opset will be lower. False if that cannot be told yet."""
 
     def op(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(op, inputs, ir.convenience.convert_attributes(attributes)).outputs[0]
@@ -122,10 +138,18 @@ class Speller(ABC):
         target = self.fixed_target(x, dims)
         if target is not None:
             return self.op("Reshape", x, self.const(target))
-        if self.facts.opset < 14 and 0 in dims:
+        if self.facts.opset < ALLOWZERO_SINCE and 0 in dims:
             raise DeclinedError("Reshape cannot make an empty axis before opset 14")
-        literal = 1 if self.facts.opset >= 14 else None
-        return self.op("Reshape", x, self.dims(dims, x, *near), allowzero=literal)
+        source = self.facts.shape(x) or ()
+        may_copy = (
+            axis >= len(source) or copies_another_size(axis, dims, source)
+            for axis, dim in enumerate(dims)
+            if not nonnegative(dim - 1)
+        )
+        literal = self.facts.opset >= ALLOWZERO_SINCE
+        if any(may_copy):
+            literal = self.can_use_opset(ALLOWZERO_SINCE, "a Reshape to a size that may be 0")
+        return self.op("Reshape", x, self.dims(dims, x, *near), allowzero=int(literal) or None)
 
     def expand(self, x: ir.Value, dims: Sequence[Dim], *near: ir.Value) -> ir.Value:
         """Broadcast `x` against `dims`."""

@@ -15,10 +15,10 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
+from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.runtimes.deployment import Deployment
@@ -102,22 +102,26 @@ def rewrite(
     _recognise(workspace, plan)
 
     options.progress("Removing unread work")
-    while remove_unread_rows(workspace):
+    # A rewritten Reshape may tell more of its sizes, or less. A second run would see it so.
+    while remove_unread_rows(workspace) or workspace.refresh():
         driver.run(workspace, rules.SIMPLIFY)
         _recognise(workspace, plan)
     padding = _remove_padding(workspace, options)
+    if workspace.journal.fusions[PADDING]:
+        workspace.refresh()
 
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
         driver.run(workspace, stage, rules.SIMPLIFY)
     if driver.run(workspace, LOWERINGS, rules.SIMPLIFY):
         # A second run would see the kernels' own shapes, so this one does.
-        workspace.forget()
-        infer_model(model.graph, workspace.facts)
+        workspace.refresh()
     if not strict:
         return workspace, padding
     opset.fit(workspace)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
+    if options.outputs:
+        _remove_dead(workspace, options)
     _require_fit(workspace)
     return workspace, padding
 
@@ -141,8 +145,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         workspace.left_out = plan.left_out
         workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
-        workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
-        workspace.tidy(reorder=False)
+        _remove_dead(workspace, options)
         if _is_known(model) and any(kind(node) in _FUSED_OPS for node in nodes):
             driver.run(workspace, expand.OPENING)
             # Simplifying may uncover the shapes that the remaining ones need.
@@ -156,6 +159,12 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
             return workspace
         model.functions.update({function.identifier(): function for function in needed})
         taken = []
+
+
+def _remove_dead(workspace: Workspace, options: Options) -> None:
+    nodes = list(walk(workspace.graph))
+    workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
+    workspace.tidy(reorder=False)
 
 
 def _recognise(workspace: Workspace, plan: Plan) -> None:

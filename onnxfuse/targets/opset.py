@@ -84,7 +84,7 @@ def hold(workspace: Workspace, body: Workspace | None = None) -> None:
             barrier = min(barrier or HIGHEST_OPSET, respelling.changes_at(node.op_type))
         if barrier is not None:
             target = target.held_at(barrier - 1, f"the model's {node.op_type} node")
-    workspace.target = target
+    workspace.target, workspace.is_ceiling_settled = target, True
 
 
 def fit(workspace: Workspace) -> None:

@@ -10,6 +10,7 @@ from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report
 from tests.support.judge import FaultError
+from tests.support.runtime import OPAQUE
 
 # With these a model may hold a node that has no form for the output, which is exit 2.
 _NARROWING = {"opset", "runtimes", "disable"}
@@ -36,7 +37,10 @@ def trial(original, runner, **options):
         with Job(original.model, None, False, None).first_sound_result(candidate, report) as staged:
             model = onnx.load(staged.path)
     except Exception as error:
-        if isinstance(error, InputError) and _NARROWING & options.keys():
+        # After an op that nothing describes, a contrib op cannot be taken apart either.
+        is_opaque = any(each.domain == OPAQUE for each in original.model.opset_import)
+        is_explained = _NARROWING & options.keys() or (is_opaque and "is not known" in str(error))
+        if isinstance(error, InputError) and is_explained:
             return None
         raise FaultError("crash", f"{type(error).__name__}: {error}") from error
     original.judge(model, report, **options)

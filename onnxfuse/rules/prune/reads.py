@@ -62,7 +62,7 @@ def find_reads(
 def _passed_on(node: ir.Node, read: Read, facts: Facts) -> dict[int, Read] | None:
     mappings = []
     for axis in read.axes:
-        mapping = operand_axes(node, axis, facts, masks=read.selector != TOKENS)
+        mapping = operand_axes(node, axis, facts, by_token=read.selector == TOKENS)
         if mapping is None:
             return None
         mappings.append(mapping)

@@ -44,7 +44,7 @@ def _trace(starts: list[Axis], facts: Facts) -> tuple[set[Axis], bool]:
     while pending:
         value, axis = pending.pop()
         node = value.producer()
-        axes = operand_axes(node, axis, facts, masks=False) if node else None
+        axes = operand_axes(node, axis, facts, by_token=True) if node else None
         if node is None or axes is None:
             work = mask_work(value)
             # Weights and tables of positions belong to no sequence.

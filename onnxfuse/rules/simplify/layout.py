@@ -7,13 +7,12 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph import links
-from onnxfuse.graph.dims import Dim, Shape, nonnegative
+from onnxfuse.graph.dims import Dim, Shape, copies_another_size, nonnegative
 from onnxfuse.graph.facts import scalar_of, tensor_of
 from onnxfuse.graph.movement import LARGEST_INDICES, LAYOUT, RESHAPES, permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.graph.views import compose, transposition
 from onnxfuse.ops import BROADCASTING, REDUCTIONS, UNARY, DeclinedError
-from onnxfuse.ops.layout import copies_another_size
 
 _MAX_CHAIN = 8
 
