@@ -17,6 +17,7 @@ from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute
 from onnxfuse.ops import DeclinedError
+from onnxfuse.ops.spelling import ALLOWZERO_SINCE
 from onnxfuse.targets.norm import check_kernel
 
 X, SCALE, BIAS, EPSILON = variable("x"), variable("scale"), variable("bias"), number("epsilon")
@@ -81,7 +82,30 @@ def _norm(op: str, match: Match, build: Builder) -> ir.Value:
     if facts.shape(x) is None and (scale is None or axes != tuple(range(axes[0], 0))):
         raise DeclinedError(f"the shape of '{x.name}' is not known")
     x, epsilon = _with_stored_epsilon(x, match.number(EPSILON), build)
-    return build.op(op, x, scale, bias, axes=axes, epsilon=epsilon)
+    if fixed([build.shape(scale or bias or x)[axis] for axis in axes]) is not None:
+        return build.op(op, x, scale, bias, axes=axes, epsilon=epsilon)
+    y = _over_open_axes(op, x, axes, epsilon, build)
+    for step, parameter in (("Mul", scale), ("Add", bias)):
+        y = y if parameter is None else build.op(step, y, parameter)
+    return y
+
+
+def _over_open_axes(
+    op: str, x: ir.Value, axes: tuple[int, ...], epsilon: float, build: Builder
+) -> ir.Value:
+    """The kernels refuse empty rows, so a tensor of those is handed over as no rows of one."""
+    check_kernel(op, build.facts.dtype(x), build.target, may_be_parts=False)
+    if not build.can_use_opset(ALLOWZERO_SINCE, "a norm over an axis that may be empty"):
+        raise DeclinedError("its axis may be empty, which the kernel refuses")
+    rank = len(build.shape(x))
+    order = sorted(range(rank), key=lambda axis: axis - rank in axes)
+    x = build.transpose(x, order)
+    width = build.dims([math.prod(build.shape(x)[-len(axes) :])], x)
+    is_empty = build.cast(build.op("Equal", width, build.const([0])), ir.DataType.INT64)
+    flat = build.op("Concat", build.const([-1]), build.op("Add", width, is_empty), axis=0)
+    y = build.op(op, build.op("Reshape", x, flat), None, None, axes=(-1,), epsilon=epsilon)
+    y = build.reshape(y, build.shape(x), x)
+    return build.transpose(y, [order.index(axis) for axis in range(rank)])
 
 
 def _with_stored_epsilon(x: ir.Value, epsilon: float, build: Builder) -> tuple[ir.Value, float]:

@@ -16,11 +16,14 @@ from onnxfuse.runtimes.target import Target
 KERNELS = {"LayerNorm": "LayerNormalization", "RMSNorm": "RMSNormalization"}
 
 
-def check_kernel(op: str, dtype: ir.DataType | None, target: Target) -> None:
+def check_kernel(
+    op: str, dtype: ir.DataType | None, target: Target, *, may_be_parts: bool = True
+) -> None:
     """Decline a norm that the target has neither a kernel nor another use for."""
     name = op.removeprefix("private.")
     # A function can hold the parts, and onnxruntime joins those of an RMSNorm at load.
-    if dtype is None or not (target.functions or (target.contrib and name == "RMSNorm")):
+    is_joined = may_be_parts and target.contrib and name == "RMSNorm"
+    if dtype is None or not (target.functions or is_joined):
         target.choose(dtype, KERNELS[name])
 
 

@@ -231,3 +231,13 @@ def test_a_computed_parameter_may_be_a_single_number(case):
     y = normalised(g, g.input("B", "H")) * g.input(*case[0]) + g.input(*case[1])
     sizes = [{"B": 2, "H": 8, "K": 1}, {"B": 3, "H": 8, "K": 8}]
     check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes)
+
+
+@every_target
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize("axes", [(1,), (1, 2), (0, 1)])
+def test_the_normalised_axis_may_be_empty(axes, opset, target):
+    g = Graph(opset)
+    y = normalised(g, g.input("B", "S", 8), *axes) * g.weight(8)
+    sizes = [{"B": 2, "S": 5}, {"B": 2, "S": 0}, {"B": 0, "S": 3}]
+    check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes, target=target)
