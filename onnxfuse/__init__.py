@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from onnxfuse.pipeline.optimize import optimize
     from onnxfuse.report.optimization import Report
     from onnxfuse.report.parity import Parity
-    from onnxfuse.verify.reference import verify
+    from onnxfuse.verify.entry import verify
 
 __all__ = [
     "CustomOp",
@@ -39,7 +39,7 @@ _HOMES = {
     "Parity": "onnxfuse.report.parity",
     "Report": "onnxfuse.report.optimization",
     "optimize": "onnxfuse.pipeline.optimize",
-    "verify": "onnxfuse.verify.reference",
+    "verify": "onnxfuse.verify.entry",
 }
 
 

@@ -19,8 +19,13 @@ PRECISIONS = ("fp16", "int8", "int8-dynamic", "mixed-fp16")
 class RunOptions:
     """How models are fed, run and compared."""
 
-    # Each is a feed, FILE.npz, NAME=FILE.npy or a test_data_set folder.
+    # Each is a feed, FILE.npz, NAME=FILE.npy, a test_data_set folder, FILE.txt or images.
     inputs: Sequence[StrPath | Mapping[str, Any]] = ()
+    # Without these, the files beside the model or one folder up are used.
+    tokenizer: StrPath | None = None
+    preprocessor: StrPath | None = None
+    # The outputs for each of the inputs, in the same forms; or a function from a feed to outputs.
+    expect: Sequence[StrPath | Mapping[str, Any]] | Callable[[dict[str, Any]], Any] = ()
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     seed: int = 0
@@ -37,11 +42,22 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         # One name, path or feed needs no list around it.
-        lists = "inputs custom_op_libraries runtime_pythons runtimes disable patterns outputs"
+        lists = (
+            "inputs expect custom_op_libraries runtime_pythons runtimes disable patterns outputs"
+        )
         for name in lists.split():
             given = getattr(self, name, ())
             if isinstance(given, str | os.PathLike | Mapping):
                 object.__setattr__(self, name, (given,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(RunOptions):
+    """Everything that `verify` takes. Each limit that is given holds, in place of tolerances."""
+
+    max_error: float | None = None
+    min_top1: float | None = None
+    min_cosine: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

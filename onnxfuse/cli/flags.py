@@ -95,7 +95,17 @@ running = together(
     flag(
         RUNNING,
         "--inputs SOURCE ...",
-        "Real inputs: FILE.npz, NAME=FILE.npy or a test_data_set folder.",
+        "Real inputs: FILE.npz, NAME=FILE.npy, a test_data_set folder, FILE.txt with one example "
+        "a line, or a folder of images.",
+        type=FILE,
+    ),
+    flag(
+        RUNNING, "--tokenizer FILE", "The tokenizer.json, if it is not beside the model.", type=FILE
+    ),
+    flag(
+        RUNNING,
+        "--preprocessor FILE",
+        "The preprocessor_config.json for images, if it is not beside the model.",
         type=FILE,
     ),
     dims,
@@ -137,6 +147,13 @@ running = together(
     ),
 )
 comparing = together(
+    flag(
+        PARITY,
+        "--expect SOURCE ...",
+        "The outputs that the source framework gave for --inputs: FILE.npz, NAME=FILE.npy, or a "
+        "test_data_set folder, which needs no --inputs.",
+        type=FILE,
+    ),
     flag(PARITY, "--rtol [NAME=]X ...", "Relative tolerance of outputs.", values.tolerances),
     flag(PARITY, "--atol [NAME=]X ...", "Absolute tolerance of outputs.", values.tolerances),
     flag(PARITY, "--save-failing FILE.npz", "Keep the input that shows a mismatch.", type=FILE),

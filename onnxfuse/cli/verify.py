@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from onnxfuse.cli import flags
+from onnxfuse.cli import flags, values
 from onnxfuse.cli.command import ModelCommand
+from onnxfuse.cli.flags import PARITY, flag
 from onnxfuse.cli.outcome import Outcome
 from onnxfuse.errors import ParityError, UnverifiableError
 from onnxfuse.render.parity import parity_report, parity_summary
@@ -22,22 +23,39 @@ EXIT_CODES = {
 
 @click.command("verify", cls=ModelCommand)
 @click.argument("original", type=flags.FILE)
-@click.argument("candidate", type=flags.FILE)
+@click.argument("candidate", metavar="[CANDIDATE]", type=flags.FILE, required=False)
 @flags.running
 @flags.comparing
+@flag(
+    PARITY,
+    "--max-error E",
+    "Allow this relative L2 error, in place of tolerances.",
+    values.positive,
+)
+@flag(
+    PARITY,
+    "--min-top1 SHARE",
+    "The least share of equal labels, tokens or detections.",
+    values.positive,
+)
+@flag(PARITY, "--min-cosine X", "The least cosine of any row of embeddings.", values.positive)
 @flags.reporting
-def verify_command(original: str, candidate: str, **fields: Any) -> Outcome:
-    """Check that two models give the same results.
+def verify_command(original: str, candidate: str | None, **fields: Any) -> Outcome:
+    """Check that two models give the same results, or that one gives those of --expect.
 
     They may come from any tool. On a mismatch, it names the first place where they diverge.
     """
+    if candidate is None and not fields["expect"]:
+        raise click.UsageError("Missing argument 'CANDIDATE'; only --expect does without it.")
+
     from onnxfuse.verify import verify
 
     parity = verify(original, candidate, **fields)
     exit_code = EXIT_CODES[parity.status]
+    compared = (original, candidate) if candidate else (", ".join(fields["expect"]), original)
     return Outcome(
-        parity_report(parity, original, candidate),
-        parity_summary(parity, original, candidate),
+        parity_report(parity, *compared),
+        parity_summary(parity, *compared),
         {"original": original, "candidate": candidate, "parity": asdict(parity)},
         exit_code,
         parity.message if exit_code else None,

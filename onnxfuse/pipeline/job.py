@@ -19,8 +19,24 @@ from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report
+from onnxfuse.report.parity import Parity
 from onnxfuse.runtimes.limits import runs_on
-from onnxfuse.verify import Reference
+from onnxfuse.verify import Budget, Reference
+
+
+def require_expected(found: Parity, who: str, report: Report) -> None:
+    report.expected = found
+    if found.status == "unchecked":
+        raise UnverifiableError(f"Parity with --expect could not be checked: {found.message}")
+    if found.status == "failed":
+        raise ParityError(f"Parity failed: {who} does not match --expect: {found.message}")
+
+
+def _rests_on_rewrite_checks(report: Report) -> bool:
+    """The outputs agree but say nothing, and no rewrite went unchecked."""
+    checks, coverage = report.rewrite_checks, report.parity and report.parity.coverage
+    is_blind = bool(coverage and not coverage.informative_outputs)
+    return is_blind and checks is not None and checks.checked == checks.total
 
 
 @dataclass(frozen=True)
@@ -99,11 +115,23 @@ class Job:
         if reference is not None:
             report.parity = parity = (narrowed or reference).check(staged.path)
             report.shrink = narrowed.record if narrowed else None
+            if parity.status == "unchecked" and not narrowed and _rests_on_rewrite_checks(report):
+                parity.status = "passed"
+                parity.message = "no input moves the outputs, and each rewrite was checked alone"
+                parity.notes.append(
+                    "No input moves the outputs, so the verdict rests on the check of each "
+                    "rewrite alone; --inputs gives others."
+                )
             if parity.status == "unchecked":
                 raise UnverifiableError(f"Parity could not be checked: {parity.message}")
             if parity.status == "failed":
                 self._fail(
                     f"Parity failed: {parity.message}", candidate, report, "parity", self._differs
+                )
+            if options.expect:
+                budget = Budget(narrowed.record.max_error) if narrowed else None
+                require_expected(
+                    reference.check_expected(staged.path, budget), "the result", report
                 )
             report.runs_on = runs_on(needs, parity.runtimes)
         return staged

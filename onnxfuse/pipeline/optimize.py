@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from onnxfuse.errors import GateError, OnnxFuseError
+from onnxfuse.errors import GateError, InputError, OnnxFuseError
 from onnxfuse.files import Staged, check_destination, load_model, model_stats, read_proto, runnable
 from onnxfuse.options import TARGETS, Options, StrPath
 from onnxfuse.pipeline.candidate import Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates
-from onnxfuse.pipeline.job import Job
+from onnxfuse.pipeline.job import Job, require_expected
 from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
-from onnxfuse.verify import Reference
+from onnxfuse.verify import Reference, home_of
 
 
 class Result(NamedTuple):
@@ -74,6 +74,8 @@ def _checked_result(
     source: Source, output: StrPath | None, options: Options, report: Report, stack: ExitStack
 ) -> Staged:
     plan = make_plan(options)
+    if options.expect and not options.verify:
+        raise InputError("--expect asks for a check, which --no-verify switches off")
     options.progress("Loading")
     loaded = load_model(source)
     destination = None if output is None or options.dry_run else Path(output)
@@ -92,9 +94,13 @@ def _checked_result(
             "outputs": options.outputs,
             "fixed_dims": options.fix_dims,
             "padding": candidate.padding,
+            "home": home_of(source),
         }
         reference = stack.enter_context(Reference(original, options, **changes))  # type: ignore[arg-type]
         reference = reference if options.verify else None
+    if reference and options.expect:
+        options.progress("Comparing the input with --expect")
+        require_expected(reference.check_expected(), "the input", report)
     if options.tune:
         candidate, report.tuning = tune(source, candidate, reference)
     external = options.external_data or loaded.external

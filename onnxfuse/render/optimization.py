@@ -28,6 +28,8 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
     if faults or (report.parity and report.parity.status == "failed"):
         # What a wrong model gained is of no interest.
         entries = [*(parity_entries(report.parity) if report.parity else ()), *faults]
+    elif report.expected and report.expected.status == "failed":
+        entries = list(parity_entries(report.expected))
     else:
         entries = list(_entries(report, "" if explain else "; --explain says why"))
     sections = [Section("", Entries(entries))]
@@ -60,7 +62,7 @@ def _document(report: Report, sections: list[Section]) -> Document:
 
 
 def _tone(report: Report) -> Tone:
-    if report.parity and report.parity.status == "unchecked":
+    if any(each and each.status == "unchecked" for each in (report.parity, report.expected)):
         return "unproven"
     if report.exit_code:
         return "bad"
@@ -86,6 +88,10 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
         yield from parity_entries(report.parity)
     elif report.after and not report.exit_code:
         yield "Parity", "not checked (--no-verify)"
+    if report.expected:
+        yield "Expected", report.expected.message
+        shown = report.parity.notes if report.parity else []
+        yield from (("Note", note) for note in report.expected.notes if note not in shown)
     yield from runs_on_entries(report.runs_on)
     yield from (("Note", note) for note in report.notes)
     yield from (("Try", suggestion) for suggestion in report.suggestions)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
 
 from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
 from onnxfuse.render.wording import amount, figure, first_few, plural, share
-from onnxfuse.report.parity import OutputParity, Parity
+from onnxfuse.report.parity import Coverage, OutputParity, Parity
 
 TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "unchecked": "unproven"}
 OUTPUTS_IN_SUMMARY = 6
@@ -36,6 +37,9 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
         worst = _worst_first(parity)[0]
         ran = f"{plural(len(parity.outputs), 'output')} on {plural(len(parity.cases), 'input')}"
         yield "Parity", f"{ran}; {_error(worst)}"
+    yield from (("Agreement", line) for line in first_few(list(_agreements(parity)), 3))
+    if parity.coverage and parity.status != "failed":
+        yield "Covered", _covered(parity.coverage)
     yield from (("Note", note) for note in parity.notes)
 
 
@@ -70,6 +74,31 @@ def _error(output: OutputParity) -> str:
     used = output.tolerance_used
     against = f"{amount(used)} times" if used > 1 else f"{share(used)} of"
     return f"largest error {figure(output.max_abs_error)} in {output.name}, {against} its tolerance"
+
+
+def _agreements(parity: Parity) -> Iterator[str]:
+    for output in _worst_first(parity):
+        if output.top1 is not None:
+            yield f"{output.name}: top-1 agreement {_floored(100 * output.top1, 1):g}%"
+        if output.least_cosine is not None:
+            yield f"{output.name}: least cosine of any row {_floored(output.least_cosine, 6):.6f}"
+        if output.matched is not None:
+            yield f"{output.name}: {_floored(100 * output.matched, 1):g}% of the detections matched"
+
+
+def _floored(number: float, digits: int) -> float:
+    """People copy these figures into their budgets, and 99.96% is not all."""
+    return float(math.floor(round(number * 10**digits, 3)) / 10**digits)
+
+
+def _covered(coverage: Coverage) -> str:
+    outputs = plural(coverage.outputs, "output")
+    said = [f"{coverage.informative_outputs} of {outputs} carried information"]
+    if coverage.longest_length is not None:
+        said.append(f"lengths up to {coverage.longest_length:,}")
+    if coverage.branches:
+        said.append(f"{coverage.branches_taken} of {coverage.branches} branches taken")
+    return "; ".join(said)
 
 
 def _mismatch_entries(parity: Parity) -> Iterator[Entry]:

@@ -138,6 +138,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     suggestions: list[str] = field(default_factory=list)
     parity: Parity | None = None
+    expected: Parity | None = None  # against --expect: the result, or the input if that missed
     rewrite_checks: RewriteChecks | None = None
     shrink: Shrink | None = None
     tuning: list[TuneChoice] = field(default_factory=list)

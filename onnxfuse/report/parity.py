@@ -21,6 +21,21 @@ class OutputParity:
     smallest_atol: float  # that would pass, with `rtol` as it is
     tolerance_used: float  # the largest error as a share of its tolerance; above 1 fails
     problem: str | None = None  # a difference in shape, type or NaN positions
+    # These are set where the output's kind shows, and leave out padded tokens.
+    top1: float | None = None  # the share of rows whose best class or token is the same
+    least_cosine: float | None = None  # of any row of embeddings
+    matched: float | None = None  # the share of detections that have a partner
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the original the inputs reached."""
+
+    branches: int  # of its If nodes
+    branches_taken: int
+    longest_length: int | None  # of any dynamic axis of an input
+    outputs: int
+    informative_outputs: int  # those that are not empty, all NaN, or the same for every input
 
 
 @dataclass(frozen=True)
@@ -47,3 +62,4 @@ class Parity:
     divergence: Divergence | None = None
     notes: list[str] = field(default_factory=list)
     runtimes: list[str] = field(default_factory=list)  # where it ran, as "onnxruntime 1.32.0"
+    coverage: Coverage | None = None

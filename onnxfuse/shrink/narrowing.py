@@ -29,7 +29,7 @@ from onnxfuse.shrink.search import Search
 from onnxfuse.shrink.storage import Storage
 from onnxfuse.targets import opset
 from onnxfuse.targets.finish import reopen
-from onnxfuse.verify import Reference
+from onnxfuse.verify import Budget, Reference
 
 DEFAULT_BUDGETS = {"fp16": 0.005, "int8": 0.05, "int8-dynamic": 0.05, "mixed-fp16": 0.01}
 # Broadcasting came with opset 7, and DynamicQuantizeLinear with 11.
@@ -50,7 +50,7 @@ class Narrowed:
             return Parity("unchecked", "there is no original to compare with (--no-verify)")
         reference, cases = self._judges
         judge = partial(
-            reference.check, locate=False, max_error=self.record.max_error, cases=cases.all
+            reference.check, locate=False, budget=Budget(self.record.max_error), cases=cases.all
         )
         parity = judge(path)
         if parity.status == "passed":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import feed_for
 from onnxfuse.shrink.switches import Switchboard
 from onnxfuse.targets.finish import finished
-from onnxfuse.verify import Case, Failure, Runner, compare
+from onnxfuse.verify import Case, Failure, Reference, compare
+from onnxfuse.verify.outputs.decisions import find_decisions, open_decisions
+from onnxfuse.verify.outputs.parts import WHOLE, Part, budgeted_parts, find_parts
 from onnxfuse.verify.runner import Outputs
 
 # Past this many items, neighbours are measured together.
@@ -30,12 +33,16 @@ _BROKEN = 1e3
 class Probe:
     """Errors are taken against the same model with every switch off."""
 
-    def __init__(self, mode: Mode, runner: Runner, cleanup: ExitStack) -> None:
-        self._items, self._runner, self._model = mode.items, runner, mode.model
+    def __init__(self, mode: Mode, reference: Reference, cleanup: ExitStack) -> None:
+        self._items, self._runner, self._model = mode.items, reference.runner, mode.model
         board = Switchboard(mode.wide, mode.items)
         mode.wire(board)
         self._input = board.flags.name or ""
-        self._path = cleanup.enter_context(stage_model(finished(board.workspace), None)).path
+        model = finished(board.workspace)
+        if reference.hides_its_values:
+            open_decisions(model, find_decisions(model.graph))
+        self._path = cleanup.enter_context(stage_model(model, None)).path
+        self._found_parts: dict[str, list[Part]] = {}
         self._wide: dict[Case, Outputs] = {}
 
     def load(self) -> None:
@@ -51,7 +58,16 @@ class Probe:
         wide, narrow = self._wide[case], self._run(narrowed, case)
         if isinstance(narrow, Failure):
             return math.inf
-        return max(compare(wide[name], narrow[name], rtol=0, atol=0).rel_l2_error for name in wide)
+        return max(
+            compare(part.of(wide[name]), part.of(narrow[name]), rtol=0, atol=0).rel_l2_error
+            for name in wide
+            for part in (WHOLE, *self._parts(name, wide[name]))
+        )
+
+    def _parts(self, name: str, value: Any) -> list[Part]:
+        if name not in self._found_parts:
+            self._found_parts[name] = budgeted_parts(find_parts([value], ()), [value])
+        return self._found_parts[name]
 
     def worst_first(self, narrowed: Collection[Item], cases: Sequence[Case]) -> list[Case]:
         return sorted(cases, key=lambda case: -self.error(narrowed, case))

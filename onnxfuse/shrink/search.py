@@ -54,7 +54,7 @@ class Search:
                 return outcome
         with ExitStack() as cleanup:
             self._progress(f"Looking for the sensitive {self._mode.unit}s")
-            return self._search(Probe(self._mode, self._reference.runner, cleanup))
+            return self._search(Probe(self._mode, self._reference, cleanup))
 
     def _search(self, probe: Probe) -> Outcome:
         items, unit = self._mode.items, self._mode.unit

@@ -10,12 +10,11 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, in_place_of
-from onnxfuse.graph.dims import nonnegative
+from onnxfuse.graph.dims import copies_another_size, nonnegative
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import REDUCTIONS, DeclinedError
-from onnxfuse.ops.layout import copies_another_size
 from onnxfuse.targets import history
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")

@@ -2,14 +2,17 @@
 
 from onnxfuse.verify.benchmark import bench
 from onnxfuse.verify.comparison import Difference, compare
+from onnxfuse.verify.entry import home_of, verify
 from onnxfuse.verify.expectation import Padding
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.providers import installed_version, resolve_provider
-from onnxfuse.verify.reference import Reference, verify
+from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Runner
+from onnxfuse.verify.tolerance import Budget
 
 __all__ = [
+    "Budget",
     "Case",
     "Difference",
     "Failure",
@@ -18,6 +21,7 @@ __all__ = [
     "Runner",
     "bench",
     "compare",
+    "home_of",
     "installed_version",
     "resolve_provider",
     "verify",

@@ -21,6 +21,7 @@ from onnxfuse.options import RunOptions
 from onnxfuse.report.timing import Benchmark, CaseTiming, OpTime, Timing
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import inline_functions
+from onnxfuse.verify.inputs.beside import read_settings
 from onnxfuse.verify.inputs.case import BENCH_RECIPE, PARITY_RECIPES, Case
 from onnxfuse.verify.inputs.given import given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor
@@ -101,18 +102,23 @@ def _cases(first: _Model, options: RunOptions, runner: Runner) -> list[Case]:
             _checked(result, first.label, runner)  # the other sessions died with the child
         return result
 
+    model, home = load_model(first.path).model, Path(first.label).absolute().parent
+    inline_functions(model)
+    survey, settings = survey_inputs(model, first.interface), read_settings(home)
+
     def invent(given: Case | None) -> Case:
-        model = load_model(first.path).model
-        inline_functions(model)
-        survey = survey_inputs(model, first.interface)
-        inventor = Inventor(survey, options, execute, given=given.feed if given else None)
-        trial = inventor.follow(BENCH_RECIPE) or inventor.follow(PARITY_RECIPES[0])
+        inventor = Inventor(
+            survey, options, execute, given=given.feed if given else None, settings=settings
+        )
+        trial = inventor.follow(BENCH_RECIPE) or next(
+            iter(inventor.invent(PARITY_RECIPES[:1])), None
+        )
         if trial is None:
             cause = inventor.refusal.message if inventor.refusal else ""
             raise InputError(f"{first.label} refuses invented inputs ({cause}); give --inputs")
         return Case(given.label, trial[0].feed) if given else trial[0]
 
-    given = given_cases(options, first.interface, {})
+    given = given_cases(options, first.interface, {}, survey.inputs, home)
     cases = [case if is_complete(case, first.interface) else invent(case) for case in given]
     return cases or [invent(None)]
 

@@ -1,4 +1,4 @@
-"""Makes a model report which branches of its If nodes a run took."""
+"""Makes a model report which branches of its If nodes a run took, inside loops too."""
 
 from __future__ import annotations
 
@@ -9,64 +9,89 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute
-from onnxfuse.verify.graphs import node_label, scalar_constant
-from onnxfuse.verify.inputs.invent import Trial
+from onnxfuse.verify.graphs import append_node, node_label, scalar_constant
+from onnxfuse.verify.runner import Outputs
 
-_PREFIX = "onnxfuse.branch."
+_NAME = "onnxfuse.branches"
+_AXES_AS_INPUT = 13  # of ReduceSum
 
 
 @dataclass
 class Branches:
     labels: list[str] = field(default_factory=list)  # a branch's number is its index here
-    outputs: list[str] = field(default_factory=list)  # each lists the numbers that were taken
 
-    def taken(self, trials: Iterable[Trial]) -> set[int]:
-        return {int(n) for _, results in trials for name in self.outputs for n in results[name]}
+    def taken(self, results: Iterable[Outputs]) -> set[int]:
+        return {int(n) for each in results for n in np.flatnonzero(each.get(_NAME, ()))}
+
+
+def has_branches(nodes: Iterable[ir.Node]) -> bool:
+    return any(map(_is_branching, nodes))
 
 
 def mark_branches(model: ir.Model) -> Branches:
-    """Give each If, other than those inside loops, one more output."""
-    branches = Branches()
-    for marker in _mark_ifs(model.graph, branches):
-        model.graph.outputs.append(marker)
-        branches.outputs.append(marker.name or "")
-    return branches
+    """Give the model one more output, which counts how often each branch ran."""
+    marker = _Marker(model)
+    if counts := marker.counts_in(model.graph):
+        model.graph.outputs.append(marker.total(model.graph, counts, _NAME))
+    return Branches(marker.labels)
 
 
-def _mark_ifs(graph: ir.Graph, branches: Branches) -> list[ir.Value]:
-    markers = []
-    for node in list(graph):
-        if node.op_identifier() != ("", "If", "") or _is_decided(node):
-            continue
-        name = f"{_PREFIX}{len(branches.labels)}.taken"
-        for side in ("then", "else"):
-            label = f"the {side} branch of {node_label(node)}"
-            _mark_body(attribute(node, f"{side}_branch"), label, branches)
-        node.resize_outputs(len(node.outputs) + 1)
-        markers.append(_declare(node.outputs[-1], name))
-    return markers
-
-
-def _is_decided(node: ir.Node) -> bool:
+def _is_branching(node: ir.Node) -> bool:
+    if node.op_identifier() != ("", "If", ""):
+        return False
     condition = node.inputs[0]
-    return scalar_constant(condition) is not None and not (condition and condition.is_graph_input())
+    return scalar_constant(condition) is None or bool(condition and condition.is_graph_input())
 
 
-def _mark_body(body: ir.Graph, label: str, branches: Branches) -> None:
-    number = len(branches.labels)
-    branches.labels.append(label)
-    nested = _mark_ifs(body, branches)
-    own = ir.node("Constant", [], {"value": ir.tensor(np.array([number], np.int64))})
-    joined = ir.node(
-        "Concat", [_declare(own.outputs[0], f"{_PREFIX}{number}"), *nested], {"axis": 0}
-    )
-    body.outputs.append(_declare(joined.outputs[0], f"{_PREFIX}{number}.path"))
-    for node in (own, joined):
-        node.name = node.outputs[0].name
-        body.append(node)
+class _Marker:
+    """A loop needs results of one shape from each round, so every count has a slot for all."""
 
+    def __init__(self, model: ir.Model) -> None:
+        self.labels: list[str] = []
+        self._width = 2 * sum(map(_is_branching, model.graph.all_nodes()))
+        self._opset, self._made = model.opset_imports.get("", 0), 0
 
-def _declare(value: ir.Value, name: str) -> ir.Value:
-    value.name = name
-    value.dtype = ir.DataType.INT64
-    return value
+    def counts_in(self, graph: ir.Graph) -> list[ir.Value]:
+        counts = []
+        for node in list(graph):
+            if _is_branching(node):
+                for side in ("then", "else"):
+                    own = np.eye(1, self._width, len(self.labels), np.float32)[0]
+                    self.labels.append(f"the {side} branch of {node_label(node)}")
+                    body = attribute(node, f"{side}_branch")
+                    mark = append_node(body, self._name(), "Identity", own)
+                    body.outputs.append(self.total(body, [mark, *self.counts_in(body)]))
+                counts.append(self._further_output(node))
+            elif node.op_type == "Loop" or (node.op_type == "Scan" and self._opset > 8):
+                counts += self._over_rounds(graph, node)
+        return counts
+
+    def total(self, graph: ir.Graph, counts: list[ir.Value], name: str = "") -> ir.Value:
+        total = append_node(graph, name or self._name(), "Sum", *counts)
+        total.dtype, total.shape = ir.DataType.FLOAT, ir.Shape([self._width])
+        return total
+
+    def _over_rounds(self, graph: ir.Graph, loop: ir.Node) -> list[ir.Value]:
+        body = attribute(loop, "body")
+        unread = len(body.outputs) - (loop.op_type == "Loop") - len(loop.outputs)
+        if unread or not (inner := self.counts_in(body)):
+            return []
+        body.outputs.append(self.total(body, inner))
+        for name in ("scan_output_axes", "scan_output_directions"):
+            if name in loop.attributes:
+                loop.attributes[name] = ir.AttrInt64s(name, [*attribute(loop, name), 0])
+        by_round = np.array([-1, self._width], np.int64)
+        rounds = append_node(graph, self._name(), "Reshape", self._further_output(loop), by_round)
+        if self._opset < _AXES_AS_INPUT:
+            return [append_node(graph, self._name(), "ReduceSum", rounds, axes=[0], keepdims=0)]
+        first = np.array([0], np.int64)
+        return [append_node(graph, self._name(), "ReduceSum", rounds, first, keepdims=0)]
+
+    def _further_output(self, node: ir.Node) -> ir.Value:
+        node.resize_outputs(len(node.outputs) + 1)
+        node.outputs[-1].name, node.outputs[-1].dtype = self._name(), ir.DataType.FLOAT
+        return node.outputs[-1]
+
+    def _name(self) -> str:
+        self._made += 1
+        return f"{_NAME}.{self._made}"

@@ -42,7 +42,7 @@ def compare(expected: Any, actual: Any, *, rtol: float, atol: float) -> Differen
     They agree if |actual − expected| ≤ atol + rtol·|expected|, and if shapes, types and the places
     of NaN and infinity are the same.
     """
-    if problem := _layout_problem(expected, actual):
+    if problem := layout_problem(expected, actual):
         return incomparable(problem)
     want, got = flatten(expected), flatten(actual)
     if want.dtype.kind in "OUS":
@@ -80,12 +80,12 @@ def _map_values(value: Mapping[Any, Any]) -> Array:
     return array.astype(np.float32) if is_float(array.dtype) else array
 
 
-def _layout_problem(expected: Any, actual: Any) -> str | None:
+def layout_problem(expected: Any, actual: Any) -> str | None:
     if _layout(expected) != _layout(actual):
         return f"is {_layout(actual)}, expected {_layout(expected)}"
     if isinstance(expected, list):
         for index, pair in enumerate(zip(expected, actual, strict=True)):
-            if problem := _layout_problem(*pair):
+            if problem := layout_problem(*pair):
                 return f"item {index} {problem}"
     return None
 

@@ -9,73 +9,85 @@ from typing import Any
 
 import numpy as np
 
+from onnxfuse.verify.budgeting import Measurer
+from onnxfuse.verify.evidence import Breakdown, Evidence
 from onnxfuse.verify.failure import Failure
+from onnxfuse.verify.finding import Finding, worst
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.interface import Interface
-from onnxfuse.verify.judge import Finding, Judge
+from onnxfuse.verify.judge import Judge
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.runner import Outputs, Runner
-from onnxfuse.verify.verdict import Breakdown, Evidence
 
 
 class DeployedCheck:
     """The original runs there only to explain a miss, since it need not run there at all."""
 
-    def __init__(self, runner: Runner, original: Original, judge: Judge) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        original: Original,
+        judge: Judge,
+        measurer: Measurer,
+        evidence: Evidence,
+    ) -> None:
         self._runner, self._original, self._judge = runner, original, judge
+        self._measurer, self._evidence = measurer, evidence
 
-    def gather(self, evidence: Evidence, path: Path, interface: Interface) -> None:
-        expected, label = self._judge.expected, self._runner.label
-        refused = []
+    def gather(self, path: Path, interface: Interface) -> None:
+        evidence, label = self._evidence, self._runner.label
+        names = [name for name in self._judge.expected.outputs if name in interface.outputs]
+        refused, found = [], list[Finding]()
         for case, result in self._run(path, interface).items():
             if not isinstance(result, Failure):
-                names = (name for name in expected.names if name in interface.outputs)
-                found = (self._find(case, name, result, evidence.max_error) for name in names)
-                evidence.findings += (replace(each, runtime=label) for each in found)
+                found += (each for name in names for each in self._find(case, name, result))
             elif isinstance(self._originals[case], Failure):
-                refused.append(result)
+                refused += [] if case.probe else [result]
             else:
                 evidence.breakdown = evidence.breakdown or Breakdown(case, True, result, label)
-        if len(refused) == len(expected.cases):
+        evidence.findings += (replace(f, runtime=label) for f in self._measurer.with_shares(found))
+        usual = sum(not case.probe for case in evidence.cases)
+        if len(refused) == usual:
             evidence.unchecked = (
                 f"neither the original nor the candidate runs on {label}: {refused[0].message}; "
                 "say what it accepts with --inputs or --dim"
             )
         elif refused:
             evidence.notes.append(
-                f"On {label} neither model runs {len(refused)} of the {len(expected.cases)} "
+                f"On {label} neither model runs {len(refused)} of the {usual} "
                 f"inputs: {refused[0].message}"
             )
         evidence.runtimes += [] if evidence.unchecked else [label]
 
-    def _find(self, case: Case, name: str, outputs: Outputs, max_error: float | None) -> Finding:
-        def by(judge: Judge) -> Finding:
-            if max_error is None:
-                return judge.by_tolerance(case, name, outputs, optimized=True)
-            return judge.by_budget(case, name, outputs, max_error)
+    def _find(self, case: Case, name: str, outputs: Outputs) -> list[Finding]:
+        def beside(against: Outputs | None) -> list[Finding]:
+            if self._evidence.budget:
+                return [self._measurer.finding(case, name, outputs, against)]
+            return self._judge.findings(case, name, outputs, True, against)
 
-        finding = by(self._judge)
-        if finding.passed or isinstance(there := self._originals[case], Failure):
-            return finding
+        found = beside(None)
+        if worst(found).passed or not self._judge.own_results:
+            return found
+        if isinstance(there := self._originals[case], Failure):
+            return found
         # What this runtime makes of the original is what the user has today.
-        alike = by(self._judge.against(case, there))
-        if alike.passed or max_error is not None:
-            return alike if alike.passed else finding
-        return self._judge.allowing_for(there, finding, outputs)
+        if worst(alike := beside(there)).passed:
+            return alike
+        return [self._judge.allowing_for(there, each, outputs) for each in found]
 
     @cached_property
     def _originals(self) -> dict[Case, Outputs | Failure]:
         return self._run(self._original.runnable_path, self._original.interface)
 
     def _run(self, path: Path, interface: Interface) -> dict[Case, Outputs | Failure]:
-        runner, expected = self._runner, self._judge.expected
+        runner, expected, cases = self._runner, self._judge.expected, self._evidence.cases
         runner.outputs = list(interface.outputs)
-        feeds = [interface.select(case.feed) for case in expected.cases]
-        results = dict(zip(expected.cases, runner.run(path, feeds, optimize=True), strict=True))
+        feeds = [interface.select(case.feed) for case in cases]
+        results = dict(zip(cases, runner.run(path, feeds, optimize=True), strict=True))
         for case, result in () if runner.keeps_types else results.items():
-            for name in () if isinstance(result, Failure) else result.keys() & expected.names:
+            for name in () if isinstance(result, Failure) else result.keys() & expected.outputs:
                 assert not isinstance(result, Failure)
-                result[name] = _shaped_like(result[name], expected.whole(case, name))
+                result[name] = _shaped_like(result[name], expected.results[case][name])
         return results
 
 

@@ -32,9 +32,13 @@ class Failure:
     detail: str  # as onnxruntime or the operating system put it
 
     @property
-    def message(self) -> str:
+    def text(self) -> str:
         """The detail on one line, without onnxruntime's codes and source locations."""
-        text = " ".join(_NOISE.sub("", self.detail).split())
+        return " ".join(_NOISE.sub("", self.detail).split())
+
+    @property
+    def message(self) -> str:
+        text = self.text
         return text if len(text) <= MESSAGE_LENGTH else text[: MESSAGE_LENGTH - 3] + "..."
 
     @property

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,22 @@ from onnxfuse.verify.comparison import Array
 
 SMALL_CONSTANT = 1 << 14
 SHAPE_READERS = frozenset({"Shape", "Size"})
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+# These move or convert their first input's elements, and leave their meaning as it is.
+MOVERS = frozenset(
+    {
+        *("Identity", "Cast", "CastLike", "OptionalGetElement", "SequenceAt"),
+        *("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand", "Tile", "Pad"),
+        *("Slice", "Split", "Gather", "GatherND", "GatherElements", "Compress"),
+    }
+)
+PRODUCTS = frozenset(
+    {
+        *("MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm", "MatMulNBits"),
+        *("MatMulInteger", "QLinearMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
+        *("Conv", "ConvTranspose", "FusedConv", "ConvInteger", "QLinearConv"),
+    }
+)
 _KEEP_SHAPE = frozenset({"Cast", "CastLike", "Identity", "DequantizeLinear", "QuantizeLinear"})
 _KEEP_VALUES = frozenset({"Cast", "CastLike", "Identity", "Unsqueeze", "Squeeze", "Reshape"})
 
@@ -49,6 +66,13 @@ def _stored_tensor(value: ir.Value | None, through: frozenset[str]) -> ir.Tensor
     return None if value is None else value.const_value
 
 
+def stored_tensors(graph: ir.Graph) -> Iterator[ir.TensorProtocol]:
+    for each in (graph, *graph.subgraphs()):
+        weights = (value.const_value for value in each.initializers.values())
+        constants = map(constant_tensor, each)
+        yield from (tensor for tensor in (*weights, *constants) if tensor is not None)
+
+
 def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """A node's inputs, and all that its subgraphs read."""
     yield from (value for value in node.inputs if value is not None)
@@ -67,6 +91,52 @@ def computed_values(graph: ir.Graph) -> set[ir.Value]:
         if bodies or any(value in computed for value in node.inputs):
             computed.update(node.outputs)
     return computed
+
+
+def made_from(
+    graph: ir.Graph, sources: Iterable[ir.Value], passes: Callable[[ir.Node], bool]
+) -> set[ir.Value]:
+    """The sources, and the values that they reach through nodes that `passes` allows."""
+    found = set(sources)
+    for node in graph:
+        if passes(node) and any(value in found for value in values_read(node)):
+            found.update(node.outputs)
+            for body in subgraphs(node):
+                found |= made_from(body, found | set(body.inputs), passes)
+    return found
+
+
+def data_values(graph: ir.Graph) -> set[ir.Value]:
+    """The values that depend on the elements of an input, and not only on its shape."""
+    fed = (value for value in graph.inputs if value.const_value is None)
+    return made_from(graph, fed, lambda node: node.op_type not in SHAPE_READERS)
+
+
+def sources_of(values: Iterable[ir.Value], stop: Iterable[ir.Value] = ()) -> set[ir.Value]:
+    """The values, and all whose elements they are made from, short of those in `stop`."""
+    found, pending, ends = set(), list(values), set(stop)
+    while pending:
+        value = pending.pop()
+        if value not in found and value not in ends:
+            found.add(value)
+            node = value.producer()
+            if node is not None and node.op_type not in SHAPE_READERS:
+                pending += values_read(node)
+    return found
+
+
+def append_node(
+    graph: ir.Graph, name: str, op_type: str, *inputs: ir.Value | Array, **attributes: Any
+) -> ir.Value:
+    """Add a node at the end, with a Constant for each array. Its result is called `name`."""
+    operands = [
+        each
+        if isinstance(each, ir.Value)
+        else append_node(graph, f"{name}.{slot}", "Constant", value=ir.tensor(each))
+        for slot, each in enumerate(inputs)
+    ]
+    graph.append(node := ir.node(op_type, operands, attributes, outputs=[ir.val(name)], name=name))
+    return node.outputs[0]
 
 
 def inline_functions(model: ir.Model) -> None:

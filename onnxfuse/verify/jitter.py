@@ -5,9 +5,10 @@ from __future__ import annotations
 import zlib
 
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
+from onnxfuse.graph.nodes import attribute
 from onnxfuse.verify.graphs import computed_values, inline_functions
+from onnxfuse.verify.outputs.precision import float_types
 
 # Ops that sum, and so can cancel. Their operand is disturbed, which shows that cancellation.
 _SUMMING = {
@@ -20,6 +21,8 @@ _SUMMING = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
 }
 _QUANTIZING = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"])
+# Of a large operand these keep only the last digits, or only its distance from the others.
+_SHARP = frozenset(["Sin", "Cos", "Tan", "Mod", "Softmax"])
 _AMPLITUDE = {
     ir.DataType.FLOAT: 2.0**-20,
     ir.DataType.FLOAT16: 2.0**-10,
@@ -27,34 +30,32 @@ _AMPLITUDE = {
 }
 # A quantizer turns any change into a whole step, but seldom. With this, a few runs show it.
 _QUANTIZER_AMPLITUDE = 2.0**-11
+_INT8_ACCURACY = 4  # MatMulNBits then quantizes its other operand as it runs
 
 
 def add_jitter(model: ir.Model, seed: int) -> int:
     """Multiply operands by random factors a few rounding steps from 1. Returns how many."""
     inline_functions(model)
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    computed = computed_values(model.graph)
+    computed, types = computed_values(model.graph), float_types(model.graph)
     count = 0
     for node in list(model.graph.all_nodes()):
-        if node.op_type not in _SUMMING | _QUANTIZING:
+        if node.op_type not in _SUMMING | _QUANTIZING | _SHARP:
             continue
         slot = next((i for i, value in enumerate(node.inputs[:2]) if value in computed), None)
-        if slot is not None and (dtype := _float_type(node, slot)) in _AMPLITUDE:
+        # Where the operand's type is not known, that of the weights beside it tells.
+        typed = (types[v] for v in (node.inputs[slot or 0], *node.inputs[:2]) if v in types)
+        if slot is not None and (dtype := next(typed, None)) in _AMPLITUDE:
             count += 1
             _disturb(node, slot, dtype, count, seed)
     return count
 
 
-def _float_type(node: ir.Node, slot: int) -> ir.DataType:
-    # Inference stops at ops that it does not know, and then the weights beside the operand tell.
-    for value in (node.inputs[slot], *node.inputs[:2]):
-        if value is not None and value.dtype is not None:
-            return value.dtype
-    return ir.DataType.FLOAT if node.op_type in _QUANTIZING else ir.DataType.UNDEFINED
-
-
 def _disturb(node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: int) -> None:
-    amplitude = max(_AMPLITUDE[dtype], _QUANTIZER_AMPLITUDE * (node.op_type in _QUANTIZING))
+    amplitude = _AMPLITUDE[dtype]
+    if node.op_type in _QUANTIZING or attribute(node, "accuracy_level") == _INT8_ACCURACY:
+        amplitude = max(amplitude, _QUANTIZER_AMPLITUDE)
+    elif node.op_type in _SHARP and dtype == ir.DataType.FLOAT:
+        amplitude = 2.0**-22
     value = node.inputs[slot]
     own_seed = zlib.crc32(f"{seed} {number}".encode()) % 2**23
     limits = {"low": 1 - amplitude, "high": 1 + amplitude, "seed": float(own_seed)}

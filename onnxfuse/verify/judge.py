@@ -1,17 +1,17 @@
-"""Decides whether a candidate's outputs are close enough to the original's."""
+"""Decides whether a candidate's outputs differ from the original's by more than rounding."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnxfuse.options import RunOptions
-from onnxfuse.report.parity import OutputParity
-from onnxfuse.verify.comparison import Difference, flatten
-from onnxfuse.verify.expectation import Expectation
+from onnxfuse.verify.comparison import Difference, flatten, incomparable
+from onnxfuse.verify.expectation import Expectation, SideBySide
+from onnxfuse.verify.finding import Allowance, Finding
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.noise import Noise, Spread
+from onnxfuse.verify.outputs.parts import WHOLE, Part
 from onnxfuse.verify.runner import Outputs
 from onnxfuse.verify.tolerance import Tolerance, choose_tolerance
 
@@ -20,129 +20,134 @@ from onnxfuse.verify.tolerance import Tolerance, choose_tolerance
 PEAK_MARGIN = 5.0
 RMS_MARGIN = 2.5
 MANY_ELEMENTS = 1000
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One output on one case, at one optimisation level."""
-
-    case: Case
-    name: str
-    optimized: bool
-    difference: Difference
-    tolerance: Tolerance
-    noise_share: float = 0.0  # the allowance that was made for rounding, over the output's scale
-    blames_runtime: bool = False  # the allowance is for what onnxruntime's optimiser does
-    runtime: str | None = None  # the deployment environment that it ran in, if any
-
-    @property
-    def passed(self) -> bool:
-        return self.difference.passed
-
-    @property
-    def uninformative(self) -> bool:
-        """The allowance is as large as the output itself, so passing means nothing."""
-        return self.noise_share >= 1
+# The same margins, as a share, where both models are measured against a float64 run.
+EXACT_SHARE = 0.6
+# As shares of the signal: an allowance above the first proves nothing, unless the error is below
+# the second.
+LARGEST_ALLOWANCE, SMALL_ERROR = 0.7, 0.02
 
 
 class Judge:
     """Noise is only allowed for, and so only measured, when a default tolerance is missed."""
 
     def __init__(
-        self, expected: Expectation, options: RunOptions, narrowest: str, noise: Noise
+        self, expected: Expectation, options: RunOptions, noise: Noise, *, own_results: bool
     ) -> None:
-        self.expected, self.noise = expected, noise
-        self._options, self._narrowest = options, narrowest
+        """`own_results` is false where the expected outputs come from another framework."""
+        self.expected, self.noise, self.own_results = expected, noise, own_results
+        self._options = options
 
-    def by_tolerance(self, case: Case, name: str, outputs: Outputs, optimized: bool) -> Finding:
-        dtype = flatten(self.expected.value(case, name)).dtype
-        scale = self.expected.scale(case, name)
-        tolerance = choose_tolerance(self._options, name, dtype, scale, self._narrowest)
-        finding = self._find(case, name, outputs, optimized, tolerance)
-        if finding.passed or not tolerance.adjustable:
-            return finding
-        spread = self.noise.from_rounding(case, name)
-        widened = self._allowing(spread, finding, outputs)
-        if widened.passed or not optimized:
-            return widened
-        # Only here: a fault in onnxruntime's optimiser must not excuse the same one in the file.
-        spread |= self.noise.from_runtime(case, name)
-        return replace(self._allowing(spread, finding, outputs), blames_runtime=True)
+    def findings(
+        self,
+        case: Case,
+        name: str,
+        outputs: Outputs,
+        optimized: bool,
+        against: Outputs | None = None,
+    ) -> list[Finding]:
+        """For the whole output, and for each part that has a scale of its own."""
+        pair = self.expected.paired(case, name, outputs, against)
+        whole = self._by_default(case, name, WHOLE, pair, optimized)
+        if problem := pair.other_count or self.expected.padding_fault(case, name, outputs):
+            whole = replace(whole, difference=incomparable(problem))
+        found = [self._excused(whole, pair, outputs)]
+        if (
+            found[0].passed
+            and whole.tolerance.adjustable
+            and 0 < whole.difference.max_abs_error < math.inf
+        ):
+            for part in self.expected.parts(name):
+                if part.fits(pair.expected):
+                    missed = self._by_default(case, name, part, pair, optimized)
+                    finding = self._excused(missed, pair, outputs)
+                    found += (
+                        [] if finding.drowned and self._is_residue(finding, whole) else [finding]
+                    )
+        return found
 
-    def against(self, case: Case, outputs: Outputs) -> Judge:
-        """A judge that expects these outputs for the case."""
-        expected = self.expected.with_result(case, outputs)
-        return Judge(expected, self._options, self._narrowest, self.noise)
-
-    def allowing_for(self, original: Outputs, missed: Finding, outputs: Outputs) -> Finding:
+    def allowing_for(self, original: Outputs, finding: Finding, outputs: Outputs) -> Finding:
         """Allow as much as another runtime moves the original's own outputs."""
-        if not missed.tolerance.adjustable:
-            return missed
-        return self._allowing(
-            self.noise.shown_by(original, missed.case, missed.name), missed, outputs
-        )
+        if finding.passed or not finding.tolerance.adjustable:
+            return finding
+        spread = self.noise.shown_by(original, finding.case, finding.name, finding.part)
+        pair = self.expected.paired(finding.case, finding.name, outputs)
+        return self._allowing(spread, finding, pair, "rounding")
 
-    def _allowing(self, spread: Spread, missed: Finding, outputs: Outputs) -> Finding:
-        case, name, tolerance = missed.case, missed.name, missed.tolerance
-        if spread.unstable and missed.difference.problem:
-            return replace(missed, difference=Difference(), noise_share=math.inf)
-        many = flatten(outputs[name]).size >= MANY_ELEMENTS
+    def _by_default(
+        self, case: Case, name: str, part: Part, pair: SideBySide, optimized: bool
+    ) -> Finding:
+        dtype, scale = flatten(pair.expected).dtype, self.expected.scale(case, name, part)
+        narrowest = part.narrowest or self.expected.outputs[name].precision.narrowest
+        tolerance = choose_tolerance(self._options, name, dtype, scale, narrowest)
+        return Finding(case, name, optimized, _measured(pair, part, tolerance), tolerance, part)
+
+    def _excused(self, missed: Finding, pair: SideBySide, outputs: Outputs) -> Finding:
+        if missed.passed or not missed.tolerance.adjustable:
+            return missed
+        case, name, part = missed.case, missed.name, missed.part
+        spread = self.noise.from_rounding(case, name, part)
+        found = self._allowing(spread, missed, pair, "rounding")
+        if (found.passed and not found.drowned) or not self.own_results:
+            return found
+        exact = self._beside_exact(missed, outputs)
+        if exact and exact.passed and not (exact.drowned and found.passed):
+            return exact
+        # Only here: a fault in onnxruntime's optimiser must not excuse the same one in the file.
+        if missed.optimized and not found.passed and (moved := self.noise.optimized(case)):
+            spread |= self.noise.shown_by(moved, case, name, part)
+            return self._allowing(spread, missed, pair, "runtime")
+        return found
+
+    def _beside_exact(self, missed: Finding, outputs: Outputs) -> Finding | None:
+        """A result that is as near to a float64 run as the original is has not failed."""
+        case, name, part = missed.case, missed.name, missed.part
+        if self.expected.padding_fault(case, name, outputs) or not (
+            exact := self.noise.exact(case)
+        ):
+            return None
+        own = self.noise.shown_by(exact, case, name, part)
+        pair = self.expected.paired(case, name, outputs, exact)
+        if pair.other_count:
+            return None
+        found = replace(missed, difference=_measured(pair, part, missed.tolerance))
+        if not found.passed:
+            spread = Spread(EXACT_SHARE * own.peak, EXACT_SHARE * own.rms)
+            found = self._allowing(spread, found, pair, "float64")
+        shown = found.difference if missed.difference.problem else missed.difference
+        difference = replace(shown, tolerance_used=found.used, problem=found.difference.problem)
+        return replace(found, difference=difference, allowance="float64")
+
+    def _allowing(
+        self, spread: Spread, missed: Finding, pair: SideBySide, why: Allowance
+    ) -> Finding:
+        case, name, part, tolerance = missed.case, missed.name, missed.part, missed.tolerance
+        if missed.difference.problem:
+            excused = replace(missed, difference=Difference(), allowance=why, drowned=True)
+            return excused if spread.unstable else missed
+        many = flatten(part.of(pair.actual)).size >= MANY_ELEMENTS
         rms = (RMS_MARGIN if many else PEAK_MARGIN) * spread.rms
-        widened = replace(
-            tolerance,
-            atol=max(tolerance.atol, PEAK_MARGIN * spread.peak),
-            rms=max(tolerance.rms, rms),
-        )
+        atol = max(tolerance.atol, PEAK_MARGIN * spread.peak)
+        widened = replace(tolerance, atol=atol, rms=max(tolerance.rms, rms))
         if widened == tolerance:
             return missed
-        finding = self._find(case, name, outputs, missed.optimized, widened)
-        return replace(finding, noise_share=rms / (self.expected.scale(case, name) or 1))
+        difference, signal = _measured(pair, part, widened), self.expected.signal(case, name, part)
+        drowned = rms > LARGEST_ALLOWANCE * signal and difference.rms_error > SMALL_ERROR * signal
+        return replace(
+            missed,
+            difference=difference,
+            tolerance=widened,
+            allowance=why,
+            noise_share=rms / (self.expected.scale(case, name, part) or 1),
+            drowned=drowned and difference.passed,
+        )
 
-    def by_budget(self, case: Case, name: str, outputs: Outputs, max_error: float) -> Finding:
-        """Passes if the relative L2 error is at most `max_error`."""
-        finding = self._find(case, name, outputs, True, Tolerance(0.0, 0.0))
-        error = finding.difference.rel_l2_error
-        used = error / max_error if max_error else math.inf if error else 0.0
-        difference = replace(finding.difference, tolerance_used=used)
-        return replace(finding, difference=difference, tolerance=Tolerance(max_error, 0.0))
-
-    def _find(
-        self, case: Case, name: str, outputs: Outputs, optimized: bool, tolerance: Tolerance
-    ) -> Finding:
-        rtol, atol = tolerance.rtol, tolerance.atol
-        difference = self.expected.difference(case, name, outputs, rtol=rtol, atol=atol)
-        difference = replace(difference, tolerance_used=tolerance.used(difference))
-        return Finding(case, name, optimized, difference, tolerance)
+    def _is_residue(self, part: Finding, whole: Finding) -> bool:
+        """Whether a part is only what rounding leaves of values that cancel, in a quiet model."""
+        case, name, allowed = whole.case, whole.name, whole.tolerance.rms
+        is_quiet = self.noise.from_rounding(case, name, WHOLE).rms <= allowed
+        return is_quiet and self.expected.scale(case, name, part.part) <= whole.tolerance.atol
 
 
-def worst(findings: Sequence[Finding]) -> Finding:
-    return max(findings, key=lambda finding: finding.difference.tolerance_used)
-
-
-def summarize(findings: Sequence[Finding]) -> list[OutputParity]:
-    """Each output's worst figures."""
-    by_name: dict[str, list[Finding]] = {}
-    for finding in findings:
-        by_name.setdefault(finding.name, []).append(finding)
-    return [_summary(name, group) for name, group in by_name.items()]
-
-
-def _summary(name: str, findings: list[Finding]) -> OutputParity:
-    differences = [finding.difference for finding in findings]
-    closest_call = worst(findings)
-    # Each case has its own tolerance. Show the one that goes with the error that is shown.
-    largest = max(findings, key=lambda finding: finding.difference.max_abs_error)
-    tolerance = (largest if closest_call.passed else closest_call).tolerance
-    return OutputParity(
-        name=name,
-        passed=all(finding.passed for finding in findings),
-        max_abs_error=max(each.max_abs_error for each in differences),
-        max_rel_error=max(each.max_rel_error for each in differences),
-        rel_l2_error=max(each.rel_l2_error for each in differences),
-        cosine=min(each.cosine for each in differences),
-        rtol=tolerance.rtol,
-        atol=tolerance.atol,
-        smallest_atol=max(each.smallest_atol for each in differences),
-        tolerance_used=closest_call.difference.tolerance_used,
-        problem=next((each.problem for each in differences if each.problem), None),
-    )
+def _measured(pair: SideBySide, part: Part, tolerance: Tolerance) -> Difference:
+    difference = pair.difference(part, rtol=tolerance.rtol, atol=tolerance.atol)
+    return replace(difference, tolerance_used=tolerance.used(difference))

@@ -8,15 +8,14 @@ fault is at the earliest of them that does have a counterpart.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.report.parity import Divergence
-from onnxfuse.verify.graphs import SHAPE_READERS, node_label, values_read
-from onnxfuse.verify.judge import Finding
+from onnxfuse.verify.finding import Finding
+from onnxfuse.verify.graphs import node_label, sources_of, values_read
 from onnxfuse.verify.matching import Matcher, distance
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.runner import Feed, Runner
@@ -34,7 +33,8 @@ def locate_mismatch(
 ) -> Divergence | None:
     models = original.load_seeded(original.path), original.load_seeded(candidate)
     feed = mismatch.case.feed
-    tolerance = max(RELATIVE[original.narrowest_float], mismatch.noise_share / 4)
+    narrowest = original.outputs[mismatch.name].precision.narrowest
+    tolerance = max(RELATIVE[narrowest], mismatch.noise_share / 4)
     found = None
     for _ in range(DEEPEST_BRANCH + 1):
         old, new = (trace(model, feed, runner) for model in models)
@@ -87,23 +87,13 @@ def _suspects(run: Trace, equal: set[ir.Value], output: str, strict: bool) -> li
 
     `strict` also clears those that a right value is made from, such as a mask in another form.
     """
-    found = _sources([value for value in run.graph.outputs if value.name == output], equal)
+    found = sources_of([value for value in run.graph.outputs if value.name == output], equal)
     if strict:
         witnesses = [value for value in equal if _vouches_for_inputs(value, run)]
-        found -= _sources((read for each in witnesses for read in values_read(_node(each))), equal)
+        found -= sources_of(
+            (read for each in witnesses for read in values_read(_node(each))), equal
+        )
     return [value for value in run.sketches if value in found]
-
-
-def _sources(values: Iterable[ir.Value], stop: set[ir.Value]) -> set[ir.Value]:
-    found, pending = set(), list(values)
-    while pending:
-        value = pending.pop()
-        if value not in found and value not in stop:
-            found.add(value)
-            node = value.producer()
-            if node is not None and node.op_type not in SHAPE_READERS:
-                pending += values_read(node)
-    return found
 
 
 def _vouches_for_inputs(value: ir.Value, run: Trace) -> bool:

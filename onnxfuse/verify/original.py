@@ -8,23 +8,32 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.files import load_model, runnable, stage_model
 from onnxfuse.options import Options, RunOptions
-from onnxfuse.verify.branches import mark_branches
+from onnxfuse.verify.branches import has_branches, mark_branches
+from onnxfuse.verify.comparison import flatten
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import inline_functions
+from onnxfuse.verify.inputs.beside import read_settings
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
 from onnxfuse.verify.inputs.given import given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor, Trial
+from onnxfuse.verify.inputs.landmarks import find_landmarks
+from onnxfuse.verify.inputs.probes import length_probes, search_recipes, value_probes
 from onnxfuse.verify.inputs.survey import survey_inputs
-from onnxfuse.verify.interface import list_names, read_interface
+from onnxfuse.verify.interface import read_interface
+from onnxfuse.verify.outputs.decisions import find_decisions
+from onnxfuse.verify.outputs.information import blind_outputs
+from onnxfuse.verify.outputs.survey import survey_outputs
 from onnxfuse.verify.runner import Feed, Outputs, Runner
 from onnxfuse.verify.seeding import seed_random_ops
-from onnxfuse.verify.tolerance import narrowest_float
 
 HELD_OUT_STREAM = 1
+MOVING_CASES = 3
+MOST_HELD_BYTES = 2e9
 
 
 @dataclass
@@ -44,22 +53,34 @@ class Original:
         runner: Runner,
         cleanup: ExitStack,
         fixed_dims: dict[str, int],
+        home: Path | None = None,
     ) -> None:
+        """`home` is the folder that the user keeps the model in."""
         self.path, self._runner, self._cleanup = path, runner, cleanup
         model = load_model(path).model
         self.interface = read_interface(model)
         if isinstance(options, Options) and options.freeze_initializers:
             inputs = {name: p for name, p in self.interface.inputs.items() if not p.has_default}
             self.interface = replace(self.interface, inputs=inputs)
-        self._given = given_cases(options, self.interface, fixed_dims)
         self._options = replace(options, dims={**options.dims, **fixed_dims})
         self.random_ops = seed_random_ops(model, options.seed)
+        if any(has_branches(body.all_nodes()) for body in model.functions.values()):
+            inline_functions(model)  # Each call takes its own branches.
         inlined = load_model(path).model if model.functions else model
         inline_functions(inlined)
-        self._survey = survey_inputs(inlined, self.interface)
-        self.narrowest_float = narrowest_float(inlined.graph)
+        self._survey = survey = survey_inputs(inlined, self.interface)
+        self._settings = read_settings(home)
+        self.given = given_cases(options, self.interface, fixed_dims, survey.inputs, home)
+        self.weight_bytes = survey.weight_bytes
+        # A mask of that name is true for padding.
+        masks = (each for each in survey.inputs if each.role.kind == "mask")
+        self.masks = [each.name for each in masks if "padding" not in each.name]
+        decisions = find_decisions(inlined.graph)
+        self.decisions = [each.key for each in decisions]
+        self.outputs = survey_outputs(inlined, decisions)
         self._branches = mark_branches(model)
         self._edited = model if self.random_ops or self._branches.labels else None
+        self._main_inventor = self._inventor()
         self._results: dict[Case, Outputs | Failure] = {}
         self._random_results: dict[tuple[Case, ...], list[Outputs | Failure]] = {}
 
@@ -91,15 +112,41 @@ class Original:
         if failure := self._runner.load(self.runnable_path):
             return Accepted(failure=failure)
         found = Accepted()
-        trials = self._run_given(found) if self._given else self._invent(found)
-        if trials:
-            taken = self._branches.taken(trials)
-            missed = [label for n, label in enumerate(self._branches.labels) if n not in taken]
-            if missed:
-                found.notes.append(f"No input reached {list_names(missed)}.")
+        trials = self._run_given(found) if self.given else self._invent(found)
         found.cases = [case for case, _ in trials]
         self._results.update(trials)
         return found
+
+    def probes(self, candidate: ir.Model) -> list[Case]:
+        """Inputs past the constants of both models. The user's own inputs leave none."""
+        if self.given or not self.accepted.cases:
+            return []
+        own, other = self._survey.landmarks, find_landmarks(candidate.graph)
+        if window := self._settings.get("sliding_window"):
+            own, other = (replace(each, cuts={*each.cuts, window}) for each in (own, other))
+        inventor, stride = self._main_inventor, self._survey.stride
+        has_cache = any(item.cache_axis for item in self._survey.inputs)
+        costly = inventor.costly
+        choices = [[recipe] for recipe in value_probes(own, other, costly=costly)]
+        choices += length_probes(own, other, costly=costly, stride=stride, has_cache=has_cache)
+        trials = dict(filter(None, map(inventor.probe, choices)))
+        self._results.update(trials)
+        return list(trials)
+
+    def coverage(self, cases: Sequence[Case]) -> tuple[int, list[str], int | None]:
+        """How many branches there are, those that were not taken, and the longest length."""
+        own = (self._results.get(case) for case in cases)
+        taken = self._branches.taken(each for each in own if isinstance(each, dict))
+        missed = [label for n, label in enumerate(self._branches.labels) if n not in taken]
+        sizes = (
+            np.shape(case.feed[item.name])[axis]
+            for item in self._survey.inputs
+            for axis, dim in enumerate(item.shape or ())
+            if not isinstance(dim, int) and not item.port.containers
+            for case in cases
+            if np.ndim(case.feed.get(item.name, 0)) > axis
+        )
+        return len(self._branches.labels), missed, max(sizes, default=None)
 
     @cached_property
     def held_out(self) -> list[Case]:
@@ -124,20 +171,43 @@ class Original:
     def _run(self, cases: Sequence[Case]) -> list[Outputs | Failure]:
         return self._runner.run(self.runnable_path, [case.feed for case in cases])
 
+    def _execute(self, feed: Feed) -> Outputs | Failure:
+        failure = (
+            None
+            if self._runner.holds(self.runnable_path)
+            else self._runner.load(self.runnable_path)
+        )
+        return failure or self._runner.execute(feed)
+
     def _inventor(self, *, given: Feed | None = None, stream: int = 0) -> Inventor:
-        execute = self._runner.execute
-        return Inventor(self._survey, self._options, execute, given=given, stream=stream)
+        survey, options, settings = self._survey, self._options, self._settings
+        return Inventor(
+            survey, options, self._execute, given=given, stream=stream, settings=settings
+        )
+
+    def _search(self, trials: list[Trial]) -> list[Trial]:
+        """Further inputs that take another branch, or move an output that has not moved."""
+        inventor, usual = self._main_inventor, [result for _, result in trials]
+        taken, found, moving = self._branches.taken(usual), list[Trial](), 0
+        blind = {name: self.outputs[name] for name in blind_outputs(self.outputs, usual)}
+        if inventor.costly:  # Opening its decisions is the surer way, and the cheaper.
+            blind = {name: output for name, output in blind.items() if not output.decided}
+        for recipe in search_recipes(self._survey.landmarks, costly=inventor.costly):
+            if len(taken) == len(self._branches.labels) and (not blind or moving == MOVING_CASES):
+                break
+            if trial := inventor.probe([recipe]) if recipe.purpose else inventor.follow(recipe):
+                moves = moving < MOVING_CASES and len(
+                    blind_outputs(blind, [*usual, trial[1]])
+                ) < len(blind)
+                if moves or not self._branches.taken([trial[1]]) <= taken:
+                    found.append(trial)
+                    taken, moving = taken | self._branches.taken([trial[1]]), moving + moves
+        return found
 
     def _invent(self, found: Accepted) -> list[Trial]:
-        inventor = self._inventor()
+        inventor = self._main_inventor
         trials = inventor.invent()
-        for recipe in inventor.branch_recipes():
-            taken = self._branches.taken(trials)
-            if len(taken) == len(self._branches.labels):
-                break
-            trial = inventor.follow(recipe)
-            if trial and not self._branches.taken([trial]) <= taken:
-                trials.append(trial)
+        trials += self._search(trials) if trials else []
         found.failure = None if trials else inventor.refusal
         if trials and inventor.dropped:
             found.notes.append(
@@ -148,7 +218,14 @@ class Original:
 
     def _run_given(self, found: Accepted) -> list[Trial]:
         trials: list[Trial] = []
-        for case in self._given:
+        held = 0
+        for number, case in enumerate(self.given):
+            if held > MOST_HELD_BYTES:
+                found.notes.append(
+                    f"Only the first {number} of the {len(self.given)} inputs were used, since "
+                    f"their outputs already take {held / 1e9:.1f} GB."
+                )
+                break
             result: Outputs | Failure | None
             if is_complete(case, self.interface):
                 result = self._runner.execute(case.feed)
@@ -162,4 +239,5 @@ class Original:
                 found.notes.append(f"The original does not run on {case.label}: {result.message}")
             elif result is not None:
                 trials.append((case, result))
+                held += sum(flatten(value).nbytes for value in result.values())
         return trials

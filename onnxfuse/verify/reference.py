@@ -7,28 +7,41 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import onnx
+import onnx_ir as ir
 
 from onnxfuse.errors import InputError, UnverifiableError
-from onnxfuse.files import load_model, runnable
-from onnxfuse.options import RunOptions, StrPath
-from onnxfuse.report.parity import Divergence, Parity
-from onnxfuse.verify.deployed import DeployedCheck
-from onnxfuse.verify.expectation import Expectation, Padding
+from onnxfuse.files import load_model
+from onnxfuse.options import RunOptions
+from onnxfuse.report.parity import Coverage, Divergence, Parity
+from onnxfuse.verify.evidence import Evidence
+from onnxfuse.verify.examiner import Examiner
+from onnxfuse.verify.expectation import Padding
+from onnxfuse.verify.expected import (
+    Expected,
+    from_files,
+    from_function,
+    unused_outputs,
+    with_inputs_of_expected,
+)
 from onnxfuse.verify.failure import Failure, explain_unrunnable
+from onnxfuse.verify.finding import summarize
+from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.storage import save_case
 from onnxfuse.verify.interface import Interface, differences, list_names, read_interface
 from onnxfuse.verify.judge import Judge
 from onnxfuse.verify.locate import locate_breakdown, locate_mismatch
-from onnxfuse.verify.noise import Noise
+from onnxfuse.verify.opening import Opener
 from onnxfuse.verify.original import Original
+from onnxfuse.verify.outputs.information import blind_outputs
 from onnxfuse.verify.padding import confirm_padding
-from onnxfuse.verify.runner import Outputs, Runner
-from onnxfuse.verify.tolerance import check_tolerances
-from onnxfuse.verify.verdict import Breakdown, Evidence, conclude
+from onnxfuse.verify.runner import Runner
+from onnxfuse.verify.tolerance import Budget, check_tolerances
+from onnxfuse.verify.verdict import conclude
+
+_ANY_ERROR = Budget(1e300)
 
 
 class Reference:
@@ -37,7 +50,8 @@ class Reference:
     The keywords name the changes that a candidate is meant to have: it keeps only `outputs`, has
     `fixed_dims` frozen, or gives zeros where `padding` says. Where `options` has
     `freeze_initializers` set, it no longer lets its initializers be overridden. Entering it raises
-    InputError if the original does not confirm `padding`.
+    InputError if the original does not confirm `padding`. `home` is the folder in which the user
+    keeps the model, with its configuration and tokenizer.
     """
 
     def __init__(
@@ -48,12 +62,16 @@ class Reference:
         outputs: Sequence[str] = (),
         fixed_dims: Mapping[str, int] | None = None,
         padding: Padding | None = None,
+        home: Path | None = None,
     ) -> None:
+        options = with_inputs_of_expected(options)
         self._options, self._padding = options, padding
         self._fixed_dims = dict(fixed_dims or {})
         self._cleanup = ExitStack()
         self.runner = Runner(options)
-        self._original = Original(Path(path), options, self.runner, self._cleanup, self._fixed_dims)
+        self._original = Original(
+            Path(path), options, self.runner, self._cleanup, self._fixed_dims, home
+        )
         ports = self._original.interface.outputs
         if unknown := [name for name in outputs if name not in ports]:
             known = list_names(list(ports))
@@ -62,7 +80,10 @@ class Reference:
         self._narrowed = bool(outputs)
         kept = {name: ports[name] for name in outputs or ports}
         self._interface = replace(self._original.interface, outputs=kept)
-        self._judges: dict[tuple[Case, ...], Judge] = {}
+        traits = {name: self._original.outputs[name] for name in kept}
+        self._examiner = Examiner(self._original, self.runner, options, traits, padding)
+        self._opener = Opener(self._original, self.runner, options, list(kept), self._cleanup)
+        self._expected: Expected | None = None
         self._deployed: list[Runner] = []
         self._padded_cases: list[Case] = []
 
@@ -83,8 +104,8 @@ class Reference:
 
     @property
     def cases(self) -> list[Case]:
-        """The inputs that the original accepts. Empty if it cannot be run."""
-        return list(self._original.accepted.cases)
+        """The usual inputs that the original accepts. Empty if it cannot be run."""
+        return [case for case in self._original.accepted.cases if not case.probe]
 
     def held_out_cases(self) -> list[Case]:
         """Further invented inputs, none of which is among `cases`."""
@@ -95,68 +116,138 @@ class Reference:
         candidate: Path,
         *,
         locate: bool = True,
-        max_error: float | None = None,
+        budget: Budget | None = None,
         cases: Sequence[Case] | None = None,
     ) -> Parity:
         """Compare interfaces, then outputs with optimisation off and at the default level.
 
-        With `max_error`, the default level alone is run, and judged by its relative L2 error.
+        With a budget the default level alone is run, and only on usual inputs.
         """
         try:
             model = load_model(candidate).model
         except InputError as error:
             return Parity("failed", f"the candidate is not a valid model: {error}")
-        interface = read_interface(model)
-        changes = self._interface_changes(interface)
-        judge = self._judge(cases)
-        if isinstance(judge, str):
-            if changes:
-                return conclude(Evidence([], changes, max_error), self.runner.version)
-            return Parity("unchecked", judge)
-        evidence = Evidence(judge.expected.cases, changes, max_error)
-        evidence.interface += _stale_output_shapes(self._interface, interface, judge.expected)
-        evidence.notes += self._original.accepted.notes if cases is None else []
-        if self._can_be_fed(interface):
-            with self._original.seeded_alike(candidate, model) as path:
-                for optimized in (False, True) if max_error is None else (True,):
-                    if not (evidence.breakdown or evidence.mismatch):
-                        self._gather(evidence, judge, path, interface, optimized)
-                evidence.runtimes.append(self.runner.label)
-                for runner in self._deployed:
-                    if not (evidence.breakdown or evidence.mismatch):
-                        self._options.progress(f"Running the candidate in {runner.label}")
-                        deployed = DeployedCheck(runner, self._original, judge)
-                        deployed.gather(evidence, path, interface)
-        parity = conclude(evidence, self.runner.version)
+        changes = self._interface_changes(read_interface(model))
+        evidence, coverage = self._examine(candidate, model, budget, cases)
+        evidence.interface[:0] = changes
+        if not evidence.cases and not changes:
+            return Parity("unchecked", str(evidence.unchecked))
+        parity = conclude(evidence, self.runner.version, coverage)
         if locate and evidence.failing_case:
             self._options.progress("Locating the difference")
             parity.divergence = self._locate(evidence, candidate) or parity.divergence
-        if self._options.save_failing and (case := evidence.failing_case):
-            save_case(case, self._options.save_failing)
-            parity.notes.append(f"The failing input is saved in {self._options.save_failing}.")
-        return parity
+        return self._with_saved_case(parity, evidence)
+
+    def check_expected(self, model: Path | None = None, budget: Budget | None = None) -> Parity:
+        """Compare a candidate, or else the original, with the outputs that `expect` gives."""
+        original, expect = self._original, self._options.expect
+        path = model or original.path
+        loaded = load_model(path).model
+        if self._expected is None and not callable(expect):
+            self._expected = from_files(expect, original.given, original.interface)
+        if not self.cases:
+            return Parity("unchecked", self._why_none(original.accepted.failure))
+        if self._expected is None:
+            assert callable(expect)
+            cases = [*original.accepted.cases, *original.probes(loaded)]
+            self._expected = from_function(expect, cases, original.interface)
+        truth = self._expected
+        outputs = {
+            name: original.outputs[name].rounded_to(truth.narrow_types.get(name))
+            for name in truth.names
+            if name in self._interface.outputs
+        }
+        if not outputs:
+            raise InputError("--expect holds none of the outputs that are kept")
+        padding = self._padding if model else None
+        examiner = Examiner(original, self.runner, self._options, outputs, padding, truth.results)
+        cases = [case for case in truth.results if not (budget and case.probe)]
+        judge = examiner.judge(cases)
+        assert not isinstance(judge, Failure)
+        evidence = Evidence(cases, budget, notes=[*self._original.accepted.notes, *truth.notes])
+        examiner.gather(evidence, judge, path, loaded, deployed=self._deployed)
+        coverage = self._coverage(evidence, judge)
+        return self._with_saved_case(conclude(evidence, self.runner.version, coverage), evidence)
 
     def errors(self, candidate: Path, cases: Sequence[Case] | None = None) -> dict[str, float]:
         """Each output's worst relative L2 error at the default level; infinite if it has none.
 
         Raises UnverifiableError if the original cannot be run.
         """
-        judge = self._judge(cases)
-        if isinstance(judge, str):
-            raise UnverifiableError(judge)
         model = load_model(candidate).model
-        expected = judge.expected
-        with self._original.seeded_alike(candidate, model) as path:
-            results = self._run(path, read_interface(model), expected.cases, optimized=True)
-        return {
-            name: max(
-                math.inf
-                if isinstance(result, Failure) or name not in result
-                else expected.difference(case, name, result, rtol=0, atol=0).rel_l2_error
-                for case, result in zip(expected.cases, results, strict=True)
-            )
-            for name in expected.names
-        }
+        evidence, _ = self._examine(candidate, model, _ANY_ERROR, cases, deployed=False)
+        if not evidence.cases:
+            raise UnverifiableError(str(evidence.unchecked))
+        errors = dict.fromkeys(self._interface.outputs, math.inf)
+        found = {} if evidence.breakdown else summarize(evidence.findings)
+        return errors | {output.name: output.rel_l2_error for output in found}
+
+    @property
+    def hides_its_values(self) -> bool:
+        """Whether an output says nothing on the usual inputs, until its decisions are opened."""
+        judge = self._examiner.judge(self.cases) if self.cases else None
+        if judge is None or isinstance(judge, Failure):
+            return False
+        results = [judge.expected.results[case] for case in judge.expected.usual]
+        return (
+            not blind_outputs(judge.expected.outputs, results).keys().isdisjoint(self._opener.names)
+        )
+
+    def _examine(
+        self,
+        candidate: Path,
+        model: ir.Model,
+        budget: Budget | None,
+        cases: Sequence[Case] | None,
+        *,
+        deployed: bool = True,
+    ) -> tuple[Evidence, Coverage | None]:
+        original, interface, notes = self._original, read_interface(model), []
+        if cases is None:
+            cases, notes = [*self.cases, *self._padded_cases], [*original.accepted.notes]
+            notes += unused_outputs(self._options)
+            if budget is None:
+                cases += [case for case in original.accepted.cases if case.probe]
+                inlined = load_model(candidate).model if model.functions else model
+                inline_functions(inlined)
+                cases = list(dict.fromkeys([*cases, *original.probes(inlined)]))
+        judge = self._examiner.judge(cases) if cases else original.accepted.failure
+        if judge is None or isinstance(judge, Failure):
+            return Evidence([], budget, unchecked=self._why_none(judge)), None
+        evidence = Evidence([c for c in cases if c in judge.expected.results], budget, notes=notes)
+        evidence.interface += _stale_output_shapes(
+            self._interface, interface, judge, evidence.cases
+        )
+        evidence.may_tie.update(() if budget else self._opener.names)
+        evidence.blind = _blind(judge, evidence.cases)
+        if self._can_be_fed(interface):
+            runners = self._deployed if deployed else ()
+            self._examiner.gather(evidence, judge, candidate, model, deployed=runners)
+            if not evidence.is_settled and interface.outputs.keys() >= {*self._opener.names}:
+                self._opener.look_behind(evidence, candidate)
+        return evidence, self._coverage(evidence, judge)
+
+    def _coverage(self, evidence: Evidence, judge: Judge) -> Coverage:
+        evidence.blind = evidence.blind or _blind(judge, evidence.cases)
+        branches, missed, longest = self._original.coverage(evidence.cases)
+        evidence.notes += [f"No input reached {list_names(missed)}."] if missed else []
+        outputs = judge.expected.outputs
+        unseen = evidence.blind.keys() - evidence.opened
+        # Beside an output that says nothing, a constant one is no evidence about the model.
+        varying = [name for name, output in outputs.items() if output.follows_data]
+        informative = len(outputs) - len(unseen) if len(unseen) < max(len(varying), 1) else 0
+        return Coverage(branches, branches - len(missed), longest, len(outputs), informative)
+
+    def _why_none(self, failure: Failure | None) -> str:
+        if failure is None:
+            return "there is no input to run; give one with --inputs"
+        return explain_unrunnable("the original", failure, self.runner.version)
+
+    def _with_saved_case(self, parity: Parity, evidence: Evidence) -> Parity:
+        if self._options.save_failing and (case := evidence.failing_case):
+            save_case(case, self._options.save_failing)
+            parity.notes.append(f"The failing input is saved in {self._options.save_failing}.")
+        return parity
 
     def _locate(self, evidence: Evidence, candidate: Path) -> Divergence | None:
         """At the default level onnxruntime runs a graph of its own, which cannot be traced."""
@@ -165,6 +256,9 @@ class Reference:
             feed = broken.case.feed
             return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
         if mismatch and not (broken or mismatch.optimized):
+            # What the opened models show is still made by the values before the decisions.
+            if mismatch.name not in self._interface.outputs:
+                mismatch = replace(mismatch, name=self._opener.names[0])
             return locate_mismatch(self._original, candidate, mismatch, self.runner)
         return None
 
@@ -186,53 +280,14 @@ class Reference:
             if port.required
         )
 
-    def _judge(self, cases: Sequence[Case] | None) -> Judge | str:
-        """A judge for those of the cases that the original accepts, or why there are none."""
-        key = tuple(self.cases + self._padded_cases if cases is None else cases)
-        if key in self._judges:
-            return self._judges[key]
-        results = dict(zip(key, self._original.results(key), strict=True)) if key else {}
-        ran = {case: each for case, each in results.items() if not isinstance(each, Failure)}
-        if not ran:
-            failure = next(iter(results.values()), None) or self._original.accepted.failure
-            if not isinstance(failure, Failure):
-                return "there is no input to run; give one with --inputs"
-            return explain_unrunnable("the original", failure, self.runner.version)
-        expected = Expectation(ran, list(self._interface.outputs), self._padding)
-        noise = Noise(self._original, expected, self.runner, self._options.progress)
-        self._judges[key] = Judge(expected, self._options, self._original.narrowest_float, noise)
-        return self._judges[key]
 
-    def _run(
-        self, path: Path, interface: Interface, cases: Sequence[Case], *, optimized: bool
-    ) -> list[Outputs | Failure]:
-        feeds = [interface.select(case.feed) for case in cases]
-        return self.runner.run(path, feeds, optimize=optimized)
-
-    def _gather(
-        self, evidence: Evidence, judge: Judge, path: Path, interface: Interface, optimized: bool
-    ) -> None:
-        level = "at the default level" if optimized else "with optimisation off"
-        self._options.progress(f"Running the candidate {level}")
-        cases, budget = judge.expected.cases, evidence.max_error
-        results = self._run(path, interface, cases, optimized=optimized)
-        names = [name for name in judge.expected.names if name in interface.outputs]
-        for case, result in zip(cases, results, strict=True):
-            if not isinstance(result, Failure):
-                evidence.findings += [
-                    judge.by_tolerance(case, name, result, optimized)
-                    if budget is None
-                    else judge.by_budget(case, name, result, budget)
-                    for name in names
-                ]
-            elif optimized and budget is None and judge.noise.fails_when_optimized(case):
-                note = f"At the default level, onnxruntime fails on both models: {result.message}"
-                evidence.notes = list(dict.fromkeys([*evidence.notes, note]))
-            else:
-                evidence.breakdown = evidence.breakdown or Breakdown(case, optimized, result)
+def _blind(judge: Judge, cases: Sequence[Case]) -> dict[str, str]:
+    return blind_outputs(judge.expected.outputs, [judge.expected.results[case] for case in cases])
 
 
-def _stale_output_shapes(old: Interface, new: Interface, expected: Expectation) -> list[str]:
+def _stale_output_shapes(
+    old: Interface, new: Interface, judge: Judge, cases: Sequence[Case]
+) -> list[str]:
     """Outputs that are newly declared with a size that they do not always have."""
     return [
         f"output {name} was {old.outputs[name]}, and is declared as {port}"
@@ -240,27 +295,7 @@ def _stale_output_shapes(old: Interface, new: Interface, expected: Expectation) 
         if name in old.outputs
         and any(
             old.outputs[name].fits(shape) and not port.fits(shape)
-            for case in expected.cases
-            if (shape := expected.shape(case, name)) is not None
+            for case in cases
+            if (shape := judge.expected.shape(case, name)) is not None
         )
     ]
-
-
-def verify(
-    original: StrPath | onnx.ModelProto, candidate: StrPath | onnx.ModelProto, **run_options: Any
-) -> Parity:
-    """Compare two models. The keywords are the fields of `RunOptions`.
-
-    A mismatch is a result, not an exception. A bad file or option raises InputError.
-    """
-    options = RunOptions(**run_options)
-    with ExitStack() as stack:
-        first, second = (
-            stack.enter_context(runnable(source))
-            if isinstance(source, onnx.ModelProto)
-            else Path(source)
-            for source in (original, candidate)
-        )
-        reference = stack.enter_context(Reference(first, options))
-        load_model(second)  # here a broken file is the user's input, and not a faulty rewrite
-        return reference.check(second)

@@ -91,6 +91,10 @@ class Runner:
         self._loaded = model, optimize
         return result if isinstance(result, Failure) else None
 
+    def holds(self, model: Path) -> bool:
+        """Whether this file is loaded, with optimisation off."""
+        return self._loaded == (model, False)
+
     def execute(self, feed: Feed, *, sketched: bool = False) -> Outputs | Failure:
         """Run the loaded model. `sketched` gives a small digest in place of each output."""
         assert self._loaded, "no model is loaded"

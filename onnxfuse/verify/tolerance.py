@@ -8,13 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfuse.errors import InputError
-from onnxfuse.graph.nodes import attribute
 from onnxfuse.options import RunOptions
-from onnxfuse.verify.comparison import CHUNK, Difference, flatten, is_float
-from onnxfuse.verify.graphs import computed_values
+from onnxfuse.verify.comparison import CHUNK, Array, Difference, flatten, is_float
 from onnxfuse.verify.interface import list_names
 
 # The relative L2 error that rounding may cause in each type.
@@ -42,6 +39,22 @@ class Tolerance:
             return difference.tolerance_used
         mean = min(difference.rms_error / self.rms, difference.rel_l2_error / self.rel_l2)
         return max(difference.tolerance_used, mean)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a lossy candidate may lose. It stands in place of the tolerances."""
+
+    max_error: float | None = None
+    min_top1: float | None = None
+    min_cosine: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_error is not None and not 0 <= self.max_error < math.inf:
+            raise InputError(f"--max-error must be a number from 0 up, not {self.max_error:g}")
+        for flag, least in (("--min-top1", self.min_top1), ("--min-cosine", self.min_cosine)):
+            if least is not None and not 0 < least <= 1:
+                raise InputError(f"{flag} must be above 0 and at most 1, not {least:g}")
 
 
 def choose_tolerance(
@@ -85,20 +98,13 @@ def scale_of(value: Any) -> float:
     return min(math.sqrt(squares / count), 1e300) if count else 0.0
 
 
-def narrowest_float(graph: ir.Graph) -> str:
-    """The least precise type of any computed value. Weights that are stored narrow do not count."""
-    computed = computed_values(graph)
-    types = {value.dtype for value in graph.inputs if value in computed}
-    for node in graph.all_nodes():
-        if node.outputs and node.outputs[0] in computed:
-            if node.op_type == "Cast":
-                types.add(attribute(node, "to"))
-            elif node.op_type in ("MatMul", "Gemm", "Conv"):
-                types.update(value.dtype for value in node.inputs if value is not None)
-    for dtype in (ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT):
-        if dtype in types:
-            return dtype.numpy().name
-    return "float64"
+def spread_of(values: Array) -> float:
+    """The standard deviation, with the same numbers left out."""
+    if values.dtype.kind in "OUS":
+        return 0.0
+    sample = values[:: values.size // CHUNK | 1].astype(np.float64)
+    sample = sample[(sample > MASKED_BELOW) & (sample < 1e150)]
+    return float(sample.std()) if sample.size else 0.0
 
 
 def _setting(setting: float | Mapping[str, float] | None, name: str) -> float | None:

@@ -3,58 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
-from onnxfuse.report.parity import Divergence, Parity
-from onnxfuse.verify.failure import Failure, explain_unrunnable
-from onnxfuse.verify.inputs.case import Case
+from onnxfuse.report.parity import Coverage, Divergence, OutputParity, Parity
+from onnxfuse.verify.evidence import Breakdown, Evidence
+from onnxfuse.verify.failure import explain_unrunnable
+from onnxfuse.verify.finding import Allowance, Finding, summarize, worst
 from onnxfuse.verify.interface import list_names
-from onnxfuse.verify.judge import Finding, summarize, worst
+from onnxfuse.verify.outputs.parts import WHOLE
 
 AT_DEFAULT_LEVEL = " with onnxruntime's own optimisations on"
 
 
-@dataclass(frozen=True)
-class Breakdown:
-    """The candidate gave no result for a case that the original accepts."""
-
-    case: Case
-    optimized: bool
-    failure: Failure
-    runtime: str | None = None  # the deployment environment that it ran in, if any
-
-
-@dataclass
-class Evidence:
-    """All that was seen of one candidate."""
-
-    cases: Sequence[Case]
-    interface: list[str]
-    max_error: float | None
-    findings: list[Finding] = field(default_factory=list)
-    breakdown: Breakdown | None = None
-    notes: list[str] = field(default_factory=list)
-    runtimes: list[str] = field(default_factory=list)  # those that it was compared on
-    unchecked: str | None = None  # why a deployment environment gave no evidence
-
-    @property
-    def mismatch(self) -> Finding | None:
-        """A failing output, on the first input that shows the fault clearly."""
-        failed = [finding for finding in self.findings if not finding.passed]
-        if not failed:
-            return None
-        clear = min(worst(failed).difference.tolerance_used / 10, 100)
-        return next(finding for finding in failed if finding.difference.tolerance_used >= clear)
-
-    @property
-    def failing_case(self) -> Case | None:
-        if self.breakdown:
-            return self.breakdown.case if self.breakdown.failure.stage == "run" else None
-        return mismatch.case if (mismatch := self.mismatch) else None
-
-
-def conclude(evidence: Evidence, runtime_version: str) -> Parity:
+def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None = None) -> Parity:
     case = evidence.failing_case
     parity = Parity(
         "failed",
@@ -63,8 +24,9 @@ def conclude(evidence: Evidence, runtime_version: str) -> Parity:
         interface=evidence.interface,
         outputs=summarize(evidence.findings),
         failing_case=case.label if case else None,
-        notes=[*evidence.notes, *_noise_notes(evidence.findings)],
+        notes=[*evidence.notes, *_blind_notes(evidence), *_allowance_notes(evidence.findings)],
         runtimes=evidence.runtimes,
+        coverage=coverage,
     )
     broken = evidence.breakdown
     if broken and (node := broken.failure.node):
@@ -79,18 +41,24 @@ def conclude(evidence: Evidence, runtime_version: str) -> Parity:
     elif broken:
         parity.message = _describe_breakdown(broken)
     elif mismatch := evidence.mismatch:
-        parity.message = _describe_mismatch(mismatch, evidence.max_error)
+        parity.message = _describe_mismatch(mismatch, bool(evidence.budget))
     elif evidence.unchecked:
-        parity.status, parity.message = "unchecked", evidence.unchecked
-    elif blind := _uninformative_outputs(evidence.findings):
+        parity.status, parity.message, parity.coverage = "unchecked", evidence.unchecked, None
+    elif coverage and coverage.outputs and not coverage.informative_outputs:
         parity.status = "unchecked"
         parity.message = (
-            f"rounding alone changes the original's {list_names(blind)} beyond recognition; "
+            f"nothing informative could be compared: {_blindness(evidence.blind)}; give inputs "
+            "that move it with --inputs or --range, or skip the check with --no-verify"
+        )
+    elif drowned := _drowned_outputs(evidence.findings):
+        parity.status = "unchecked"
+        parity.message = (
+            f"rounding alone changes the original's {list_names(drowned)} beyond recognition; "
             "give realistic inputs with --inputs, set --atol, or skip the check with --no-verify"
         )
     else:
         parity.status = "passed"
-        parity.message = _describe_pass(evidence)
+        parity.message = _describe_pass(evidence, parity.outputs)
     return parity
 
 
@@ -103,56 +71,102 @@ def _describe_breakdown(broken: Breakdown) -> str:
     return f"the candidate does not load{level}: {broken.failure.message}{hint}"
 
 
-def _describe_mismatch(finding: Finding, max_error: float | None) -> str:
+def _describe_mismatch(finding: Finding, by_budget: bool) -> str:
     difference = finding.difference
-    if difference.problem:
-        what = difference.problem
-    elif max_error is not None:
-        what = f"has a relative L2 error of {difference.rel_l2_error:.3g}, above {max_error:g},"
+    if difference.problem or finding.shortfall:
+        what = difference.problem or finding.shortfall
     else:
         what = f"differs by up to {difference.max_abs_error:.3g}"
+        what += f" at {finding.part}" if finding.part != WHOLE else ""
         if difference.tolerance_used < 1e15:
             what += f", {difference.tolerance_used:,.1f} times its tolerance,"
-    level = AT_DEFAULT_LEVEL if finding.optimized and max_error is None else ""
+    level = AT_DEFAULT_LEVEL if finding.optimized and not by_budget else ""
     level = f" in {finding.runtime}" if finding.runtime else level
     return f"output {finding.name} {what} on {finding.case.label}{level}"
 
 
-def _describe_pass(evidence: Evidence) -> str:
-    count = len(evidence.cases)
+def _describe_pass(evidence: Evidence, outputs: Sequence[OutputParity]) -> str:
+    count, findings = len(evidence.cases), evidence.findings
     inputs = f"{count} input{'' if count == 1 else 's'}"
-    if not any(finding.difference.max_abs_error for finding in evidence.findings):
+    if not any(each.difference.max_abs_error or each.allowance for each in findings):
         return f"outputs are identical on {inputs}"
-    closest = worst([each for each in evidence.findings if not each.blames_runtime]).difference
-    if evidence.max_error is not None:
-        error = f"{closest.rel_l2_error:.3g}"
-        return f"the relative L2 error is {error} on {inputs}, within {evidence.max_error:g}"
-    share = math.ceil(100 * closest.tolerance_used)
-    return f"outputs match on {inputs}, within {max(share, 1)}% of the tolerance"
+    if budget := evidence.budget:
+        said = []
+        if budget.max_error is not None:
+            error = max(output.rel_l2_error for output in outputs)
+            said.append(
+                f"the relative L2 error is {error:.3g} on {inputs}, within {budget.max_error:g}"
+            )
+        shares = [n for each in outputs for n in (each.top1, each.matched) if n is not None]
+        if budget.min_top1 and shares:
+            said.append(f"{100 * min(shares):.4g}% agree, of the {100 * budget.min_top1:g}% wanted")
+        cosines = [each.least_cosine for each in outputs if each.least_cosine is not None]
+        if budget.min_cosine and cosines:
+            said.append(
+                f"the least cosine is {min(cosines):.6g}, of the {budget.min_cosine:g} wanted"
+            )
+        return "; ".join(said) + ("" if budget.max_error is not None else f", on {inputs}")
+    closest = worst([each for each in findings if each.allowance != "runtime"] or findings)
+    share = max(math.ceil(100 * closest.used), 1)
+    widened = "widened " if closest.allowance else ""
+    return f"outputs match on {inputs}, within {share}% of the {widened}tolerance"
 
 
-def _uninformative_outputs(findings: Sequence[Finding]) -> list[str]:
-    informed = {(each.name, each.runtime) for each in findings if not each.uninformative}
-    blind = (each for each in findings if (each.name, each.runtime) not in informed)
-    return list(dict.fromkeys(f"{f.name} in {f.runtime}" if f.runtime else f.name for f in blind))
+def _drowned_outputs(findings: Sequence[Finding]) -> list[str]:
+    """Those with no usual case in which all of their parts stand out from the noise."""
+    usual = [each for each in findings if not each.case.probe]
+    drowned = {(each.name, each.runtime, each.case): each for each in usual if each.drowned}
+    clear = {(f.name, f.runtime) for f in usual if (f.name, f.runtime, f.case) not in drowned}
+    names = (
+        f"{each.name}{f' at {each.part}' if each.part != WHOLE else ''}"
+        + (f" in {each.runtime}" if each.runtime else "")
+        for each in drowned.values()
+        if (each.name, each.runtime) not in clear
+    )
+    return list(dict.fromkeys(names))
 
 
-def _noise_notes(findings: Sequence[Finding]) -> list[str]:
-    notes = []
-    if moved := [each for each in findings if each.blames_runtime and each.passed]:
-        names = list_names(list(dict.fromkeys(each.name for each in moved)))
-        notes.append(
+def _blindness(blind: Mapping[str, str]) -> str:
+    return list_names([f"{name} is {why}" for name, why in blind.items()])
+
+
+def _blind_notes(evidence: Evidence) -> Iterator[str]:
+    if opened := {name: why for name, why in evidence.blind.items() if name in evidence.opened}:
+        yield (
+            f"On these inputs {_blindness(opened)}, so the values before the last thresholds and "
+            "choices were compared."
+        )
+    unseen = {name: why for name, why in evidence.blind.items() if name not in opened}
+    if unseen and any(each.name not in unseen for each in evidence.findings):
+        yield f"On these inputs {_blindness(unseen)}, which is no evidence; --inputs gives others."
+
+
+def _allowance_notes(findings: Sequence[Finding]) -> Iterator[str]:
+    # Extreme inputs are ill-conditioned in most models, which is no news.
+    passed = [each for each in findings if each.passed and not each.case.probe]
+
+    def allowed(why: Allowance) -> tuple[str, float]:
+        chosen = [each for each in passed if each.allowance == why and not each.drowned]
+        names = list(dict.fromkeys(each.name for each in chosen))
+        return list_names(names) if names else "", max(
+            (f.tolerance.atol for f in chosen), default=0
+        )
+
+    if names := allowed("runtime")[0]:
+        yield (
             f"onnxruntime's own optimisations change the original's {names} too, which was "
             "allowed for at the default level."
         )
-    findings = [each for each in findings if not each.blames_runtime]
-    if widened := [each for each in findings if each.passed and 0 < each.noise_share < 1]:
-        names = list_names(list(dict.fromkeys(each.name for each in widened)))
-        notes.append(
+    names, atol = allowed("rounding")
+    if names:
+        yield (
             f"The original amplifies rounding by itself, so the tolerance of {names} was widened "
-            f"to the measured noise: atol up to {max(each.tolerance.atol for each in widened):.2g}."
+            f"to the measured noise: atol up to {atol:.2g}."
         )
-    if skipped := [each for each in findings if each.uninformative and each.passed]:
-        pairs = list(dict.fromkeys(f"{each.name} on {each.case.label}" for each in skipped))
-        notes.append(f"Rounding alone changes these too much to compare: {list_names(pairs)}.")
-    return notes
+    if names := allowed("float64")[0]:
+        yield f"In {names} the candidate differs, but is as near to a float64 run as the original."
+    if names := allowed("tie")[0]:
+        yield f"In {names} some choices differ, between scores that are equal up to rounding."
+    if skipped := [f"{each.name} on {each.case.label}" for each in passed if each.drowned]:
+        pairs = list_names(list(dict.fromkeys(skipped)))
+        yield f"Rounding alone changes these too much to compare: {pairs}."

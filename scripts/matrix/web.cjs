@@ -20,8 +20,9 @@ const mapValues = (object, change) =>
   Object.fromEntries(Object.entries(object).map(([name, value]) => [name, change(value)]));
 
 async function run({ model, feed }) {
-  const externalData = [`${model}.data`].filter(fs.existsSync)
-    .map((file) => ({ path: path.basename(file), data: fs.readFileSync(file) }));
+  const { dir, base } = path.parse(model);
+  const externalData = fs.readdirSync(dir).filter((name) => name.startsWith(`${base}.`) && name.endsWith(".data"))
+    .map((name) => ({ path: name, data: fs.readFileSync(path.join(dir, name)) }));
   const session = await ort.InferenceSession.create(fs.readFileSync(model), { externalData, logSeverityLevel: 4 });
   try {
     return mapValues(await session.run(mapValues(feed, decode)), encode);

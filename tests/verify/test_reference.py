@@ -5,7 +5,7 @@ import pytest
 
 from onnxfuse.errors import UnverifiableError
 from onnxfuse.options import Options, RunOptions
-from onnxfuse.verify import Padding, Reference, verify
+from onnxfuse.verify import Budget, Padding, Reference, verify
 from tests.verify import models
 from tests.verify.models import change_weight, parse, rewrite, save
 
@@ -89,11 +89,13 @@ def test_error_budget(reference_of, tmp_path):
     path = save(narrow, tmp_path)
     error = reference.errors(path)["l1"]
     assert 1e-5 < error < 1e-2
-    assert reference.check(path, max_error=error * 1.01).status == "passed"
-    assert "relative L2" in reference.check(path, max_error=error * 0.99, locate=False).message
+    assert reference.check(path, budget=Budget(error * 1.01)).status == "passed"
+    assert "relative L2" in reference.check(path, budget=Budget(error * 0.99), locate=False).message
     held_out = reference.held_out_cases()
     assert 0 < reference.errors(path, held_out)["l1"] != error
-    assert reference.check(path, max_error=0.01, cases=held_out).cases[0].startswith("held-out")
+    assert (
+        reference.check(path, budget=Budget(0.01), cases=held_out).cases[0].startswith("held-out")
+    )
     broken = change_weight(models.encoder(), "epsilon", lambda _: -1e9)
     assert reference.errors(save(broken, tmp_path)) == {"l1": math.inf}
 

@@ -11,6 +11,9 @@ from typing import Any, Literal
 class Case:
     label: str
     feed: Mapping[str, Any]
+    # Unlike what the model is used for, so it counts only where the original stays finite, and
+    # never against an error budget.
+    probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Recipe:
     padding: Literal["no", "right", "left", "scattered"] = "no"
     scale: float = 1.0  # of floating-point values
     shift: float = 0.0
+    planted: tuple[float, ...] = ()  # exact values that half of the elements take
+    reach: int = 0  # integers that have no role are drawn from -reach to reach
+    # Which dimension is made long: one of the lengths by its number, the batch or the cache.
+    long: tuple[int | Literal["batch", "past"], int] | None = None
+    probe: bool = False
+    purpose: str = ""  # for the label
 
     @property
     def feeds_optional_inputs(self) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,40 @@ from onnxfuse.errors import InputError
 from onnxfuse.options import RunOptions
 from onnxfuse.verify.comparison import is_float
 from onnxfuse.verify.inputs.case import Case
+from onnxfuse.verify.inputs.images import find_images, image_cases
 from onnxfuse.verify.inputs.shapes import axis_key
 from onnxfuse.verify.inputs.storage import read_cases
+from onnxfuse.verify.inputs.survey import Input
+from onnxfuse.verify.inputs.text import text_cases
 from onnxfuse.verify.interface import Interface, Port, dtype_name, list_names
 
 
 def given_cases(
-    options: RunOptions, interface: Interface, fixed_dims: Mapping[str, int]
+    options: RunOptions,
+    interface: Interface,
+    fixed_dims: Mapping[str, int],
+    inputs: Sequence[Input],
+    home: Path | None,
 ) -> list[Case]:
     """Checks the input flags, and gives the user's cases. One may leave inputs to be invented."""
     _check_dims(options.dims, interface)
     _check_ranges(options.ranges, interface)
+    tokenizer, preprocessor = (
+        Path(each) if each else None for each in (options.tokenizer, options.preprocessor)
+    )
+    # A dimension that is frozen is as good as declared.
+    sized = [
+        replace(item, shape=item.shape and tuple(fixed_dims.get(str(d), d) for d in item.shape))
+        for item in inputs
+    ]
+
+    def read_examples(path: Path) -> list[Case]:
+        if path.suffix.lower() == ".txt" and not path.is_dir():
+            return text_cases(path, sized, tokenizer, home)
+        return image_cases(path, sized, preprocessor, home) if find_images(path) else []
+
     cases = []
-    for case in read_cases(options.inputs, interface):
+    for case in read_cases(options.inputs, interface.inputs, "input", read_examples):
         feed = {}
         for name, value in case.feed.items():
             port = _port(interface, name, case.label)

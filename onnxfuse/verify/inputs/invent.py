@@ -1,4 +1,4 @@
-"""Searches for inputs that a model accepts, and that reach all of its branches."""
+"""Searches for inputs that a model accepts."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ import numpy as np
 
 from onnxfuse.errors import InputError
 from onnxfuse.options import RunOptions
-from onnxfuse.verify.comparison import flatten, is_float
+from onnxfuse.verify.comparison import compare, flatten, is_float
 from onnxfuse.verify.failure import Failure
+from onnxfuse.verify.inputs.beside import configured_dims
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case, Recipe
+from onnxfuse.verify.inputs.fitting import Fits, solve_sizes
 from onnxfuse.verify.inputs.given import bound_dims
-from onnxfuse.verify.inputs.shapes import TIES, Shapes, choose_shapes, unequal_shapes
+from onnxfuse.verify.inputs.probes import USUAL_LENGTH
+from onnxfuse.verify.inputs.shapes import TIES, Fit, Shapes, Ties, choose_shapes, unequal_shapes
 from onnxfuse.verify.inputs.survey import Survey
 from onnxfuse.verify.inputs.values import STYLES, Filler, Style
 from onnxfuse.verify.runner import Feed, Outputs
@@ -31,7 +34,10 @@ MOST_CRASHES = 3
 MOST_UNEQUAL = 3
 MOST_ELEMENTS = 1 << 22  # in an input whose size we chose
 MOST_DECLARED_ELEMENTS = 1 << 30  # in one whose size the model or the user chose
-COSTLY_ELEMENTS = 100_000  # from here on, fewer and smaller batches are run
+LARGE_ELEMENTS = 100_000  # from here on, fewer and smaller batches are run
+# Such weights, or such a product of weights and input elements, get only the likeliest probes.
+COSTLY_BYTES, COSTLY_WORK = 8 << 20, 1e9
+SOLVING_RUNS, MOST_SOLUTIONS = 300, 3
 
 
 class Inventor:
@@ -45,35 +51,75 @@ class Inventor:
         *,
         given: Feed | None = None,
         stream: int = 0,
+        settings: Mapping[str, int] | None = None,
     ) -> None:
-        """`given` holds the inputs that the user supplied; `stream` picks other random values."""
+        """`given` holds the inputs that the user supplied; `stream` picks other random values.
+
+        `settings` are the sizes in the model's configuration.
+        """
         self.refusal: Failure | None = None  # the first, which is on the most natural input
         self.dropped = 0  # recipes for which nothing was accepted
-        self._costly = False
+        self.costly = self._large = False
         self._survey, self._options, self._execute = survey, options, execute
         self._given = dict(given or {})
         ports = [item.port for item in survey.inputs]
         self._pinned = {**options.dims, **bound_dims(ports, self._given)}
         self._stream = stream
-        self._sizes = self._size_ladder()
+        self._hints = configured_dims(dict(settings or {}), survey.inputs)
+        self._fits: Fits = {}
+        self._style: Style = STYLES[0]  # of the first input that was accepted
+        self._probed: dict[Recipe, Trial | None] = {}
+        self._sizes = self._size_ladder((settings or {}).get("image_size"))
         self._refusals = self._crashes = 0
         self._gave_up = False
         self._kept = 0
 
     def invent(self, recipes: Sequence[Recipe] = PARITY_RECIPES) -> list[Trial]:
-        trials: list[Trial] = []
-        for recipe in recipes:
-            if self._costly:
-                if recipe.turn > 1 + any(item.is_mask for item in self._survey.inputs):
+        found: dict[Recipe, Trial | None] = {}
+        for _ in range(MOST_SOLUTIONS + 1):
+            for recipe in recipes:
+                if not found.get(recipe) and (fitting := self._affordable(recipe)):
+                    found[recipe] = self.follow(fitting)
+                if any(found.values()) and not self._survey.inputs:
                     break
-                recipe = replace(recipe, batch=min(recipe.batch, 2))
-            if trial := self.follow(recipe):
-                trials.append(trial)
-            else:
-                self.dropped += 1
-            if trials and not self._survey.inputs:
+            refused = [recipe for recipe, trial in found.items() if not trial]
+            self.dropped = len(refused)
+            # Many models rightly refuse one kind, such as a single token.
+            if len(refused) < min(len(found), 2) or not self._solve(refused[0]):
                 break
+        trials = [trial for trial in found.values() if trial]
         return trials + self._unequal() if trials and not self._given else trials
+
+    def _affordable(self, recipe: Recipe) -> Recipe | None:
+        if not self._large:
+            return recipe
+        if recipe.turn > 1 + any(item.is_mask for item in self._survey.inputs):
+            return None
+        return replace(recipe, batch=min(recipe.batch, 2))
+
+    def _solve(self, recipe: Recipe) -> bool:
+        """Find sizes at which the model accepts the recipe, and keep to them from here on."""
+        if self._crashes or (self.refusal and self.refusal.cause == "timeout"):
+            return False
+        size = self._sizes[0] if self._kept else None
+        tried = []
+
+        def attempt(fits: Fits) -> Failure | bool:
+            shapes = self._shapes(recipe, TIES[0], size, {}, fits)
+            if shapes.of in tried or _largest(shapes) > MOST_ELEMENTS or self._crashes:
+                return False
+            tried.append(shapes.of)
+            result = self._execute(self._case(recipe, shapes, self._style).feed)
+            self._crashes += isinstance(result, Failure) and result.cause != "error"
+            return result if isinstance(result, Failure) else True
+
+        free = self._shapes(recipe, TIES[0], size, {}, self._fits).free
+        runs = SOLVING_RUNS // (10 if self.costly else 1)
+        weight_sizes = self._survey.landmarks.weight_sizes
+        if (fits := solve_sizes(attempt, self._fits, free, weight_sizes, runs)) is not None:
+            self._fits, self._sizes, self._refusals, self._gave_up = fits, [size], 0, False
+            self._hints = {}
+        return fits is not None
 
     def _unequal(self) -> list[Trial]:
         """A name does not make two axes equally long. Most models rightly refuse these."""
@@ -88,23 +134,36 @@ class Inventor:
                 )
         return trials
 
-    def branch_recipes(self) -> list[Recipe]:
-        """Further recipes, each of which pushes conditions another way."""
-        thresholds = self._survey.thresholds[:4]
-        changes: list[dict[str, Any]] = [
-            {"shift": 3.0},
-            {"shift": -3.0},
-            *({"shift": t + side, "scale": 0.1} for t in thresholds for side in (1, -1)),
-            *({"length": int(t) + side} for t in thresholds if 1 < t <= 1024 for side in (0, 1)),
-            *({"batch": int(t) + side} for t in thresholds if 1 < t <= 16 for side in (0, 1)),
-            {"scale": 30.0},
-            {"scale": 0.01},
-            {"scale": 0.0},
-            {"batch": 1, "length": 1},
-        ]
-        turns = enumerate(changes, len(PARITY_RECIPES))
-        recipes = [replace(Recipe(turn, 2, 6, 3), **change) for turn, change in turns]
-        return recipes[:2] if self._costly else recipes
+    def probe(self, recipes: Sequence[Recipe]) -> Trial | None:
+        """The first of these that the model accepts in the style of the usual inputs."""
+        for recipe in recipes:
+            if recipe not in self._probed:
+                self._probed[recipe] = self._probe(recipe)
+            if trial := self._probed[recipe]:
+                return trial
+        return None
+
+    def _probe(self, recipe: Recipe) -> Trial | None:
+        plain = replace(recipe, scale=1.0, shift=0.0, planted=(), reach=0, long=None)
+        readings = (each for each in self._readings(recipe) if each[2] == self._style)
+        for size, shapes, style in islice(readings, 0 if self._crashes >= MOST_CRASHES else 3):
+            case = self._case(recipe, shapes, "varied" if not recipe.long else style)
+            if recipe.long:
+                usual = self._shapes(plain, TIES[0], size, self._hints, self._fits)
+                longest = max([*shapes.free.values(), shapes.past])
+                is_new = longest > max([*usual.free.values(), usual.past, USUAL_LENGTH])
+            else:
+                usual_feed = self._case(plain, shapes, "varied").feed
+                is_new = any(
+                    not compare(usual_feed[name], value, rtol=0, atol=0).passed
+                    for name, value in case.feed.items()
+                )
+            if not is_new:
+                return None
+            if not isinstance(result := self._execute(case.feed), Failure):
+                return case, result
+            self._crashes += MOST_CRASHES if result.cause == "timeout" else result.cause == "crash"
+        return None
 
     def follow(self, recipe: Recipe) -> Trial | None:
         """The first reading of the recipe that the model accepts."""
@@ -118,6 +177,7 @@ class Inventor:
                 self._note_refusal(result)
                 continue
             self._sizes = [size]
+            self._style = style if not self._kept else self._style
             # Outputs full of NaN would agree with nearly anything.
             if _mostly_finite(result):
                 return self._keep(case, result)
@@ -128,7 +188,9 @@ class Inventor:
         if not self._kept:
             fed = [item.name for item in self._survey.inputs if not item.cache_axis]
             elements = sum(flatten(case.feed.get(name)).size for name in fed)
-            self._costly = elements >= COSTLY_ELEMENTS
+            self._large = elements >= LARGE_ELEMENTS
+            weights = self._survey.weight_bytes
+            self.costly = self._large or weights > COSTLY_BYTES or weights * elements > COSTLY_WORK
         self._kept += 1
         return case, outputs
 
@@ -143,26 +205,43 @@ class Inventor:
             or self._refusals >= MOST_REFUSALS
         )
 
-    def _size_ladder(self) -> list[int | None]:
+    def _size_ladder(self, configured: int | None) -> list[int | None]:
         survey = self._survey
         # Twice the stride leaves more than one position in the deepest layer.
         first = max(2 * survey.stride, 8) if survey.stride > 1 else None
         if first and any(len(item.shape or ()) >= 4 for item in survey.inputs):
             first = min(first, 64)
-        return list(dict.fromkeys([*survey.table_sizes, first, None, *COMMON_SIZES]))
+        return list(dict.fromkeys([*survey.table_sizes, first, None, configured, *COMMON_SIZES]))
 
     def _readings(self, recipe: Recipe) -> Iterator[tuple[int | None, Shapes, Style]]:
         """The distinct ways to follow a recipe, from the most telling to the most cautious."""
         seen: list[dict[str, tuple[int, ...]]] = []
-        for size, batch, ties in product(self._sizes, (recipe.batch, 1), TIES):
-            inputs = self._survey.inputs
-            shapes = choose_shapes(inputs, replace(recipe, batch=batch), ties, size, self._pinned)
-            largest = max(map(math.prod, shapes.of.values()), default=0)
+        for hints, size, batch, ties in product(
+            (self._hints, {}), self._sizes, (recipe.batch, 1), TIES
+        ):
+            shapes = self._shapes(replace(recipe, batch=batch), ties, size, hints, self._fits)
+            largest = _largest(shapes)
+            if recipe.long and largest > MOST_ELEMENTS:
+                continue
             if largest > MOST_DECLARED_ELEMENTS and not seen:
                 raise InputError(f"an input of {largest:,} elements is too large to invent")
             if shapes.of not in seen and (largest <= MOST_ELEMENTS or not seen):
                 seen.append(shapes.of)
                 yield from ((size, shapes, style) for style in STYLES)
+
+    def _shapes(
+        self, recipe: Recipe, ties: Ties, size: int | None, hints: Mapping[str, int], fits: Fits
+    ) -> Shapes:
+        """With many dynamic axes even short ones make too much, so they are shortened further."""
+        inputs, pinned = self._survey.inputs, {**hints, **self._pinned}
+        shapes = choose_shapes(inputs, recipe, ties, size, pinned, fits)
+        if size is None and recipe.long is None and _largest(shapes) > MOST_ELEMENTS:
+            for most in (8, 4, 3, 2, 1):
+                short = {name: Fit(most=most) for name in shapes.free} | dict(fits)
+                shapes = choose_shapes(inputs, recipe, ties, size, pinned, short)
+                if _largest(shapes) <= (LARGE_ELEMENTS if most > 2 else MOST_ELEMENTS):
+                    break
+        return shapes
 
     def _case(self, recipe: Recipe, shapes: Shapes, style: Style) -> Case:
         rng = np.random.default_rng([self._options.seed % 2**64, self._stream, recipe.turn])
@@ -174,7 +253,14 @@ class Inventor:
         if any(item.port.has_default and item.name in feed for item in inputs):
             details.append("defaults overridden")
         label = f"{'held-out' if self._stream else 'invented'} input {recipe.turn + 1}"
-        return Case(f"{label} ({', '.join(details)})" if details else label, feed | self._given)
+        if recipe.purpose:
+            label = "a long invented input" if recipe.long else f"an input with {recipe.purpose}"
+        label = f"{label} ({', '.join(details)})" if details else label
+        return Case(label, feed | self._given, recipe.probe)
+
+
+def _largest(shapes: Shapes) -> int:
+    return max(map(math.prod, shapes.of.values()), default=0)
 
 
 def _shape_of(feed: Mapping[str, Any]) -> list[str]:

@@ -12,20 +12,19 @@ import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.verify.comparison import is_float
-from onnxfuse.verify.graphs import scalar_constant, small_constant, weight_shape
+from onnxfuse.verify.graphs import (
+    COMPARISONS,
+    MOVERS,
+    scalar_constant,
+    small_constant,
+    weight_shape,
+)
 from onnxfuse.verify.interface import Port
 
 Kind = Literal[
     "data", "positive", "index", "position", "mask", "bias", "length", "last", "total", "shape"
 ]
 
-COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-# These move or convert their first input's elements, and leave their meaning as it is.
-_MOVERS = {
-    *("Identity", "Cast", "CastLike", "OptionalGetElement", "SequenceAt"),
-    *("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand", "Tile", "Pad"),
-    *("Slice", "Split", "Gather", "GatherND", "GatherElements", "Compress"),
-}
 _KIND_BY_SLOT: dict[tuple[str, int], Kind] = {
     ("LSTM", 4): "length",
     ("GRU", 4): "length",
@@ -124,7 +123,7 @@ def _reads(value: ir.Value, port: Port) -> Iterator[Read]:
 def _step(read: Read, integer: bool) -> int | None:
     """What a node adds to the elements that it passes on, or None if it does more than that."""
     op_type, slot = read.place
-    if op_type == "Concat" or (slot == 0 and (op_type in _MOVERS or op_type in _TEXT_STEPS)):
+    if op_type == "Concat" or (slot == 0 and (op_type in MOVERS or op_type in _TEXT_STEPS)):
         return 0
     if integer and op_type == "Where" and slot > 0:
         return 0
@@ -182,7 +181,7 @@ def _float_kind(port: Port, reads: list[Read], words: set[str]) -> Kind:
         return "bias" if added else "mask"
     # A few numbers that only multiply are settings, such as a temperature or a speed.
     sizes = [dim if isinstance(dim, int) else math.inf for dim in port.shape or ()]
-    users = {read.node.op_type for read in reads} - _MOVERS
+    users = {read.node.op_type for read in reads} - MOVERS
     if port.shape is not None and len(sizes) <= 1 and math.prod(sizes) <= _LARGEST_SETTING:
         return "positive" if users and users <= {"Mul", "Div", "Pow", "Resize"} else "data"
     return "data"
@@ -241,5 +240,5 @@ def _makes_angles(read: Read) -> bool:
         nodes = [user for node in nodes for user in node.outputs[0].consumers()]
         if any(node.op_type in ("Sin", "Cos") for node in nodes):
             return True
-        nodes = [node for node in nodes if node.op_type in _MOVERS or node.op_type == "Concat"]
+        nodes = [node for node in nodes if node.op_type in MOVERS or node.op_type == "Concat"]
     return False

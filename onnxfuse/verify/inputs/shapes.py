@@ -27,22 +27,44 @@ class Shapes:
     dims: dict[str, int]  # by the names that the model declares
     length: int  # of the new tokens or frames
     past: int
+    free: dict[str, int]  # the batches and lengths that were ours to choose
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a model is found to accept for one dimension."""
+
+    unit: int = 1
+    most: int = 1 << 62
+
+    def nearest(self, size: int) -> int:
+        return max(min(-(-size // self.unit), self.most // self.unit), 1) * self.unit
 
 
 def choose_shapes(
-    inputs: list[Input], recipe: Recipe, ties: Ties, size: int | None, pinned: Mapping[str, int]
+    inputs: list[Input],
+    recipe: Recipe,
+    ties: Ties,
+    size: int | None,
+    pinned: Mapping[str, int],
+    fits: Mapping[str, Fit],
 ) -> Shapes:
     """`size` replaces the recipe's short lengths, for a model that needs long or exact ones."""
     axes = {item.name: list(_symbols(item, inputs, ties, pinned)) for item in inputs}
     meanings = _meanings(inputs, axes)
     sizes = dict(pinned)
-    counts = {"batch": 0, "length": 0}
+    counts, free = {"batch": 0, "length": 0}, {}
     for symbol, meaning in meanings.items():
         if meaning in counts and _terms(symbol, meanings) is None:
-            sizes.setdefault(symbol, _size(meaning, counts[meaning], recipe, ties, size))
+            if symbol not in sizes:
+                wanted = _size(meaning, counts[meaning], recipe, ties, size)
+                if long := _long_size(meaning, counts[meaning], recipe, ties):
+                    wanted = Fit(size or 1).nearest(long)
+                sizes[symbol] = free[symbol] = fits.get(symbol, Fit()).nearest(wanted)
             counts[meaning] += 1
     length = _new_length(inputs, axes, meanings, sizes)
-    past = _past(meanings, pinned, length, 0 if ties == "all" else recipe.past)
+    own_past = _long_size("past", 0, recipe, ties) or recipe.past
+    past = _past(meanings, pinned, length, 0 if ties == "all" else own_past)
     for symbol, meaning in meanings.items():
         if meaning in ("past", "total"):
             sizes.setdefault(symbol, past + (length if meaning == "total" else 0))
@@ -54,9 +76,8 @@ def choose_shapes(
         for name, dims in axes.items()
     }
     declared = {dim for item in inputs for dim in item.port.shape or ()}
-    return Shapes(
-        shapes, {name: sizes[name] for name in meanings if name in declared}, length, past
-    )
+    dims = {name: sizes[name] for name in meanings if name in declared}
+    return Shapes(shapes, dims, length, past, free)
 
 
 def unequal_shapes(
@@ -152,6 +173,16 @@ def _size(meaning: str, earlier: int, recipe: Recipe, ties: Ties, size: int | No
         return recipe.length + 2 * (distinct % 4)
     # Whole multiples keep the divisibility that made the model accept `size`.
     return size * (1 + (distinct + recipe.turn) % 2) if ties == "name" else size
+
+
+def _long_size(meaning: str, earlier: int, recipe: Recipe, ties: Ties) -> int | None:
+    if recipe.long is None:
+        return None
+    which, size = recipe.long
+    if isinstance(which, str):
+        return size if meaning == which else None
+    is_tied = ties == "all" or (ties == "meaning" and meaning == "length")
+    return size if is_tied or (meaning, earlier) == ("length", which) else None
 
 
 def _terms(symbol: str, meanings: Mapping[str, Meaning]) -> list[tuple[int, str]] | None:

@@ -1,4 +1,4 @@
-"""Inputs as files: .npz, NAME=FILE.npy, and ONNX's test_data_set folders."""
+"""Inputs and expected outputs as files: .npz, NAME=FILE.npy, and ONNX's test_data_set folders."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -21,35 +21,46 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import write_atomically
 from onnxfuse.options import StrPath
 from onnxfuse.verify.inputs.case import Case
-from onnxfuse.verify.interface import Interface, Port
+from onnxfuse.verify.interface import Port
 
 # An .npz file holds arrays only, so item 0 of a sequence "x" is stored as "x[0]", and a map as
 # "x[keys]" and "x[values]". "x[]" stands for an empty sequence.
 _PART = re.compile(r"(.+)\[(\d*|keys|values)\]")
 
 
-def read_cases(sources: Sequence[StrPath | Mapping[str, Any]], interface: Interface) -> list[Case]:
-    """A case for each source. All the NAME=FILE.npy sources together make one."""
-    if isinstance(sources, str | os.PathLike | Mapping):
-        sources = [sources]
+def read_cases(
+    sources: Sequence[StrPath | Mapping[str, Any]],
+    ports: Mapping[str, Port],
+    side: Literal["input", "output"],
+    read_other: Callable[[Path], list[Case]] = lambda _path: [],
+) -> list[Case]:
+    """A case for each source. All the NAME=FILE.npy sources together make one.
+
+    `read_other` gives the cases of a file or folder in another form, and none for these forms.
+    """
     cases: list[Case] = []
     single_arrays: dict[str, Any] = {}
     single_labels = []
     for number, source in enumerate(sources, 1):
         if isinstance(source, Mapping):
-            cases.append(Case(f"input {number}", source))
+            cases.append(Case(f"{side} {number}", source))
             continue
         text = os.fspath(source)
-        if Path(text).is_dir():
-            cases += _read_folder(Path(text), interface)
-        elif "=" in text and not Path(text).exists():
+        is_named = "=" in text and not Path(text).exists()
+        is_data = is_named or _data_sets(Path(text), side)
+        if not is_data and (other := read_other(Path(text))):
+            cases += other
+        elif Path(text).is_dir():
+            sets = sorted(Path(text).glob("test_data_set_*")) or [Path(text)]
+            cases += (Case(str(each), _read_data_set(each, ports, side)) for each in sets)
+        elif is_named:
             name, _, file = text.partition("=")
             if name in single_arrays:
                 raise InputError(f"{text}: {name} is given twice; use one .npz file for each case")
             single_arrays[name] = _read_npy(Path(file))
             single_labels.append(text)
         else:
-            cases.append(Case(text, _read_npz(Path(text), interface)))
+            cases.append(Case(text, _read_npz(Path(text), ports)))
     if single_arrays:
         cases.append(Case(" ".join(single_labels), single_arrays))
     return cases
@@ -93,18 +104,18 @@ def _read_npy(path: Path) -> Any:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_npz(path: Path, interface: Interface) -> dict[str, Any]:
+def _read_npz(path: Path, ports: Mapping[str, Port]) -> dict[str, Any]:
     with _reading(path, "an .npz file"), path.open("rb") as file:
         archive = np.load(file, allow_pickle=False)
         if isinstance(archive, np.ndarray):
             raise InputError(f"{path} holds one array without a name; give it as NAME={path}")
         arrays = dict(archive)
-    if not arrays and any(p.required for p in interface.inputs.values()):
+    if not arrays and any(p.required for p in ports.values()):
         raise InputError(f"{path} holds no arrays")
     feed: dict[str, Any] = {}
     parts: dict[str, dict[str, Any]] = {}
     for key, array in arrays.items():
-        if key not in interface.inputs and (part := _PART.fullmatch(key)):
+        if key not in ports and (part := _PART.fullmatch(key)):
             parts.setdefault(part[1], {})[part[2]] = array
         else:
             feed[key] = array
@@ -116,24 +127,28 @@ def _read_npz(path: Path, interface: Interface) -> dict[str, Any]:
     return feed
 
 
-def _read_folder(folder: Path, interface: Interface) -> list[Case]:
-    sets = sorted(folder.glob("test_data_set_*")) or [folder]
-    return [Case(str(each), _read_data_set(each, interface)) for each in sets]
+def holds_outputs(folder: Path) -> bool:
+    return bool(_data_sets(folder, "output"))
 
 
-def _read_data_set(folder: Path, interface: Interface) -> dict[str, Any]:
-    ports = sorted(interface.inputs.values(), key=lambda port: port.has_default)
+def _data_sets(folder: Path, side: str) -> list[Path]:
+    return [*folder.glob(f"{side}_0.pb"), *folder.glob(f"test_data_set_*/{side}_0.pb")]
+
+
+def _read_data_set(folder: Path, by_name: Mapping[str, Port], side: str) -> dict[str, Any]:
+    ports = sorted(by_name.values(), key=lambda port: port.has_default)
     feed = {}
     index = 0
-    while (path := folder / f"input_{index}.pb").exists():
+    while (path := folder / f"{side}_{index}.pb").exists():
         if index == len(ports):
-            raise InputError(f"{folder} holds more inputs than the model's {len(ports)}")
+            raise InputError(f"{folder} holds more {side}s than the model's {len(ports)}")
         with _reading(path, f"an ONNX value of type {ports[index].type_name}"):
             name, value = _parse_value(path.read_bytes(), ports[index])
-        feed[name if name in interface.inputs else ports[index].name] = value
+        feed[name if name in by_name else ports[index].name] = value
         index += 1
     if not feed and ports:
-        raise InputError(f"{folder} holds no input_0.pb and no test_data_set_* folder")
+        images = ", no image" if side == "input" else ""
+        raise InputError(f"{folder} holds no {side}_0.pb{images} and no test_data_set_* folder")
     return feed
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfuse.verify.comparison import Array, is_float
 from onnxfuse.verify.inputs.case import Recipe
@@ -20,6 +21,7 @@ Style = Literal["varied", "ones", "zeros"]
 STYLES: tuple[Style, ...] = ("varied", "ones", "zeros")
 _WORDS = ("the", "quick", "Brown", "fox", "café", "42")
 _FARTHEST_POSITION = 256
+_TAME = 30  # the largest scale for an input that sets how much work a run is
 
 
 @dataclass(frozen=True)
@@ -127,11 +129,33 @@ class Filler:
     def _floats(self, item: Input, shape: tuple[int, ...]) -> Any:
         if self.style != "varied":
             return self.rng.uniform(0.1, 0.9, shape)
+        recipe = self.recipe
+        values: Any
         if item.role.span:
-            return self.rng.uniform(*item.role.span, shape)
-        if item.role.kind == "positive":
-            return self.rng.uniform(0.5, 1.25, shape) * self.recipe.scale + self.recipe.shift
-        return self.rng.standard_normal(shape, np.float32) * self.recipe.scale + self.recipe.shift
+            values = self.rng.uniform(*item.role.span, shape)
+        elif item.role.kind == "positive":
+            values = self.rng.uniform(0.5, 1.25, shape)
+        else:
+            values = self.rng.standard_normal(shape, np.float32)
+        if item.sets_work and (recipe.probe or max(recipe.scale, abs(recipe.shift)) > _TAME):
+            return values
+        values = self._planted(values if item.role.span else values * recipe.scale + recipe.shift)
+        limit = ir.DataType.from_numpy(item.port.dtype or np.dtype(np.float32)).max
+        return np.clip(values, -limit, limit)
+
+    def _planted(self, values: Any) -> Any:
+        if not self.recipe.planted:
+            return values
+        exact = self.rng.choice(self.recipe.planted, np.shape(values))
+        return np.where(self.rng.random(np.shape(values)) < 0.5, exact, values)
+
+    def _far_integers(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """Of both signs and of all magnitudes. Zero would end the process in a division."""
+        sizes = np.rint(float(self.recipe.reach) ** np.sqrt(self.rng.random(shape)))
+        values = self._planted(sizes * self.rng.choice([-1, 1], shape))
+        limits = ir.DataType.from_numpy(dtype)
+        values = np.clip(values if limits.min else np.abs(values), limits.min + 1, limits.max)
+        return np.where(values == 0, 1, values)
 
     def _integers(self, item: Input, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         role, count = item.role, math.prod(shape)
@@ -146,6 +170,8 @@ class Filler:
             return np.array([-1] + [1] * (count - 1)).reshape(shape)
         if role.limit and self.style == "varied":
             return self._indices(count, role.limit, role.choices).reshape(shape)
+        if self.recipe.reach and role.kind == "data" and not item.sets_work:
+            return self._far_integers(shape, dtype)
         if role.choices and self.style != "zeros":
             # A neighbour of each takes the other side of the comparison.
             others = [choice + step for step in (1, -1) for choice in role.choices]

@@ -1,0 +1,107 @@
+"""The constants at which a model changes its behaviour, and which inputs should therefore pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.graph.nodes import attribute, operand
+from onnxfuse.verify.comparison import is_float
+from onnxfuse.verify.graphs import (
+    COMPARISONS,
+    computed_values,
+    data_values,
+    small_constant,
+    stored_tensors,
+    weight_shape,
+)
+
+_BOUNDING = COMPARISONS | {"Clip", "Min", "Max"}
+_BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "ThresholdedRelu": ("alpha",), "Shrink": ("lambd",)}
+_WINDOWS = ("local_window_size", "left_window_size", "right_window_size", "sliding_window")
+# Larger numbers stand for "no limit", or fill a mask.
+_NO_BOUND, _NO_LENGTH = 1e8, 1 << 24
+# With these a value may hold an element for each pair of positions, or a run a step for each.
+_PAIRING = {
+    *("Softmax", "Trilu", "Range", "Einsum", "Loop", "Scan"),
+    *("Unsqueeze", "Expand", "Tile", "ConstantOfShape", "Reshape", "Transpose"),
+}
+
+
+@dataclass
+class Landmarks:
+    bounds: set[float] = field(default_factory=set)  # that computed values are held against
+    compared: set[float] = field(default_factory=set)  # that an input itself is compared with
+    lengths: set[int] = field(default_factory=set)  # windows, and what sizes are held against
+    cuts: set[int] = field(
+        default_factory=set
+    )  # other numbers, which may or may not limit a length
+    weight_sizes: set[int] = field(default_factory=set)
+    may_be_quadratic: bool = False
+
+
+def find_landmarks(graph: ir.Graph) -> Landmarks:
+    found = Landmarks()
+    found.weight_sizes = {int(n) for each in stored_tensors(graph) for n in each.shape.numpy()}
+    computed, data = computed_values(graph), data_values(graph)
+    for node in graph.all_nodes():
+        if node.outputs and node.outputs[0] in computed:
+            _note_attributes(node, found)
+            _note_operands(node, found, on_data=any(value in data for value in node.inputs))
+            found.may_be_quadratic |= node.op_type in _PAIRING or "Attention" in node.op_type
+    found.bounds = {bound for bound in found.bounds if 0 < abs(bound) < _NO_BOUND}
+    found.compared = {bound for bound in found.compared if abs(bound) < _NO_BOUND}
+    found.lengths = {length for length in found.lengths if 1 < length < _NO_LENGTH}
+    found.cuts = {length for length in found.cuts if 1 < length < _NO_LENGTH}
+    return found
+
+
+def _note_attributes(node: ir.Node, found: Landmarks) -> None:
+    for name in (*_BOUND_ATTRIBUTES.get(node.op_type, ()), "softcap"):
+        if isinstance(bound := attribute(node, name), float):
+            found.bounds.add(bound)
+    found.lengths.update(n for name in _WINDOWS if isinstance(n := attribute(node, name), int))
+    if node.op_type == "Slice":
+        found.cuts.update(abs(n) for name in ("starts", "ends") for n in attribute(node, name, ()))
+
+
+def _note_operands(node: ir.Node, found: Landmarks, *, on_data: bool) -> None:
+    op = node.op_type
+    reads_input = any(value and value.is_graph_input() for value in node.inputs)
+    if op in ("Slice", "Gather"):  # A stored mask or table of positions ends somewhere.
+        found.cuts.update(
+            weight_shape(operand(node, 0)) or () if op == "Slice" or not on_data else ()
+        )
+    if op == "Slice":
+        ends = {abs(int(n)) for n, _ in _constants(node.inputs[1:3])}
+        found.cuts |= ends
+        found.lengths |= ends - found.weight_sizes
+    elif op == "Trilu":
+        found.lengths.update(abs(int(n)) for n, _ in _constants(node.inputs[1:]))
+    elif op in _BOUNDING:
+        for number, is_whole in _constants(node.inputs):
+            found.bounds.update([number] if on_data else [])
+            found.compared.update([number] if reads_input and op in COMPARISONS else [])
+            found.lengths.update([abs(int(number))] if is_whole or not on_data else [])
+    elif op in ("Add", "Sub", "Mod", "Div"):
+        for number, is_whole in _constants(node.inputs):
+            if is_whole:
+                found.cuts.add(abs(int(number)))
+                is_size = abs(number) in found.weight_sizes
+                found.lengths.update([] if is_size else [abs(int(number))])
+            elif reads_input and op in ("Add", "Sub") and abs(number) > 3:
+                found.bounds.add(number if op == "Sub" else -number)
+
+
+def _constants(values: Sequence[ir.Value | None]) -> Iterator[tuple[float, bool]]:
+    """The least and the greatest number of each small constant, and whether it is an integer."""
+    for value in values:
+        array = small_constant(value)
+        if array is not None and array.size and (array.dtype.kind in "iu" or is_float(array.dtype)):
+            numbers = array.astype(np.float64)
+            for number in numbers if numbers.size <= 4 else (numbers.min(), numbers.max()):
+                if np.isfinite(number):
+                    yield float(number), array.dtype.kind in "iu"
