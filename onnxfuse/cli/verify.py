@@ -23,7 +23,7 @@ EXIT_CODES = {
 
 @click.command("verify", cls=ModelCommand)
 @click.argument("original", type=flags.FILE)
-@click.argument("candidate", metavar="[CANDIDATE]", type=flags.FILE, required=False)
+@click.argument("candidate", type=flags.FILE, required=False)
 @flags.running
 @flags.comparing
 @flag(

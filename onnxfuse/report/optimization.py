@@ -138,7 +138,6 @@ class Report:
     notes: list[str] = field(default_factory=list)
     suggestions: list[str] = field(default_factory=list)
     parity: Parity | None = None
-    expected: Parity | None = None  # against --expect: the result, or the input if that missed
     rewrite_checks: RewriteChecks | None = None
     shrink: Shrink | None = None
     tuning: list[TuneChoice] = field(default_factory=list)
@@ -148,6 +147,7 @@ class Report:
     runs_on: list[RunsOn] = field(default_factory=list)
     # Rewrites of onnxfuse's own that failed a check. The result was made again without them.
     left_out: list[RewriteFault] = field(default_factory=list)
+    expected: Parity | None = None  # against --expect: the result, or the input if that missed
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -108,7 +108,7 @@ def made_from(
 
 def data_values(graph: ir.Graph) -> set[ir.Value]:
     """The values that depend on the elements of an input, and not only on its shape."""
-    fed = (value for value in graph.inputs if value.const_value is None)
+    fed = (v for v in graph.inputs if v.const_value is None and 0 not in (v.shape or ()))
     return made_from(graph, fed, lambda node: node.op_type not in SHAPE_READERS)
 
 

@@ -192,7 +192,12 @@ class Original:
         blind = {name: self.outputs[name] for name in blind_outputs(self.outputs, usual)}
         if inventor.costly:  # Opening its decisions is the surer way, and the cheaper.
             blind = {name: output for name, output in blind.items() if not output.decided}
+        has_flags = any(
+            each.port.dtype == bool and not each.is_mask for each in self._survey.inputs
+        )
         for recipe in search_recipes(self._survey.landmarks, costly=inventor.costly):
+            if recipe.flags is not None and not has_flags:
+                break
             if len(taken) == len(self._branches.labels) and (not blind or moving == MOVING_CASES):
                 break
             if trial := inventor.probe([recipe]) if recipe.purpose else inventor.follow(recipe):

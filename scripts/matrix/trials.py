@@ -19,6 +19,8 @@ TOLERANCES = {"float16": 2e-2, "float32": 1e-3}
 NOISE_FACTOR = 4
 # An input that is further than this from its result here does not count as running there.
 UNLIKE = 0.2
+# A runtime may load an opset that it does not claim, and ignore what is new in it.
+DUE_REFUSALS = ("which is below the model's own opset", "--target onnx holds only standard ops")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Trials:
             output = self._output(options)
             if isinstance(output, str):
                 # A flag may be refused for a runtime that lacks what it needs.
-                faults += [] if subject.flags else [f"{options}: refused: {output}"]
+                is_due = subject.flags or any(cause in output for cause in DUE_REFUSALS)
+                faults += [] if is_due else [f"{options}: refused: {output}"]
             elif (digest := _digest(output)) not in seen:
                 seen.add(digest)
                 fault = self._fault(there, output, allowed)

@@ -13,6 +13,7 @@ EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python 
     --opset 17 --disable gelu --disable layernorm,attention
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
     --precision int8 --max-error 0.05 --strip --external-data --inputs x.npz --inputs ids=i.npy
+    --tokenizer t.json --preprocessor p.json --expect y.npz
     --dim past=0 --range x=-1:2.5 --seed 7 --provider cuda --custom-op-library ops.so --timeout 9
     --rtol 1e-3 --atol 1e-5 --atol a=b=0.1 --save-failing bad.npz --no-verify
     --require gelu --require attention=6 --max-size 50MB --min-speedup 1.1 --dry-run"""
@@ -47,6 +48,9 @@ def test_every_flag_reaches_its_field(options_of):
         strip=True,
         external_data=True,
         inputs=("x.npz", "ids=i.npy"),
+        tokenizer="t.json",
+        preprocessor="p.json",
+        expect=("y.npz",),
         dims={"past": 0},
         ranges={"x": (-1, 2.5)},
         seed=7,

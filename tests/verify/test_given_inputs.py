@@ -94,7 +94,7 @@ def test_a_saved_failing_input_fails_again(tmp_path):
 
 
 def test_an_input_that_the_original_refuses_is_reported():
-    fine, clashing = {"x": X, "z": X}, {"x": X, "z": X[:2]}
+    fine, clashing = {"x": X, "z": X * 2}, {"x": X, "z": X[:2]}
     partly = verify(difference(), difference(), inputs=[fine, clashing])
     assert (partly.status, partly.cases) == ("passed", ["input 1"])
     assert partly.notes[0].startswith("The original does not run on input 2")

@@ -182,7 +182,7 @@ PLAIN = "(float[N] x) => (float[N] y) { y = Neg(x) }"
         (parse(PLAIN, ir_version=99), ["IR version 99", "onnxruntime 1.", "reads up to"]),
         (parse(ENDLESS, yes=True), ["did not finish within 2 s", "--timeout"]),
         (
-            parse("(float[N] x) => (float[977] y) { y = Reshape(x, s) }", s=[977]),
+            parse("(float[N,2] x) => (float[977] y) { y = Reshape(x, s) }", s=[977]),
             ["ran on none of the inputs", "Reshape", "--inputs", "--dim"],
         ),
     ],

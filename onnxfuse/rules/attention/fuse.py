@@ -14,7 +14,7 @@ from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.movement import RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, operand, operands
-from onnxfuse.ops import MASK_INPUTS, DeclinedError
+from onnxfuse.ops import MASK_INPUTS, WEIGHT_PRODUCTS, DeclinedError
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
 from onnxfuse.targets.attention import kernel_type
@@ -22,6 +22,7 @@ from onnxfuse.targets.attention import kernel_type
 # A mask as `_attend` leaves it for a guarded attention.
 _CLEARED = result_of("Where", result_of("Less", result_of("Abs")))
 _MAX_LOOK_BACK = 200
+_SCORE_STEPS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Cast", "Tanh", *RESHAPES}
 
 
 @rule("attention", "Softmax", role="fusion")
@@ -95,14 +96,31 @@ def _earlier_source_of_nan(product: ir.Node, build: Builder) -> ir.Node | None:
     found = {product}
     queue = [product]
     for node in queue:
-        mask = operand(node, MASK_INPUTS[kind(node)]) if kind(node) in MASK_INPUTS else None
-        if mask is not None and not first_match(_CLEARED, mask) and may_be_infinite(mask, build):
+        if any(may_be_infinite(mask, build) for mask in _unguarded_masks(node, build)):
             return node
         for source in filter(None, (value.producer() for value in operands(node))):
             if source not in found and len(queue) < _MAX_LOOK_BACK:
                 found.add(source)
                 queue.append(source)
     return None
+
+
+def _unguarded_masks(node: ir.Node, build: Builder) -> list[ir.Value]:
+    """What an attention adds to its scores or fills them with, whether or not it is fused."""
+    if kind(node) in MASK_INPUTS:
+        mask = operand(node, MASK_INPUTS[kind(node)])
+        return [] if mask is None or first_match(_CLEARED, mask) else [mask]
+    if kind(node) != "Softmax" or any(kind(each) == "IsNaN" for each in node.successors()):
+        return []
+    found, values = [], operands(node)[:1]
+    for value in values:
+        source = value.producer()
+        is_open = bounds(value, build.facts) == ANYTHING and len(values) < _MAX_LOOK_BACK
+        if source and is_open and kind(source) in _SCORE_STEPS:
+            values += operands(source)[kind(source) == "Where" :]
+        elif source is None or kind(source) not in WEIGHT_PRODUCTS:
+            found.append(value)
+    return found
 
 
 def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
@@ -113,6 +131,8 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
         # Unless the sizes are known to agree, the mask may stretch a single query or key.
         rows, columns = build.shape(mask)[-2:]
         query = build.expand(query, (rows, 1), mask)
+        if rows != 1:  # Every kernel needs this, and rows can only be dropped from both at once.
+            mask = build.expand(mask, (build.shape(query)[-2], 1), query)
         if build.shape(key)[-2] != build.shape(values)[-2]:
             key = build.expand(key, (columns, 1), mask)
         if guarded and may_be_infinite(mask, build):

@@ -53,6 +53,8 @@ def heads_in_batch(node: ir.Node, build: Builder) -> Replacement:
     """Heads that were folded into the batch get their own axis back."""
     query, mask = operands(node)[0], operand(node, 3)
     shape, fold = build.shape(node.outputs[0]), query.producer()
+    if fold is not None and kind(fold) == "Mul":  # a scale that the kernel cannot take
+        fold = fold.inputs[0].producer() if fold.inputs[0] else None
     if len(shape) != 3 or fold is None or kind(fold) not in ("Reshape", "Transpose"):
         return None
     if kind(fold) == "Transpose":

@@ -31,6 +31,7 @@ class Recipe:
     reach: int = 0  # integers that have no role are drawn from -reach to reach
     # Which dimension is made long: one of the lengths by its number, the batch or the cache.
     long: tuple[int | Literal["batch", "past"], int] | None = None
+    flags: bool | None = None  # the value of every single boolean
     probe: bool = False
     purpose: str = ""  # for the label
 

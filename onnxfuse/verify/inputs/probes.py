@@ -109,4 +109,7 @@ def search_recipes(landmarks: Landmarks, *, costly: bool) -> list[Recipe]:
             _shifted(far, -size, size / 4),
         ]
     numbered = [replace(each, turn=n) for n, each in enumerate(recipes, len(PARITY_RECIPES))]
-    return [replace(each, batch=1) for each in numbered[:2]] if costly else numbered
+    if costly:
+        return [replace(each, batch=1) for each in numbered[:2]]
+    # An inner condition counts only while the outer ones hold, so flags are all on, then all off.
+    return [*numbered, *(replace(each, flags=on) for on in (True, False) for each in numbered)]

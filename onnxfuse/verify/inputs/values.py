@@ -122,6 +122,8 @@ class Filler:
     def _booleans(self, shape: tuple[int, ...]) -> Any:
         if self.style != "varied":
             return self.style == "ones"
+        if math.prod(shape) == 1 and self.recipe.flags is not None:
+            return self.recipe.flags
         if math.prod(shape) == 1 and self.recipe.turn < 2:
             return self.recipe.turn == 0  # on with a cache and off without, as decoders expect
         return self.rng.random(shape) < 0.5

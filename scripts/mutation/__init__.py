@@ -1,0 +1,1 @@
+"""Plants faults in real models, for scripts/mutations.py."""
