@@ -24,7 +24,7 @@ from onnxfuse.verify.outputs.survey import OutputTraits
 from onnxfuse.verify.runner import Outputs, Runner
 
 # Below this share of the tolerance it is not worth a session to learn whose rounding it is.
-NEGLIGIBLE_SHARE = 0.1
+NEGLIGIBLE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -135,14 +135,21 @@ class Examiner:
         Much more at the default level is onnxruntime's own doing, if it does the same to the
         original. The two are then compared like for like.
         """
-        found = judge.findings(case, name, result, optimized)
         if plain is None or not judge.own_results:
+            return judge.findings(case, name, result, optimized)
+        found = judge.findings(case, name, result, optimized, strictly=True)
+        if worst(found).used <= (min(max(2 * plain, NEGLIGIBLE_SHARE), 1) if plain else 0):
             return found
-        used, allowed = worst(found).used, any(each.allowance for each in found)
-        stands_out = allowed or used > (max(2 * plain, NEGLIGIBLE_SHARE) if plain else 0)
-        if stands_out and (original := judge.noise.optimized(case)):
-            alike = judge.findings(case, name, result, optimized, original)
-            return min(alike, found, key=_rank)
+        original = judge.noise.optimized(case)
+        baselines = (original, None) if original else (None,)
+        if original:
+            alike = judge.findings(case, name, result, optimized, original, strictly=True)
+            found = min(alike, found, key=_rank)
+        for against in baselines:
+            if any(_rank(found)[:2]):
+                found = min(
+                    judge.findings(case, name, result, optimized, against), found, key=_rank
+                )
         return found
 
     def _note_failure(self, evidence: Evidence, judge: Judge, broken: Breakdown) -> None:

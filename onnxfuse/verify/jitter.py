@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute
@@ -21,8 +22,8 @@ _SUMMING = {
     *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
 }
 _QUANTIZING = frozenset(["QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"])
-# Of a large operand these keep only the last digits, or only its distance from the others.
-_SHARP = frozenset(["Sin", "Cos", "Tan", "Mod", "Softmax"])
+# Of a large operand these keep only the last digits.
+_SHARP = frozenset(["Sin", "Cos", "Tan", "Mod"])
 _AMPLITUDE = {
     ir.DataType.FLOAT: 2.0**-20,
     ir.DataType.FLOAT16: 2.0**-10,
@@ -30,6 +31,7 @@ _AMPLITUDE = {
 }
 # A quantizer turns any change into a whole step, but seldom. With this, a few runs show it.
 _QUANTIZER_AMPLITUDE = 2.0**-11
+_NO_RANDOM_KERNELS = 22  # the opset from which onnxruntime has no RandomUniformLike
 _INT8_ACCURACY = 4  # MatMulNBits then quantizes its other operand as it runs
 
 
@@ -46,11 +48,13 @@ def add_jitter(model: ir.Model, seed: int) -> int:
         typed = (types[v] for v in (node.inputs[slot or 0], *node.inputs[:2]) if v in types)
         if slot is not None and (dtype := next(typed, None)) in _AMPLITUDE:
             count += 1
-            _disturb(node, slot, dtype, count, seed)
+            _disturb(node, slot, dtype, count, seed, model.opset_imports.get("", 0))
     return count
 
 
-def _disturb(node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: int) -> None:
+def _disturb(
+    node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: int, opset: int
+) -> None:
     amplitude = _AMPLITUDE[dtype]
     if node.op_type in _QUANTIZING or attribute(node, "accuracy_level") == _INT8_ACCURACY:
         amplitude = max(amplitude, _QUANTIZER_AMPLITUDE)
@@ -58,11 +62,26 @@ def _disturb(node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: in
         amplitude = 2.0**-22
     value = node.inputs[slot]
     own_seed = zlib.crc32(f"{seed} {number}".encode()) % 2**23
-    limits = {"low": 1 - amplitude, "high": 1 + amplitude, "seed": float(own_seed)}
-    draw = ir.node("RandomUniformLike", [value], {**limits, "dtype": int(ir.DataType.FLOAT)})
-    factor = ir.node("Cast", [draw.outputs[0]], {"to": int(dtype)})
-    product = ir.node("Mul", [value, factor.outputs[0]])
-    for added in (draw, factor, product):
-        added.name = added.outputs[0].name = f"onnxfuse.jitter.{number}.{added.op_type}"
-    node.prepend([draw, factor, product])
+    added = _draws(value, amplitude, own_seed, opset)
+    added.append(ir.node("Cast", [added[-1].outputs[0]], {"to": int(dtype)}))
+    added.append(product := ir.node("Mul", [value, added[-1].outputs[0]]))
+    for index, each in enumerate(added):
+        each.name = each.outputs[0].name = f"onnxfuse.jitter.{number}.{index}"
+    node.prepend(added)
     node.replace_input_with(slot, product.outputs[0])
+
+
+def _draws(like: ir.Value | None, amplitude: float, seed: int, opset: int) -> list[ir.Node]:
+    """Nodes of which the last gives a float32 factor for each element."""
+    if opset < _NO_RANDOM_KERNELS:
+        limits = {"low": 1 - amplitude, "high": 1 + amplitude, "seed": float(seed)}
+        return [ir.node("RandomUniformLike", [like], {**limits, "dtype": int(ir.DataType.FLOAT)})]
+    step = 0.6 * amplitude  # up or down, which has the spread of the uniform draw
+    numbers = (np.float32(0.5), np.True_, np.float32(1 - step))
+    half, on, low = (ir.node("Constant", [], {"value": ir.tensor(np.array(n))}) for n in numbers)
+    shape = ir.node("Shape", [like])
+    steps = ir.node(
+        "ConstantOfShape", shape.outputs, {"value": ir.tensor(np.array([step], np.float32))}
+    )
+    kept = ir.node("Dropout", [*steps.outputs, *half.outputs, *on.outputs], {"seed": seed})
+    return [half, on, low, shape, steps, kept, ir.node("Add", [*low.outputs, *kept.outputs])]

@@ -44,13 +44,18 @@ class Judge:
         outputs: Outputs,
         optimized: bool,
         against: Outputs | None = None,
+        *,
+        strictly: bool = False,
     ) -> list[Finding]:
-        """For the whole output, and for each part that has a scale of its own."""
+        """For the whole output, and for each part that has a scale of its own.
+
+        `strictly` allows for no noise, and so measures none.
+        """
         pair = self.expected.paired(case, name, outputs, against)
         whole = self._by_default(case, name, WHOLE, pair, optimized)
         if problem := pair.other_count or self.expected.padding_fault(case, name, outputs):
             whole = replace(whole, difference=incomparable(problem))
-        found = [self._excused(whole, pair, outputs)]
+        found = [whole if strictly else self._excused(whole, pair, outputs)]
         if (
             found[0].passed
             and whole.tolerance.adjustable
@@ -59,7 +64,7 @@ class Judge:
             for part in self.expected.parts(name):
                 if part.fits(pair.expected):
                     missed = self._by_default(case, name, part, pair, optimized)
-                    finding = self._excused(missed, pair, outputs)
+                    finding = missed if strictly else self._excused(missed, pair, outputs)
                     found += (
                         [] if finding.drowned and self._is_residue(finding, whole) else [finding]
                     )
@@ -78,13 +83,17 @@ class Judge:
     ) -> Finding:
         dtype, scale = flatten(pair.expected).dtype, self.expected.scale(case, name, part)
         narrowest = part.narrowest or self.expected.outputs[name].precision.narrowest
-        tolerance = choose_tolerance(self._options, name, dtype, scale, narrowest)
+        is_delicate = case.probe or (part != WHOLE and not part.narrowest)
+        tolerance = choose_tolerance(self._options, name, dtype, scale, narrowest, is_delicate)
         return Finding(case, name, optimized, _measured(pair, part, tolerance), tolerance, part)
 
     def _excused(self, missed: Finding, pair: SideBySide, outputs: Outputs) -> Finding:
         if missed.passed or not missed.tolerance.adjustable:
             return missed
         case, name, part = missed.case, missed.name, missed.part
+        glance = self._allowing(self.noise.at_a_glance(case, name, part), missed, pair, "rounding")
+        if glance.passed and not glance.drowned:
+            return glance
         spread = self.noise.from_rounding(case, name, part)
         found = self._allowing(spread, missed, pair, "rounding")
         if (found.passed and not found.drowned) or not self.own_results:

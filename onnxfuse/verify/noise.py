@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from onnxfuse.options import Progress
 from onnxfuse.verify.expectation import Expectation
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
-from onnxfuse.verify.jitter import add_jitter
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.outputs.parts import WHOLE, Part
 from onnxfuse.verify.runner import Feed, Outputs, Runner
@@ -44,12 +44,17 @@ class Noise:
         self._original, self._expected = original, expected
         self._runner, self._progress = runner, progress
         self._rounding: dict[Case, dict[tuple[str, Part], Spread]] = {}
+        self._runs: Counter[Case] = Counter()
         self._optimized: dict[Case, Outputs | Failure] = {}
         self._exact: dict[Case, Outputs | Failure] = {}
 
+    def at_a_glance(self, case: Case, name: str, part: Part) -> Spread:
+        """From one disturbed run of this case, which is enough to explain most misses."""
+        self._disturb([case], 1)
+        return self._rounding[case][name, part]
+
     def from_rounding(self, case: Case, name: str, part: Part) -> Spread:
-        if case not in self._rounding:
-            self._measure_rounding([c for c in self._expected.results if c not in self._rounding])
+        self._disturb([*self._expected.usual, case], JITTERED_RUNS)
         # One case may escape by luck what moves the others. One ill-conditioned case, though,
         # must not loosen the rest: hence the median.
         expected = self._expected
@@ -102,27 +107,24 @@ class Noise:
             kept.update(zip(missing, run([each.feed for each in missing]), strict=True))
         return None if isinstance(result := kept[case], Failure) else result
 
-    def _measure_rounding(self, cases: list[Case]) -> None:
-        self._progress("Measuring the original's own rounding noise")
-        expected = self._expected
-        pieces = [
-            (name, part) for name in expected.outputs for part in (WHOLE, *expected.parts(name))
-        ]
-        self._rounding |= {case: dict.fromkeys(pieces, Spread()) for case in cases}
-        # Expected outputs that came from elsewhere differ from the model's own by more than noise.
-        own = dict(zip(cases, self._original.results(cases), strict=True))
-        # A second pass in one session would also advance the model's own random ops.
-        sessions = JITTERED_RUNS if self._original.random_ops else 1
-        for seed in range(sessions):
-            model = self._original.load_seeded(self._original.path)
-            if not add_jitter(model, seed):
-                return
-            with stage_model(model, None) as staged:
-                failure = self._runner.load(staged.path)
-                for case in cases * (JITTERED_RUNS // sessions):
-                    result, plain = failure or self._runner.execute(case.feed), own[case]
-                    if not (isinstance(result, Failure) or isinstance(plain, Failure)):
-                        for piece in pieces:
-                            self._rounding[case][piece] |= self.shown_by(
-                                result, case, *piece, plain
-                            )
+    def _disturb(self, cases: list[Case], runs: int) -> None:
+        """See that each of the cases has had this many disturbed runs."""
+        expected, is_random = self._expected, bool(self._original.random_ops)
+        pieces = [(n, part) for n in expected.outputs for part in (WHOLE, *expected.parts(n))]
+        # A random op's numbers depend on every earlier run of its session.
+        cases = list(expected.results) if is_random else list(dict.fromkeys(cases))
+        for run in range(runs):
+            if not (due := [case for case in cases if self._runs[case] == run]):
+                continue
+            self._progress("Measuring the original's own rounding noise")
+            # Expected outputs from elsewhere differ from the model's own by more than noise.
+            own, path = self._original.results(due), self._original.jittered(run * is_random)
+            is_held = path is None or (self._runner.holds(path) and not is_random)
+            failure = None if is_held or path is None else self._runner.load(path)
+            for case, plain in zip(due, own, strict=True):
+                self._runs[case] += 1
+                spreads = self._rounding.setdefault(case, dict.fromkeys(pieces, Spread()))
+                result = plain if path is None else failure or self._runner.execute(case.feed)
+                if not (isinstance(result, Failure) or isinstance(plain, Failure)):
+                    for piece in pieces:
+                        spreads[piece] |= self.shown_by(result, case, *piece, plain)

@@ -25,6 +25,7 @@ from onnxfuse.verify.inputs.landmarks import find_landmarks
 from onnxfuse.verify.inputs.probes import length_probes, search_recipes, value_probes
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import read_interface
+from onnxfuse.verify.jitter import add_jitter
 from onnxfuse.verify.outputs.decisions import find_decisions
 from onnxfuse.verify.outputs.information import blind_outputs
 from onnxfuse.verify.outputs.survey import survey_outputs
@@ -80,6 +81,7 @@ class Original:
         self.outputs = survey_outputs(inlined, decisions)
         self._branches = mark_branches(model)
         self._edited = model if self.random_ops or self._branches.labels else None
+        self._jittered: dict[int, Path | None] = {}
         self._main_inventor = self._inventor()
         self._results: dict[Case, Outputs | Failure] = {}
         self._random_results: dict[tuple[Case, ...], list[Outputs | Failure]] = {}
@@ -105,6 +107,14 @@ class Original:
         model = load_model(path).model
         seed_random_ops(model, self._options.seed, self.random_ops)
         return model
+
+    def jittered(self, seed: int) -> Path | None:
+        """A copy whose runs each round a little differently. None if it has nothing that rounds."""
+        if seed not in self._jittered:
+            model = self.load_seeded(self.path)
+            staging = stage_model(model, None) if add_jitter(model, seed) else None
+            self._jittered[seed] = self._cleanup.enter_context(staging).path if staging else None
+        return self._jittered[seed]
 
     @cached_property
     def accepted(self) -> Accepted:
@@ -143,6 +153,10 @@ class Original:
             for item in self._survey.inputs
             for axis, dim in enumerate(item.shape or ())
             if not isinstance(dim, int) and not item.port.containers
+            # The first of several axes is taken for the batch.
+            if axis
+            or len(item.shape or ()) == 1
+            or any(w in str(dim).lower() for w in ("seq", "len", "time"))
             for case in cases
             if np.ndim(case.feed.get(item.name, 0)) > axis
         )

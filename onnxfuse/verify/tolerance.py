@@ -20,6 +20,8 @@ RELATIVE_FLOAT8 = 6e-2
 # Single elements stray further than the mean does, by up to these multiples.
 RTOL_FACTOR = 4
 ATOL_FACTOR = 10
+# Extreme inputs are ill-conditioned, and a small part may be what is left of large terms.
+DELICATE_FACTOR, LOOSEST_DELICATE = 10, 1e-2
 MASKED_BELOW = -9e3
 SCALE_OF_ZEROS = 0.01
 
@@ -58,10 +60,17 @@ class Budget:
 
 
 def choose_tolerance(
-    options: RunOptions, name: str, dtype: np.dtype[Any], scale: float, narrowest: str
+    options: RunOptions,
+    name: str,
+    dtype: np.dtype[Any],
+    scale: float,
+    narrowest: str,
+    is_delicate: bool,
 ) -> Tolerance:
     # An output is only as precise as the narrowest type that the model computes in.
     relative = max(RELATIVE.get(dtype.name, RELATIVE_FLOAT8), RELATIVE[narrowest]) * is_float(dtype)
+    if is_delicate:
+        relative = min(DELICATE_FACTOR * relative, max(relative, LOOSEST_DELICATE))
     rms = relative * (scale or SCALE_OF_ZEROS)
     rtol, atol = _setting(options.rtol, name), _setting(options.atol, name)
     if rtol is None and atol is None and relative:

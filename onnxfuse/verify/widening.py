@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxfuse.graph.nodes import attribute
 from onnxfuse.verify.graphs import MOVERS, inline_functions
 from onnxfuse.verify.outputs.precision import float_types
 
@@ -14,8 +15,8 @@ _WIDE_OPS = (MOVERS - {"Cast", "CastLike", "OptionalGetElement", "SequenceAt", "
     *("MatMul", "Gemm", "Einsum", "Softmax", "LogSoftmax"),
     *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSumSquare"),
     *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
-    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
 }
+_SKIP_NORMS = {"SkipLayerNormalization": 2, "SkipSimplifiedLayerNormalization": 1}  # parameters
 _NARROW = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _FIRST_OPSET = 9  # Few float64 kernels are older.
 
@@ -24,6 +25,8 @@ def widen(model: ir.Model) -> bool:
     """Each result gets a float64 twin. The value itself is that twin rounded, for other readers."""
     inline_functions(model)
     graph = model.graph
+    for node in [each for each in graph if each.op_type in _SKIP_NORMS]:
+        _split_skip_norm(graph, node)
     types = {value: each for value, each in float_types(graph).items() if each in _NARROW}
     twins: dict[ir.Value, ir.Value] = {}
     for node in list(graph) if model.opset_imports.get("", 0) >= _FIRST_OPSET else ():
@@ -50,6 +53,24 @@ def widen(model: ir.Model) -> bool:
             node.append(producer)
             types[narrow], twins[narrow] = types[value], value
     return bool(twins)
+
+
+def _split_skip_norm(graph: ir.Graph, node: ir.Node) -> None:
+    """These have no float64 form, and the norms without the sum do."""
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:3]):
+        return
+    end, name = 2 + _SKIP_NORMS[node.op_type], node.outputs[0].name
+    terms = [*node.inputs[:2], *filter(None, node.inputs[end:])]
+    total = ir.node("Sum", terms, outputs=[ir.val(f"{name}.sum")])
+    settings = {"epsilon": attribute(node, "epsilon", 1e-12)}
+    norm = ir.node(
+        node.op_type.removeprefix("Skip"), [*total.outputs, *node.inputs[2:end]], settings
+    )
+    node.prepend([total, norm])
+    for old, new in zip(node.outputs[::3], (*norm.outputs, *total.outputs), strict=False):
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        new.name, new.type = old.name or new.name, old.type
+    graph.remove(node, safe=True)
 
 
 def _cast(value: ir.Value | None, dtype: ir.DataType, name: str) -> ir.Node:

@@ -125,12 +125,20 @@ class Inventor:
         """A name does not make two axes equally long. Most models rightly refuse these."""
         recipe, trials = PARITY_RECIPES[1], list[Trial]()
         _, shapes, style = next(self._readings(recipe))
-        for each in islice(unequal_shapes(self._survey.inputs, shapes, self._pinned), MOST_UNEQUAL):
+        # A Reshape around attention would take a whole multiple of its batch for longer rows.
+        step = 1 if self._survey.landmarks.has_softmax else None
+        unequal = unequal_shapes(self._survey.inputs, shapes, self._pinned, step)
+        for each in islice(unequal, MOST_UNEQUAL):
             case = self._case(replace(recipe, padding="no"), each, style)
             result = self._execute(case.feed)
             if not isinstance(result, Failure) and _mostly_finite(result):
                 trials.append(
-                    (Case("invented input with unequal axes of one name", case.feed), result)
+                    (
+                        Case(
+                            f"an input with unequal axes named {next(iter(each.dims))}", case.feed
+                        ),
+                        result,
+                    )
                 )
         return trials
 
@@ -216,9 +224,9 @@ class Inventor:
     def _readings(self, recipe: Recipe) -> Iterator[tuple[int | None, Shapes, Style]]:
         """The distinct ways to follow a recipe, from the most telling to the most cautious."""
         seen: list[dict[str, tuple[int, ...]]] = []
-        for hints, size, batch, ties in product(
-            (self._hints, {}), self._sizes, (recipe.batch, 1), TIES
-        ):
+        # With all sizes tied the batch is as large as a length, so that comes last.
+        ways = sorted(product((recipe.batch, 1), TIES), key=lambda way: way[1] == TIES[-1])
+        for hints, size, (batch, ties) in product((self._hints, {}), self._sizes, ways):
             shapes = self._shapes(replace(recipe, batch=batch), ties, size, hints, self._fits)
             largest = _largest(shapes)
             if recipe.long and largest > MOST_ELEMENTS:

@@ -41,6 +41,7 @@ class Landmarks:
     )  # other numbers, which may or may not limit a length
     weight_sizes: set[int] = field(default_factory=set)
     may_be_quadratic: bool = False
+    has_softmax: bool = False
 
 
 def find_landmarks(graph: ir.Graph) -> Landmarks:
@@ -51,6 +52,7 @@ def find_landmarks(graph: ir.Graph) -> Landmarks:
         if node.outputs and node.outputs[0] in computed:
             _note_attributes(node, found)
             _note_operands(node, found, on_data=any(value in data for value in node.inputs))
+            found.has_softmax |= node.op_type == "Softmax" or "Attention" in node.op_type
             found.may_be_quadratic |= node.op_type in _PAIRING or "Attention" in node.op_type
     found.bounds = {bound for bound in found.bounds if 0 < abs(bound) < _NO_BOUND}
     found.compared = {bound for bound in found.compared if abs(bound) < _NO_BOUND}

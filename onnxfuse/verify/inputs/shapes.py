@@ -81,20 +81,26 @@ def choose_shapes(
 
 
 def unequal_shapes(
-    inputs: list[Input], shapes: Shapes, pinned: Mapping[str, int]
+    inputs: list[Input], shapes: Shapes, pinned: Mapping[str, int], step: int | None
 ) -> Iterator[Shapes]:
-    """For each name that axes share, the same shapes with its later axes twice as long."""
+    """For each name that axes share, the same shapes with its later axes longer.
+
+    They are longer by `step`, or else twice as long.
+    """
     places: dict[str, list[tuple[str, int]]] = {}
     for item in inputs:
         for axis, dim in enumerate(item.port.shape or ()):
             if isinstance(dim, str) and not {dim, axis_key(item.name, axis)} & pinned.keys():
                 places.setdefault(dim, []).append((item.name, axis))
-    for (first, first_axis), *later in places.values():
+    for dim, ((first, first_axis), *later) in places.items():
+        size = shapes.of[first][first_axis]
         changed = {name: list(shape) for name, shape in shapes.of.items()}
         for name, axis in later:
-            changed[name][axis] = 2 * shapes.of[first][first_axis]
+            changed[name][axis] = size + (step or size)
         if later:
-            yield replace(shapes, of={name: tuple(s) for name, s in changed.items()}, dims={})
+            yield replace(
+                shapes, of={name: tuple(s) for name, s in changed.items()}, dims={dim: size}
+            )
 
 
 def axis_key(input_name: str, axis: int) -> str:
