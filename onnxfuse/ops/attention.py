@@ -20,7 +20,9 @@ _SHORT_MASKS_SINCE = 24
 def attention_shape(node: ir.Node, facts: Facts) -> Fact:
     shapes = [need(facts.shape(value)) for value in operands(node)]
     leading = [shape[:-2] for shape in shapes]
-    if attribute(node, "groups", 1) > 1:
+    if attribute(node, "whole_query"):  # No other operand stretches it.
+        del leading[1:]
+    elif attribute(node, "groups", 1) > 1:
         leading[1:3] = [(*shape[:-1], 1) for shape in leading[1:3]]
     batch = facts.symbols.broadcast_shapes(*leading)
     return like_input(node, facts, (*batch, shapes[0][-2], shapes[2][-1]))
@@ -59,7 +61,9 @@ def fused(node: ir.Node, build: Speller) -> Results:
         build.shape(value)
     if attribute(node, "k_transposed"):
         inputs[1] = build.swap(inputs[1])
-    return build.op("private.Attention", *inputs, scale=attribute(node, "scale", 1.0))
+    # Each call that we wrote has its query spread already, though the proof of it may be gone.
+    settings = {"scale": attribute(node, "scale", 1.0), "whole_query": 1}
+    return build.op("private.Attention", *inputs, **settings)
 
 
 def later_keys(query: ir.Value, key: ir.Value, past: Dim, build: Speller) -> ir.Value:
@@ -129,7 +133,7 @@ def standard_attention(node: ir.Node, build: Speller) -> Results:
 define(
     "private.Attention",
     attention_shape,
-    attributes="scale groups",
+    attributes="scale groups whole_query",
     expansion=in_arithmetic,
     mask=3,
 )

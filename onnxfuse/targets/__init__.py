@@ -6,6 +6,7 @@ from onnxfuse.targets import activation, attention, conv, expand, gemm, norm, ro
 LOWERINGS = (
     *activation.RULES,
     attention.lower,
+    attention.absorb_swap,
     conv.lower,
     gemm.lower,
     norm.lower,

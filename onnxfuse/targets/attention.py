@@ -41,7 +41,7 @@ class _Operands:
     groups: int = 1
 
 
-def _spread(parts: _Operands, build: Builder) -> _Operands:
+def _spread(parts: _Operands, build: Builder, *, whole_query: bool) -> _Operands:
     """The kernels broadcast nothing but the mask's first two axes, so the rest is written out."""
 
     def leading(x: ir.Value, *, heads: bool) -> Shape:
@@ -49,7 +49,7 @@ def _spread(parts: _Operands, build: Builder) -> _Operands:
         return (*lead, 1, 1) if heads else (*lead[:-1], 1, 1, 1)
 
     query, ungrouped = parts.query, parts.groups == 1
-    for other in filter(None, (parts.key, parts.value, parts.mask)):
+    for other in filter(None, () if whole_query else (parts.key, parts.value, parts.mask)):
         query = build.expand(query, leading(other, heads=ungrouped or other is parts.mask), other)
     key, value = (
         build.expand(x, leading(query, heads=ungrouped), query) for x in (parts.key, parts.value)
@@ -184,17 +184,26 @@ def _has_cache(key: ir.Value, build: Builder) -> bool:
 
 
 def _call(parts: _Operands, build: Builder) -> ir.Value:
-    swap, rank = made_by(parts.key, "Transpose"), len(build.shape(parts.key))
-    transposed = (
-        swap is not None
-        and permutation(swap, rank) == [*range(rank - 2), rank - 1, rank - 2]
-        and made_by(swap.inputs[0], *LAYOUT) is None
-    )
-    key = swap.inputs[0] if swap and transposed else parts.key
     # Outside the function, all layers share one copy of the mask.
     mask = parts.mask and _unshared(parts.mask, build.shape(parts.query)[:-2], build, parts.query)
-    settings = {"scale": parts.scale, "k_transposed": int(transposed)}
-    return build.op("ms.FusedAttention", parts.query, key, parts.value, mask, **settings)
+    inputs = parts.query, parts.key, parts.value, mask
+    return build.op("ms.FusedAttention", *inputs, scale=parts.scale, k_transposed=0)
+
+
+@rule("lower-attention", "ms.FusedAttention", role="lowering")
+def absorb_swap(call: ir.Node, build: Builder) -> Replacement:
+    """Keys that arrive transposed are passed as they are."""
+    query, key, *rest = operands(call)
+    swap, rank = made_by(key, "Transpose"), build.facts.rank(key) or 0
+    if (
+        attribute(call, "k_transposed")
+        or swap is None
+        or permutation(swap, rank) != [*range(rank - 2), rank - 1, rank - 2]
+        or made_by(swap.inputs[0], *LAYOUT)
+    ):
+        return None
+    settings = {"scale": attribute(call, "scale"), "k_transposed": 1}
+    return build.op("ms.FusedAttention", query, swap.inputs[0], *rest, **settings)
 
 
 def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
@@ -233,7 +242,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         and target.runs("Attention", build.facts.dtype(query))
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
-    parts = _spread(parts, build)
+    parts = _spread(parts, build, whole_query=bool(attribute(node, "whole_query")))
     _warn_of_empty_inputs(parts, build, standard=standard)
     if target.functions and not standard and groups == 1 and not _has_cache(key, build):
         return _call(parts, build)

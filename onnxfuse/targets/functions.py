@@ -83,6 +83,9 @@ def define(workspace: Workspace, cleanup: Sequence[Rule]) -> list[ir.Function]:
             usual = None
         odd[op] = [call for call, graph in graphs.items() if structures[graph] != usual]
     _apply_to_calls(workspace, _unwrapped, odd, cleanup)
+    # The calls that are left need no longer match those that went.
+    if odd.get("ms.FusedAttention") and driver.run(workspace, [attention.absorb_swap], cleanup):
+        _apply_to_calls(workspace, _alike, _calls(workspace), cleanup)
     return [_function(op, _bodies_of(calls, workspace)) for op, calls in _calls(workspace).items()]
 
 
