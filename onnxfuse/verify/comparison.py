@@ -14,6 +14,7 @@ Array = npt.NDArray[Any]
 
 # Large outputs are widened to float64 piece by piece.
 CHUNK = 1 << 18
+_CACHED = 1 << 13  # So few fit in the cache, and BLAS starts no threads for them.
 
 
 @dataclass(frozen=True)
@@ -102,36 +103,35 @@ def _layout(value: Any) -> str:
 
 
 def _compare_numbers(want: Array, got: Array, rtol: float, atol: float) -> Difference:
-    peaks = np.zeros(4)
-    sums = np.zeros(4)
-    for start in range(0, want.size, CHUNK):
-        want_part, got_part = want[start : start + CHUNK], got[start : start + CHUNK]
-        wide_want, wide_got = want_part.astype(np.float64), got_part.astype(np.float64)
-        finite = np.isfinite(wide_want) & np.isfinite(wide_got)
-        if not finite.all():
-            if not np.array_equal(wide_want[~finite], wide_got[~finite], equal_nan=True):
+    peaks, sums = np.zeros(4), np.zeros(3)
+    for start in range(0, want.size, _CACHED):
+        want_part, got_part = want[start : start + _CACHED], got[start : start + _CACHED]
+        wide_want = want_part.astype(np.float64)
+        change = got_part.astype(np.float64) - wide_want
+        if not math.isfinite(change.sum()):
+            wide_got = got_part.astype(np.float64)
+            special = ~(np.isfinite(wide_want) & np.isfinite(wide_got))
+            if not np.array_equal(wide_want[special], wide_got[special], equal_nan=True):
                 return incomparable(_special_value_problem(want, got))
-            wide_want[~finite] = wide_got[~finite] = 0
-        error, size = np.abs(wide_got - wide_want), np.abs(wide_want)
-        if not is_float(want.dtype):
+            wide_want[special] = change[special] = 0
+        error, size = np.abs(change), np.abs(wide_want)
+        if want.dtype.kind in "iu":
             error = np.maximum(error, want_part != got_part)  # float64 merges large integers
-        peaks = np.maximum(
-            peaks,
-            [
-                error.max(),
-                np.max(error / size, where=size > atol, initial=0),
-                (error - rtol * size).max(),
-                np.max(error / (atol + rtol * size), where=error > 0, initial=0),
-            ],
-        )
-        pairs = (error, error), (size, size), (wide_got, wide_got), (wide_want, wide_got)
-        sums += [np.einsum("i,i", left, right) for left, right in pairs]
+        sums += np.dot(error, error), np.dot(size, size), np.dot(wide_want, change)
+        if largest := error.max():
+            allowed = rtol * size
+            # fmax skips the NaN of 0 / 0.
+            relative = np.fmax.reduce(error * (size > atol) / size, initial=0)
+            used = np.fmax.reduce(error / (atol + allowed), initial=0)
+            peaks = np.maximum(peaks, [largest, relative, (error - allowed).max(), used])
     max_abs, max_rel, smallest_atol, used = map(float, peaks)
     if max_abs == 0:
         return Difference()
-    error_norm, want_norm, got_norm = np.sqrt(sums[:3])
+    errors, wants, cross = sums
+    error_norm, want_norm = np.sqrt(errors), np.sqrt(wants)
+    got_norm = np.sqrt(max(wants + 2 * cross + errors, 0))
     rel_l2 = float(np.nan_to_num(error_norm / want_norm, nan=math.inf, posinf=math.inf))
-    cosine = float(np.clip(np.nan_to_num(sums[3] / (want_norm * got_norm)), -1, 1))
+    cosine = float(np.clip(np.nan_to_num((wants + cross) / (want_norm * got_norm)), -1, 1))
     rms = float(error_norm / math.sqrt(want.size))
     return Difference(max_abs, max_rel, rel_l2, cosine, smallest_atol, used, rms)
 
