@@ -35,7 +35,9 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
         yield from _mismatch_entries(parity)
     elif parity.status == "passed" and parity.outputs:
         worst = _worst_first(parity)[0]
-        ran = f"{plural(len(parity.outputs), 'output')} on {plural(len(parity.cases), 'input')}"
+        # The values before a model's decisions are listed too, and are no outputs of it.
+        count = parity.coverage.outputs if parity.coverage else len(parity.outputs)
+        ran = f"{plural(count, 'output')} on {plural(len(parity.cases), 'input')}"
         yield "Parity", f"{ran}; {_error(worst)}"
     yield from (("Agreement", line) for line in first_few(list(_agreements(parity)), 3))
     if parity.coverage and parity.status != "failed":
@@ -103,7 +105,7 @@ def _covered(coverage: Coverage) -> str:
 
 def _mismatch_entries(parity: Parity) -> Iterator[Entry]:
     wrong = [
-        f"{output.name}: {output.problem}" if output.problem else _error(output)
+        f"{output.name}: {why}" if (why := output.problem or output.shortfall) else _error(output)
         for output in _worst_first(parity)
         if not output.passed
     ]

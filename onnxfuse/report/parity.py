@@ -25,6 +25,7 @@ class OutputParity:
     top1: float | None = None  # the share of rows whose best class or token is the same
     least_cosine: float | None = None  # of any row of embeddings
     matched: float | None = None  # the share of detections that have a partner
+    shortfall: str | None = None  # how it misses a budget
 
 
 @dataclass(frozen=True)

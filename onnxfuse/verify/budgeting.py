@@ -71,10 +71,10 @@ class Measurer:
         found = replace(found, agreement=self._agreement(case, name, pair))
         if budget.max_error is not None:
             error, where = difference.rel_l2_error, f" at {part}" if part != WHOLE else ""
-            what = f"has a relative L2 error of {error:.3g}{where}, above {budget.max_error:g},"
+            what = f"has a relative L2 error of {error:.3g}{where}, above {budget.max_error:g}"
             found = _held_to(found, error, budget.max_error, what)
         if budget.min_cosine and (cosine := found.agreement.least_cosine) is not None:
-            what = f"has a row with a cosine of {cosine:.6g}, below {budget.min_cosine:g},"
+            what = f"has a row with a cosine of {cosine:.6g}, below {budget.min_cosine:g}"
             found = _held_to(found, 1 - cosine, 1 - budget.min_cosine, what)
         return found
 
@@ -97,7 +97,7 @@ class Measurer:
                     if findings[index].agreement.matched
                     else "top-1 agreement"
                 )
-                shortfall = f"has {100 * share:.4g}% {what}, below {100 * least:g}%, and least"
+                shortfall = f"has {100 * share:.4g}% {what}, below {100 * least:g}%"
                 findings[index] = _held_to(
                     findings[index], round(1 - share, 12), round(1 - least, 12), shortfall
                 )

@@ -35,6 +35,7 @@ class Evidence:
     # The outputs that carry no information, with what they are instead.
     blind: dict[str, str] = field(default_factory=dict)
     opened: set[str] = field(default_factory=set)  # those compared with their decisions opened
+    smoothed: set[str] = field(default_factory=set)  # those compared without activations' rounding
     # A miss in these may yet prove to be a tie, so it does not end the check.
     may_tie: set[str] = field(default_factory=set)
     keeps_results: bool = False
@@ -52,7 +53,7 @@ class Evidence:
         # A fault that usual inputs show is best told by them.
         if not (failed := [each for each in failed if not each.case.probe] or failed):
             return None
-        clear = min(worst(failed).used / 10, 100)
+        clear = worst(failed).used if self.budget else min(worst(failed).used / 10, 100)
         return next(finding for finding in failed if finding.used >= clear)
 
     @property

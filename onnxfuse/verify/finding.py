@@ -34,6 +34,7 @@ class Finding:
     runtime: str | None = None  # the deployment environment that it ran in, if any
     agreement: Agreement = field(default_factory=Agreement)
     shortfall: str | None = None  # how it misses a budget
+    smoothed: bool = False  # seen with the rounding of activations switched off
 
     @property
     def passed(self) -> bool:
@@ -85,6 +86,7 @@ def _summary(name: str, findings: list[Finding]) -> OutputParity:
         top1=_least(top1s),
         least_cosine=_least(cosines),
         matched=_least(matched),
+        shortfall=None if closest_call.passed else closest_call.shortfall,
     )
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxfuse.graph.nodes import attribute
 from onnxfuse.verify.graphs import computed_values, inline_functions
 from onnxfuse.verify.outputs.precision import float_types
+from onnxfuse.verify.smoothing import INT8_ACCURACY
 
 # Ops that sum, and so can cancel. Their operand is disturbed, which shows that cancellation.
 _SUMMING = {
@@ -32,7 +33,6 @@ _AMPLITUDE = {
 # A quantizer turns any change into a whole step, but seldom. With this, a few runs show it.
 _QUANTIZER_AMPLITUDE = 2.0**-11
 _NO_RANDOM_KERNELS = 22  # the opset from which onnxruntime has no RandomUniformLike
-_INT8_ACCURACY = 4  # MatMulNBits then quantizes its other operand as it runs
 
 
 def add_jitter(model: ir.Model, seed: int) -> int:
@@ -56,7 +56,7 @@ def _disturb(
     node: ir.Node, slot: int, dtype: ir.DataType, number: int, seed: int, opset: int
 ) -> None:
     amplitude = _AMPLITUDE[dtype]
-    if node.op_type in _QUANTIZING or attribute(node, "accuracy_level") == _INT8_ACCURACY:
+    if node.op_type in _QUANTIZING or attribute(node, "accuracy_level") == INT8_ACCURACY:
         amplitude = max(amplitude, _QUANTIZER_AMPLITUDE)
     elif node.op_type in _SHARP and dtype == ir.DataType.FLOAT:
         amplitude = 2.0**-22

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -38,6 +39,7 @@ from onnxfuse.verify.original import Original
 from onnxfuse.verify.outputs.information import blind_outputs
 from onnxfuse.verify.padding import confirm_padding
 from onnxfuse.verify.runner import Runner
+from onnxfuse.verify.smoothed import SmoothedCheck
 from onnxfuse.verify.tolerance import Budget, check_tolerances
 from onnxfuse.verify.verdict import conclude
 
@@ -81,7 +83,11 @@ class Reference:
         kept = {name: ports[name] for name in outputs or ports}
         self._interface = replace(self._original.interface, outputs=kept)
         traits = {name: self._original.outputs[name] for name in kept}
-        self._examiner = Examiner(self._original, self.runner, options, traits, padding)
+        examine = partial(
+            Examiner, runner=self.runner, options=options, outputs=traits, padding=padding
+        )
+        self._examiner = examine(self._original)
+        self._smoothed = SmoothedCheck(Path(path), self.runner, options, examine, self._cleanup)
         self._opener = Opener(self._original, self.runner, options, list(kept), self._cleanup)
         self._expected: Expected | None = None
         self._deployed: list[Runner] = []
@@ -225,6 +231,8 @@ class Reference:
             self._examiner.gather(evidence, judge, candidate, model, deployed=runners)
             if not evidence.is_settled and interface.outputs.keys() >= {*self._opener.names}:
                 self._opener.look_behind(evidence, candidate)
+            if not evidence.is_settled:
+                self._smoothed.look_through(evidence, candidate)
         return evidence, self._coverage(evidence, judge)
 
     def _coverage(self, evidence: Evidence, judge: Judge) -> Coverage:
@@ -255,6 +263,8 @@ class Reference:
         if broken and not broken.optimized and (node := broken.failure.node) and node[1]:
             feed = broken.case.feed
             return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
+        if mismatch and mismatch.smoothed:
+            return self._smoothed.locate(candidate, mismatch)
         if mismatch and not (broken or mismatch.optimized):
             # What the opened models show is still made by the values before the decisions.
             if mismatch.name not in self._interface.outputs:

@@ -28,6 +28,11 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         runtimes=evidence.runtimes,
         coverage=coverage,
     )
+    if evidence.smoothed and not evidence.mismatch:
+        parity.notes.append(
+            "The models also match with the rounding of their activations switched off, which "
+            "shows the faults that this noise hides."
+        )
     broken = evidence.breakdown
     if broken and (node := broken.failure.node):
         parity.divergence = Divergence(node[1], node[0], "", node[1], broken.failure.message)
@@ -50,7 +55,7 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
             f"nothing informative could be compared: {_blindness(evidence.blind)}; give inputs "
             "that move it with --inputs or --range, or skip the check with --no-verify"
         )
-    elif drowned := _drowned_outputs(evidence.findings):
+    elif drowned := _drowned_outputs(evidence):
         parity.status = "unchecked"
         parity.message = (
             f"rounding alone changes the original's {list_names(drowned)} beyond recognition; "
@@ -74,7 +79,7 @@ def _describe_breakdown(broken: Breakdown) -> str:
 def _describe_mismatch(finding: Finding, by_budget: bool) -> str:
     difference = finding.difference
     if difference.problem or finding.shortfall:
-        what = difference.problem or finding.shortfall
+        what = difference.problem or f"{finding.shortfall}, and is worst"
     else:
         what = f"differs by up to {difference.max_abs_error:.3g}"
         what += f" at {finding.part}" if finding.part != WHOLE else ""
@@ -82,6 +87,7 @@ def _describe_mismatch(finding: Finding, by_budget: bool) -> str:
             what += f", {difference.tolerance_used:,.1f} times its tolerance,"
     level = AT_DEFAULT_LEVEL if finding.optimized and not by_budget else ""
     level = f" in {finding.runtime}" if finding.runtime else level
+    level = ", once neither model rounds its activations" if finding.smoothed else level
     return f"output {finding.name} {what} on {finding.case.label}{level}"
 
 
@@ -112,11 +118,12 @@ def _describe_pass(evidence: Evidence, outputs: Sequence[OutputParity]) -> str:
     return f"outputs match on {inputs}, within {share}% of the {widened}tolerance"
 
 
-def _drowned_outputs(findings: Sequence[Finding]) -> list[str]:
+def _drowned_outputs(evidence: Evidence) -> list[str]:
     """Those with no usual case in which all of their parts stand out from the noise."""
-    usual = [each for each in findings if not each.case.probe]
+    usual = [each for each in evidence.findings if not each.case.probe]
     drowned = {(each.name, each.runtime, each.case): each for each in usual if each.drowned}
     clear = {(f.name, f.runtime) for f in usual if (f.name, f.runtime, f.case) not in drowned}
+    clear |= {(name, None) for name in evidence.smoothed}
     names = (
         f"{each.name}{f' at {each.part}' if each.part != WHOLE else ''}"
         + (f" in {each.runtime}" if each.runtime else "")

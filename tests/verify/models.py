@@ -39,7 +39,7 @@ def save(model, folder, name="model"):
 
 
 def invented_cases(model, folder, **options):
-    with Reference(save(model, folder), RunOptions(**options)) as reference:
+    with Reference(save(model, folder), RunOptions(**options), home=folder) as reference:
         return reference.cases
 
 
