@@ -4,6 +4,7 @@ Every Python block and every `onnxfuse` command with arguments runs, wherever it
 A command must exit with 0, unless it ends in a comment such as `# exit 2`.
 """
 
+import json
 import re
 import shlex
 import shutil
@@ -16,12 +17,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
+from PIL import Image
 
 import onnxfuse
 from onnxfuse.cli import main
 from onnxfuse.ops import OPS
 from onnxfuse.options import Options
 from onnxfuse.report import inspection, optimization, parity, timing
+from tests.verify.models import TOKENIZER
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +33,7 @@ CALL = re.compile(rf"(?<![\w/-])onnxfuse +(?:{'|'.join(main.commands)}|--\w+)\b"
 # A toml block that starts with a comment such as "# patterns.toml" is saved under that name.
 FILE_NAME = re.compile(r"# ([\w-]+\.toml)\n")
 # Flags whose value must exist before the command runs.
-READS = ("--inputs", "--patterns", "--custom-op-library", "--runtime-python")
+READS = ("--inputs", "--tokenizer", "--patterns", "--custom-op-library", "--runtime-python")
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -51,6 +54,12 @@ def this_interpreter(path):
     path.chmod(0o755)
 
 
+def photos(path):
+    path.mkdir()
+    Image.effect_noise((40, 30), 50).save(path / "noise.png")
+    Path("preprocessor_config.json").write_text('{"size": 32}', encoding="utf-8")
+
+
 # What takes the place of each file that an example expects its reader to have.
 STAND_INS = {
     "in.onnx": copy_of("models/tiny_bert.onnx"),
@@ -62,6 +71,9 @@ STAND_INS = {
     "a.npz": tokens(2),
     "b.npz": tokens(3),
     "c.npz": tokens(4),
+    "sentences.txt": lambda path: path.write_text("red fox\nfox\n", encoding="utf-8"),
+    "tokenizer.json": lambda path: path.write_text(json.dumps(TOKENIZER), encoding="utf-8"),
+    "photos": photos,
     "deploy/bin/python": this_interpreter,
 }
 

@@ -109,4 +109,4 @@ def test_the_manual_has_every_flag_and_no_other():
     manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
     params = [param for command in main.commands.values() for param in command.params]
     flags = {param.opts[0] for param in params if isinstance(param, click.Option)}
-    assert set(re.findall(r"--[a-z][a-z-]+", manual)) - {"--help", "--version"} == flags
+    assert set(re.findall(r"--[a-z][a-z0-9-]+", manual)) - {"--help", "--version"} == flags

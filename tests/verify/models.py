@@ -10,6 +10,13 @@ from onnxfuse.options import RunOptions
 from onnxfuse.verify import Reference
 
 HIDDEN, HEADS, VOCABULARY = 32, 4, 500
+WORDS = {"[UNK]": 0, "red": 1, "fox": 2, "café": 3}
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "pre_tokenizer": {"type": "Whitespace"},
+    "model": {"type": "WordLevel", "vocab": WORDS, "unk_token": "[UNK]"},
+}
 
 
 def parse(text, opset=17, imports="", ir_version=8, **weights):

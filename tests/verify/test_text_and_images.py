@@ -8,15 +8,8 @@ import pytest
 from PIL import Image
 
 from onnxfuse import InputError
-from tests.verify.models import invented_cases, parse
+from tests.verify.models import TOKENIZER, invented_cases, parse
 
-WORDS = {"[UNK]": 0, "red": 1, "fox": 2, "café": 3}
-TOKENIZER = {
-    "version": "1.0",
-    "added_tokens": [],
-    "pre_tokenizer": {"type": "Whitespace"},
-    "model": {"type": "WordLevel", "vocab": WORDS, "unk_token": "[UNK]"},
-}
 PREPROCESSOR = {"size": {"height": 4, "width": 6}, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
