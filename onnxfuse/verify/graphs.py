@@ -37,9 +37,13 @@ _KEEP_VALUES = frozenset({"Cast", "CastLike", "Identity", "Unsqueeze", "Squeeze"
 
 
 def weight_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    """The shape of a stored tensor, seen through casts and quantization."""
-    tensor = _stored_tensor(value, _KEEP_SHAPE)
+    tensor = stored_weight(value)
     return None if tensor is None else tuple(tensor.shape.numpy())
+
+
+def stored_weight(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """A stored tensor, seen through casts and quantization."""
+    return _stored_tensor(value, _KEEP_SHAPE)
 
 
 def small_constant(value: ir.Value | None) -> Array | None:

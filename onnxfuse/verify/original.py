@@ -21,8 +21,8 @@ from onnxfuse.verify.inputs.beside import read_settings
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
 from onnxfuse.verify.inputs.given import given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor, Trial
-from onnxfuse.verify.inputs.landmarks import find_landmarks
-from onnxfuse.verify.inputs.probes import length_probes, search_recipes, value_probes
+from onnxfuse.verify.inputs.landmarks import find_landmarks, unequal_rows
+from onnxfuse.verify.inputs.probes import length_probes, row_probes, search_recipes, value_probes
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import read_interface
 from onnxfuse.verify.jitter import add_jitter
@@ -139,6 +139,7 @@ class Original:
         costly = inventor.costly
         choices = [[recipe] for recipe in value_probes(own, other, costly=costly)]
         choices += length_probes(own, other, costly=costly, stride=stride, has_cache=has_cache)
+        choices += row_probes(unequal_rows(own, other))
         trials = dict(filter(None, map(inventor.probe, choices)))
         self._results.update(trials)
         return list(trials)

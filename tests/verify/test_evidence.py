@@ -56,6 +56,41 @@ def test_inputs_reach_past_a_constant(signature, body, right, wrong):
     assert verify(*models).status == verify(*reversed(models)).status == "failed"
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("y = Round(x)", "a = Add(x, half) y = Floor(a)"),
+        ("y = Sign(x)", "a = Abs(x) y = Div(x, a)"),
+        ("y = Softplus(x)", "e = Exp(x) s = Add(e, unit) y = Log(s)"),
+    ],
+)
+def test_inputs_reach_zero_halves_and_overflow(right, wrong):
+    models = (parse(f"{FLOATS} {{ {body} }}", half=0.5, unit=1.0) for body in (right, wrong))
+    assert verify(*models).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("rows", "body"),
+    [
+        (300_000, "y = Gather(table, x)"),
+        (
+            2000,
+            """s = Shape <start = 1> (x) p = Slice(table, zero, s, zero) u = Unsqueeze(x, two)
+            f = Cast <to = 1> (u) g = Gather(large, zero) h = Mul(f, g) y = Add(h, p)""",
+        ),
+    ],
+    ids=["tokens", "positions"],
+)
+def test_the_one_row_in_which_two_tables_differ_is_read(rows, body):
+    table = RNG.normal(size=(rows, 8))
+    damaged = np.where(np.arange(rows)[:, None] == 1234, 0, table)
+    text = f"(int64[B,T] x) => (float[B,T,8] y) {{ {body} }}"
+    others = {"zero": [0], "two": [2], "large": np.ones((300_001, 8))}
+    assert (
+        verify(*(parse(text, table=each, **others) for each in (table, damaged))).status == "failed"
+    )
+
+
 def windowed(size):
     return parse(
         """(float[B,T,8] x) => (float[B,T,8] y) {

@@ -15,7 +15,7 @@ from onnxfuse.graph.facts import scalar_of
 from onnxfuse.graph.movement import LAYOUT, RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, leading_to, made_by, operands
 from onnxfuse.ops import DeclinedError
-from onnxfuse.rules.attention.trace import Step, switch
+from onnxfuse.rules.attention.trace import ScoreStep, switch
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
 # distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
@@ -70,7 +70,7 @@ class Scores:
         # The lowest number of each added term, as scaled so far.
         self._added: list[float] = []
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: ScoreStep) -> None:
         op = kind(step.node)
         if op in RESHAPES:
             before, after = map(self.build.shape, (step.node.inputs[0], step.node.outputs[0]))
@@ -126,7 +126,7 @@ class Scores:
         if self.mask is not None:
             self.mask = build.op(op, self.mask, factor)
 
-    def _switch(self, condition: ir.Value, step: Step) -> None:
+    def _switch(self, condition: ir.Value, step: ScoreStep) -> None:
         """keep·scores + (1 − keep)·fill is how some exporters write Where."""
         build, added = self.build, links.only_reader(step.node.outputs[0])
         filled = result_of("Add", exactly(step.node.outputs[0]), _OTHER)
@@ -140,7 +140,7 @@ class Scores:
         self._fills.append(fill)
         self._drop_scores(condition, highest, step)
 
-    def _is_row_maximum(self, step: Step) -> bool:
+    def _is_row_maximum(self, step: ScoreStep) -> bool:
         """Subtracting each row's maximum changes nothing, where the Softmax comes next."""
         maximum = made_by(step.other, "ReduceMax")
         reader = links.only_reader(step.node.outputs[0])
@@ -153,7 +153,7 @@ class Scores:
             and kind(reader) == "Softmax"
         )
 
-    def _floor(self, step: Step) -> None:
+    def _floor(self, step: ScoreStep) -> None:
         """Max(scores, lowest number) only lifts −inf, which only the mask can hold."""
         floor = scalar_of(step.other)
         if floor is None or floor > _ABSORBING:
@@ -161,7 +161,7 @@ class Scores:
         if self.mask is not None:
             self.mask = self.build.op("Max", self.mask, self.build.const(floor, self.dtype))
 
-    def _fill(self, step: Step) -> None:
+    def _fill(self, step: ScoreStep) -> None:
         """Where(keep, scores, fill) replaces a score, while a mask can only be added to it."""
         build, condition = self.build, operands(step.node)[0]
         highest = bounds(step.other, build.facts)[1]
@@ -173,7 +173,7 @@ class Scores:
             condition if step.entry == 1 else build.op("Not", condition), highest, step
         )
 
-    def _drop_scores(self, keep: ir.Value, highest: float, step: Step) -> None:
+    def _drop_scores(self, keep: ir.Value, highest: float, step: ScoreStep) -> None:
         """Make sure that no score shows through a fill of at most `highest`, outside `keep`."""
         if highest <= _ABSORBING:
             return

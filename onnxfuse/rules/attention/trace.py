@@ -16,7 +16,7 @@ _MAX_STEPS = 10
 
 
 @dataclass(frozen=True)
-class Step:
+class ScoreStep:
     """A node between the product and the Softmax, and the input at which the scores enter."""
 
     node: ir.Node
@@ -62,9 +62,9 @@ def _regroups_leading_axes(node: ir.Node, facts: Facts) -> bool:
     return before is not None and after is not None and len(after) > 1 and before[-2:] == after[-2:]
 
 
-def to_product(scores: ir.Value, facts: Facts) -> tuple[ir.Node, list[Step]] | None:
+def to_product(scores: ir.Value, facts: Facts) -> tuple[ir.Node, list[ScoreStep]] | None:
     """The nearest MatMul that the scores come from, and the steps from there, first step first."""
-    paths: list[tuple[ir.Value, list[Step]]] = [(scores, [])]
+    paths: list[tuple[ir.Value, list[ScoreStep]]] = [(scores, [])]
     seen = {scores}
     for value, steps in paths:
         node = value.producer()
@@ -75,7 +75,7 @@ def to_product(scores: ir.Value, facts: Facts) -> tuple[ir.Node, list[Step]] | N
         for entry in _entries(node, facts) if len(steps) < _MAX_STEPS else ():
             if (source := operands(node)[entry]) not in seen:
                 seen.add(source)
-                paths.append((source, [Step(node, entry), *steps]))
+                paths.append((source, [ScoreStep(node, entry), *steps]))
     return None
 
 

@@ -28,6 +28,7 @@ class Recipe:
     scale: float = 1.0  # of floating-point values
     shift: float = 0.0
     planted: tuple[float, ...] = ()  # exact values that half of the elements take
+    rows: tuple[int, ...] = ()  # of a table, that its indices must include
     reach: int = 0  # integers that have no role are drawn from -reach to reach
     # Which dimension is made long: one of the lengths by its number, the batch or the cache.
     long: tuple[int | Literal["batch", "past"], int] | None = None

@@ -9,21 +9,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute, operand
-from onnxfuse.verify.comparison import is_float
+from onnxfuse.verify.comparison import Array, is_float
 from onnxfuse.verify.graphs import (
     COMPARISONS,
     computed_values,
     data_values,
     small_constant,
     stored_tensors,
+    stored_weight,
     weight_shape,
 )
 
 _BOUNDING = COMPARISONS | {"Clip", "Min", "Max"}
 _BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "ThresholdedRelu": ("alpha",), "Shrink": ("lambd",)}
+_KNEES = {"HardSigmoid": (2.5,), "HardSwish": (3.0,)}
+_HALVES = (0.5, 2.5, -1.5)  # Round goes to the even neighbour
 _WINDOWS = ("local_window_size", "left_window_size", "right_window_size", "sliding_window")
 # Larger numbers stand for "no limit", or fill a mask.
 _NO_BOUND, _NO_LENGTH = 1e8, 1 << 24
+_ROWS_AT_ONCE = 1024
 # With these a value may hold an element for each pair of positions, or a run a step for each.
 _PAIRING = {
     *("Softmax", "Trilu", "Range", "Einsum", "Loop", "Scan"),
@@ -36,9 +40,8 @@ class Landmarks:
     bounds: set[float] = field(default_factory=set)  # that computed values are held against
     compared: set[float] = field(default_factory=set)  # that an input itself is compared with
     lengths: set[int] = field(default_factory=set)  # windows, and what sizes are held against
-    cuts: set[int] = field(
-        default_factory=set
-    )  # other numbers, which may or may not limit a length
+    cuts: set[int] = field(default_factory=set)  # other numbers, which may limit a length
+    tables: list[ir.TensorProtocol] = field(default_factory=list)  # of which a run reads some rows
     weight_sizes: set[int] = field(default_factory=set)
     may_be_quadratic: bool = False
     has_softmax: bool = False
@@ -61,10 +64,37 @@ def find_landmarks(graph: ir.Graph) -> Landmarks:
     return found
 
 
+def unequal_rows(own: Landmarks, other: Landmarks) -> list[int]:
+    """The first and the last row in which each pair of tables differs. Few inputs read those."""
+    rows: list[int] = []
+    for form in dict.fromkeys(_form(each) for each in own.tables if each.size):
+        alike = ([t for t in side.tables if _form(t) == form] for side in (own, other))
+        for left, right in zip(*alike, strict=False):
+            # A table of positions may have an axis of 1 before its rows.
+            old, new = (np.atleast_1d(each.numpy().squeeze()) for each in (left, right))
+            differing = [
+                start + int(row)
+                for start in range(0, len(old), _ROWS_AT_ONCE)
+                for row in _unequal(*(each[start : start + _ROWS_AT_ONCE] for each in (old, new)))
+            ]
+            rows += differing[:1] + differing[-1:] if 2 * len(differing) < len(old) else []
+    return list(dict.fromkeys(rows))
+
+
+def _form(tensor: ir.TensorProtocol) -> tuple[object, ...]:
+    return tensor.dtype, *tensor.shape.numpy()
+
+
+def _unequal(left: Array, right: Array) -> Array:
+    return np.flatnonzero((left != right).reshape(len(left), -1).any(axis=1))
+
+
 def _note_attributes(node: ir.Node, found: Landmarks) -> None:
     for name in (*_BOUND_ATTRIBUTES.get(node.op_type, ()), "softcap"):
         if isinstance(bound := attribute(node, name), float):
             found.bounds.add(bound)
+    found.bounds.update(_KNEES.get(node.op_type, ()))
+    found.compared.update(_HALVES if node.op_type == "Round" else ())
     found.lengths.update(n for name in _WINDOWS if isinstance(n := attribute(node, name), int))
     if node.op_type == "Slice":
         found.cuts.update(abs(n) for name in ("starts", "ends") for n in attribute(node, name, ()))
@@ -77,6 +107,8 @@ def _note_operands(node: ir.Node, found: Landmarks, *, on_data: bool) -> None:
         found.cuts.update(
             weight_shape(operand(node, 0)) or () if op == "Slice" or not on_data else ()
         )
+    if op.startswith(("Slice", "Gather")) and (table := stored_weight(operand(node, 0))):
+        found.tables += [table] if len(table.shape) > 1 and table not in found.tables else []
     if op == "Slice":
         ends = {abs(int(n)) for n, _ in _constants(node.inputs[1:3])}
         found.cuts |= ends

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
@@ -46,7 +46,8 @@ def value_probes(own: Landmarks, other: Landmarks, *, costly: bool) -> Iterator[
         far = [bound for bound in unshared if abs(bound) > 10][:MOST_BOUNDS_IF_COSTLY]
         yield from (_scaled(base, 2 * abs(bound)) for bound in far)
         return
-    yield from (_scaled(base, scale) for scale in (0.01, 1e-4, 10, *((1e2, 1e4) if bounds else ())))
+    yield from (_scaled(base, scale) for scale in (0.01, 1e-4, 10, 1e2, *[1e4] * bool(bounds)))
+    yield replace(base, planted=(0.0,), purpose="zeros")
     for bound in bounds[:MOST_BOUNDS]:
         yield _scaled(base, 2 * abs(bound))
         yield _shifted(base, bound, abs(bound) / 4)
@@ -55,6 +56,15 @@ def value_probes(own: Landmarks, other: Landmarks, *, costly: bool) -> Iterator[
     past_bounds = [int(4 * abs(bound)) for bound in bounds[:MOST_BOUNDS] if abs(bound) > 4]
     for reach in (*FAR_INTEGERS, *past_bounds):
         yield replace(base, reach=reach, purpose=f"integers up to ±{reach:,}")
+
+
+def row_probes(rows: Sequence[int]) -> Iterator[list[Recipe]]:
+    """Inputs that read these rows of a table, as indices or as positions."""
+    base = _base(costly=True)
+    if rows:
+        yield [replace(base, rows=tuple(rows), purpose="the rows in which two tables differ")]
+    if lengths := sorted({row + 1 for row in rows if USUAL_LENGTH < row + 1 < LONGEST_SQUARED}):
+        yield [replace(base, long=(0, size), purpose="long") for size in reversed(lengths)]
 
 
 def length_probes(

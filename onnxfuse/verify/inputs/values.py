@@ -201,4 +201,6 @@ class Filler:
             indices[0], indices[-1] = 0, limit - 1
             chosen = [index for index in special if 0 <= index < limit][:2]
             indices[1 : 1 + len(chosen)] = chosen
+        rows = [row for row in self.recipe.rows if row < limit][:count]
+        indices[: len(rows)] = rows
         return self.rng.permutation(indices)
