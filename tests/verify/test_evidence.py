@@ -270,6 +270,26 @@ def test_a_detector_that_finds_nothing_is_compared_before_its_choices():
     assert any("before the last thresholds" in note for note in report.parity.notes)
 
 
+def test_boxes_that_are_scaled_after_a_threshold_are_caught():
+    def filtered(factor):
+        return parse(
+            """(float[4000,8] x) => (float[K,4] y) {
+                b = MatMul(x, wb)
+                bounded = Tanh(x)
+                s = MatMul(bounded, ws)
+                found = Greater(s, never)
+                rows = Compress <axis = 0> (b, found)
+                y = Mul(rows, factor)
+            }""",
+            wb=BOXES,
+            ws=SCORES[:, 0],
+            never=50.0,
+            factor=factor,
+        )
+
+    assert verify(filtered(640.0), filtered(641.0)).status == "failed"
+
+
 def test_detections_may_come_in_any_order():
     reverse = "y = Slice(rows, back, start, zero, back)"
     parity = verify(detector(prior=0.0), detector(prior=0.0, tail=reverse))

@@ -26,6 +26,7 @@ from onnxfuse.verify.outputs.precision import float_types
 NMS = "NonMaxSuppression"
 PICKS = frozenset({"ArgMax", "ArgMin", "TopK", NMS})
 Key = tuple[str, str]  # the name of a decision's result, and its form
+_PRIME, _STRIDE = 16_777_213, 10_368_889  # in the golden ratio, which spreads multiples evenly
 _FIRST_OPSET = 11  # with Range and GatherElements
 
 
@@ -151,16 +152,15 @@ def _follow_pattern(
 
 
 def _pattern(graph: ir.Graph, like: ir.Value, name: str) -> ir.Value:
-    """Numbers from 0 to 1 in no order, which depend on nothing but the shape."""
+    """Numbers from 0 to 1 in no order. They are made in integers, so no rounding moves them."""
+    stride, prime = np.array(_STRIDE, np.int64), np.array(_PRIME, np.int64)
     zero, one = np.array(0, np.int64), np.array(1, np.int64)
-    step, half = np.array(12.9898, np.float32), np.array(0.5, np.float32)
     value = append_node(graph, f"{name}.size", "Size", like)
     value = append_node(graph, f"{name}.range", "Range", zero, value, one)
+    for op, number in (("Add", one), ("Mul", stride), ("Mod", prime)):
+        value = append_node(graph, f"{name}.{op}", op, value, number)
     value = append_node(graph, f"{name}.cast", "Cast", value, to=int(ir.DataType.FLOAT))
-    for number, (op, *others) in enumerate(
-        [("Add", half), ("Mul", step), ("Sin",), ("Mul", half), ("Add", half)]
-    ):
-        value = append_node(graph, f"{name}.step{number}", str(op), value, *map(np.asarray, others))
+    value = append_node(graph, f"{name}.share", "Div", value, prime.astype(np.float32))
     shape = append_node(graph, f"{name}.shape", "Shape", like)
     return append_node(graph, f"{name}.pattern", "Reshape", value, shape)
 
