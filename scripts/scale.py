@@ -15,7 +15,6 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-SIZES = (10_000, 100_000)
 BLOCK_NODES = 10
 
 
@@ -69,6 +68,31 @@ def make_model(nodes: int, *, deep: bool) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
+def make_heads(count: int) -> onnx.ModelProto:
+    """Each head is a product on one shared value, of which one row is read."""
+    rng = np.random.default_rng(0)
+    body = [helper.make_node("Tanh", ["x"], ["shared"])]
+    weights = {"first": np.array(0)}
+    for tag in range(count):
+        weights[f"w{tag}"] = rng.normal(size=(4, 4)).astype(np.float32)
+        body.append(helper.make_node("MatMul", ["shared", f"w{tag}"], [f"all{tag}"]))
+        body.append(helper.make_node("Gather", [f"all{tag}", "first"], [f"y{tag}"], axis=1))
+    ports = {"x": ["batch", "length", 4]} | {f"y{tag}": ["batch", 4] for tag in range(count)}
+    x, *outputs = (
+        helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, s) for n, s in ports.items()
+    )
+    stored = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(body, "heads", [x], outputs, stored)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+GRAPHS = {
+    "deep, 10,000 nodes": lambda factor: make_model(10_000 * factor, deep=True),
+    "wide, 10,000 nodes": lambda factor: make_model(10_000 * factor, deep=False),
+    "500 heads that each read one row": lambda factor: make_heads(500 * factor),
+}
+
+
 def measure(path: Path) -> tuple[float, float]:
     """CPU seconds and peak megabytes of one run."""
     command = [
@@ -89,15 +113,14 @@ def measure(path: Path) -> tuple[float, float]:
 
 def main() -> None:
     print(
-        "| Graph | 10,000 nodes | 100,000 nodes | Time ratio | Memory ratio |\n" + "|---" * 5 + "|"
+        "| Graph | As it is | Ten times as large | Time ratio | Memory ratio |\n" + "|---" * 5 + "|"
     )
-    figures: dict[str, list[tuple[float, float]]] = {"deep": [], "wide": []}
+    figures: dict[str, list[tuple[float, float]]] = {name: [] for name in GRAPHS}
     with tempfile.TemporaryDirectory() as folder:
         # Small first: a child's peak memory starts from that of this process.
-        for nodes in SIZES:
+        for factor in (1, 10):
             for name, runs in figures.items():
-                path = Path(folder, f"{name}{nodes}.onnx")
-                onnx.save(make_model(nodes, deep=name == "deep"), path)
+                onnx.save(GRAPHS[name](factor), path := Path(folder, "model.onnx"))
                 runs.append(measure(path))
     for name, runs in figures.items():
         cells = [f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in runs]
