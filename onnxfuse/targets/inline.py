@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, OutputFixPass, RemoveUnusedFunctionsPass
+from onnx_ir.passes.common import OutputFixPass, RemoveUnusedFunctionsPass
 
+from onnxfuse.graph.inlining import inline_calls
 from onnxfuse.graph.nodes import kind_of, root_graphs, subgraphs, walk
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.runtimes.deployment import ONNXRUNTIME
@@ -31,7 +32,7 @@ def inline_functions(model: ir.Model) -> None:
         if key not in awkward and _adopt_opsets(function, model)
     }
     OutputFixPass()(model)
-    InlinePass(lambda function: function.identifier() in inlinable)(model)
+    inline_calls(model, inlinable)
     RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
 
 

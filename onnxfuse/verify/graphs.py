@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import PassError
-from onnx_ir.passes.common import InlinePass
 
 from onnxfuse.graph.facts import constant_tensor
+from onnxfuse.graph.inlining import inline_calls
 from onnxfuse.graph.nodes import operand, subgraphs
 from onnxfuse.verify.comparison import Array
 
@@ -147,7 +147,7 @@ def inline_functions(model: ir.Model) -> None:
     """Inline local functions where that is possible. What stays is treated as an unknown op."""
     if model.functions:
         try:
-            InlinePass()(model)
+            inline_calls(model, list(model.functions))
         except (PassError, ValueError):
             return
 
