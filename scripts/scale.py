@@ -87,8 +87,8 @@ def make_heads(count: int) -> onnx.ModelProto:
 
 
 GRAPHS = {
-    "deep, 10,000 nodes": lambda factor: make_model(10_000 * factor, deep=True),
-    "wide, 10,000 nodes": lambda factor: make_model(10_000 * factor, deep=False),
+    "deep, 5,000 nodes": lambda factor: make_model(5_000 * factor, deep=True),
+    "wide, 5,000 nodes": lambda factor: make_model(5_000 * factor, deep=False),
     "500 heads that each read one row": lambda factor: make_heads(500 * factor),
 }
 

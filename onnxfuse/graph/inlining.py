@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -12,15 +12,7 @@ from onnx_ir.passes.common import InlinePass
 def inline_calls(model: ir.Model, functions: Collection[ir.OperatorIdentifier]) -> None:
     """Each copy of a body is numbered here: onnx-ir would count up from 1 for each of its names."""
     copies = Counter[object]()
-    names = {
-        key: [
-            (each, each.name)
-            for node in model.functions[key].all_nodes()
-            for each in (node, *node.outputs)
-            if each.name or each is node
-        ]
-        for key in functions
-    }
+    names = {key: list(_named_parts(model.functions[key])) for key in functions}
 
     def number_next_copy(function: ir.Function) -> bool:
         for each, name in names.get(function.identifier(), ()):
@@ -29,3 +21,9 @@ def inline_calls(model: ir.Model, functions: Collection[ir.OperatorIdentifier]) 
         return function.identifier() in names
 
     InlinePass(number_next_copy)(model)
+
+
+def _named_parts(function: ir.Function) -> Iterator[tuple[ir.Node | ir.Value, str | None]]:
+    for node in function.all_nodes():
+        yield node, node.name
+        yield from ((value, value.name) for value in node.outputs if value.name)
