@@ -31,6 +31,13 @@ def reads_names(node: ir.Node) -> bool:
     return node.domain != ""
 
 
+def borrowed(graph: ir.Graph) -> list[ir.Value]:
+    """The values that a subgraph reads from the graphs around it."""
+    own = {graph, *graph.subgraphs()}
+    read = (value for node in graph.all_nodes() for value in node.inputs if value is not None)
+    return list(dict.fromkeys(value for value in read if value.graph not in own))
+
+
 def _fresh(name: str, taken: set[str], suffixes: Counter[str]) -> str:
     while True:
         suffixes[name] += 1

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnx_ir import serde
 
 from onnxfuse.files import carried, stand_ins
-from onnxfuse.files.names import ValueNames, reads_names, rename_equal_nodes
+from onnxfuse.files.names import ValueNames, borrowed, reads_names, rename_equal_nodes
 from onnxfuse.files.protos import Body
 from onnxfuse.files.tensors import LARGE_BYTES, stored_size
 
@@ -71,6 +71,16 @@ class Skeleton:
             for value in graph.outputs:
                 self._value(proto.output.add(), value)
             self._annotations(proto, graph)
+        # Older onnxruntimes pass no outer types into the subgraphs of contrib ops.
+        for value in borrowed(graph) if fixed_interface else ():
+            name, tensor = self._names[value], value.const_value
+            if tensor is not None and not value.is_graph_input():
+                dims = tensor.shape.numpy()
+                proto.value_info.append(
+                    onnx.helper.make_tensor_value_info(name, tensor.dtype, dims)
+                )
+            elif value.type is not None:
+                self._value(proto.value_info.add(), value)
 
     def _function(self, proto: onnx.FunctionProto, function: ir.Function) -> None:
         _copy(proto, function, "name", "domain", "overload")

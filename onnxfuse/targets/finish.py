@@ -11,6 +11,7 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
+from onnxfuse.files.names import borrowed, reads_names
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, subgraphs, walk
 from onnxfuse.ops.inference import infer_model
@@ -74,6 +75,10 @@ def _restate_shapes(workspace: Workspace) -> None:
     """
     for node in walk(workspace.graph):
         _declare_results(node, workspace.facts)
+        for body in subgraphs(node) if reads_names(node) else ():
+            for value in borrowed(body):
+                if value.type is None and (dtype := workspace.facts.dtype(value)):
+                    value.type = ir.TensorType(dtype)
         for value in node.outputs if workspace.is_understood(node) else ():
             fact = workspace.facts[value]
             if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):

@@ -155,3 +155,14 @@ def count_inlined_ops(model):
                     yield from walk(graph.node)
 
     return Counter(walk(model.graph.node))
+
+
+def test_a_contrib_ops_subgraph_declares_what_it_reads_from_outside():
+    """onnxruntime up to 1.25 refuses the model otherwise."""
+    path = next(each for each in TRAPS if each.stem == "beam_search_names")
+    model, _ = onnxfuse.optimize(path, verify=False)
+    (decoder,) = (each.g for each in model.graph.node[0].attribute if each.name == "decoder")
+    read = {name for node in decoder.node for name in node.input}
+    outer = read & {each.name for each in model.graph.initializer}
+    assert {each.name for each in decoder.value_info} == outer != set()
+    assert onnxfuse.optimize(model, verify=False).model == model
