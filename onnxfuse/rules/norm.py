@@ -15,7 +15,7 @@ from onnxfuse.engine.structure import anything, exactly, first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import attribute
+from onnxfuse.graph.nodes import attribute, made_by
 from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.spelling import ALLOWZERO_SINCE
 from onnxfuse.targets.norm import check_kernel
@@ -117,7 +117,12 @@ def _with_stored_epsilon(x: ir.Value, epsilon: float, build: Builder) -> tuple[i
     stored = float(np.float32(4 * epsilon))
     if not stored or math.isinf(stored):
         raise DeclinedError("its epsilon does not fit a float32")
-    return build.op("Mul", x, build.like(math.sqrt(stored / epsilon), x)), stored
+    # Before a Transpose, a weight can take the factor in.
+    swap = made_by(x, "Transpose")
+    scaled = build.op(
+        "Mul", swap.inputs[0] if swap else x, build.like(math.sqrt(stored / epsilon), x)
+    )
+    return build.copy(swap, [scaled]).outputs[0] if swap else scaled, stored
 
 
 @formula_rule("layernorm", *((each, _affine((X - MEAN) / each)) for each in DEVIATIONS))

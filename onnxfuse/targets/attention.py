@@ -39,6 +39,7 @@ class _Operands:
     mask: ir.Value | None
     scale: float
     groups: int = 1
+    is_mask_spread: bool = False  # over the batch and the heads, wherever the kernels need that
 
 
 def _spread(parts: _Operands, build: Builder, *, whole_query: bool) -> _Operands:
@@ -122,7 +123,8 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
             mask = build.reshape(
                 mask, (build.shape(mask)[0], shared, rows * groups, build.shape(mask)[3])
             )
-    mask = mask and _unshared(mask, (batch, shared), build, parts.query)
+    if mask is not None and not (parts.is_mask_spread and 1 not in build.shape(mask)[:2]):
+        mask = _unshared(mask, (batch, shared), build, parts.query)
     if mask is None and not build.target.allows(Feature.EMPTY_UNMASKED_ATTENTION):
         # Merged and unmasked, it takes a tiled path, which divides by the lengths.
         merged = merged and all(nonnegative(n - 1) for n in (rows, build.shape(parts.key)[2]))
@@ -209,7 +211,8 @@ def absorb_swap(call: ir.Node, build: Builder) -> Replacement:
 def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
     query, key, value = inputs[:3]
     key = build.swap(key) if attribute(call, "k_transposed") else key
-    parts = _Operands(query, key, value, (*inputs, None)[3], attribute(call, "scale", 1.0))
+    scale = attribute(call, "scale", 1.0)
+    parts = _Operands(query, key, value, (*inputs, None)[3], scale, is_mask_spread=True)
     return _kernel(parts, build, standard=False, merged=comes_merged(call))
 
 
