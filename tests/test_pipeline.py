@@ -186,3 +186,22 @@ def test_the_output_passes_the_full_check_if_the_input_does(declared):
     result, report = onnxfuse.optimize(model, verify=False)
     onnx.checker.check_model(result, full_check=True)
     assert any("declared size of y" in note for note in report.notes)
+
+
+def test_skip_padding_follows_tokens_that_are_added_to_their_types():
+    model = onnx.load(BERT)
+    graph = model.graph
+    index, lookup = next(
+        (index, node)
+        for index, node in enumerate(graph.node)
+        if node.op_type == "Gather" and node.input[1] == "input_ids"
+    )
+    graph.input.add().CopyFrom(graph.input[0])
+    graph.input[-1].name = "token_type_ids"
+    embedded, lookup.output[0] = lookup.output[0], "words"
+    types = onnx.helper.make_node("Gather", [lookup.input[0], "token_type_ids"], ["types"])
+    graph.node.insert(index + 1, types)
+    graph.node.insert(index + 2, onnx.helper.make_node("Add", ["words", "types"], [embedded]))
+    _, report = onnxfuse.optimize(model, skip_padding=True)
+    assert report.fusions["padding"] == 1
+    assert report.parity.status == "passed"

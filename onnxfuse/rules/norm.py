@@ -79,7 +79,9 @@ def _norm(op: str, match: Match, build: Builder) -> ir.Value:
     # An axis of unknown size may be 1, which a parameter then widens.
     if (parameter := scale or bias) and not facts.fits_into(parameter, facts.shape(x)):
         check_kernel(op, facts.dtype(x), build.target, may_be_parts=False)
-        x = build.op("Expand", x, build.dims(build.shape(parameter), parameter))
+        earlier = made_by(x, "Expand")
+        if earlier is None or facts.dims(earlier.inputs[1]) != [*build.shape(parameter)]:
+            x = build.op("Expand", x, build.dims(build.shape(parameter), parameter))
     if facts.shape(x) is None and (scale is None or axes != tuple(range(axes[0], 0))):
         raise DeclinedError(f"the shape of '{x.name}' is not known")
     x, epsilon = _with_stored_epsilon(x, match.number(EPSILON), build)

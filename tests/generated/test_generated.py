@@ -14,7 +14,7 @@ from tests.support.judge import TARGETS
 
 # Seeds of `scripts/fuzz.py --rotate`. They name other models once the generator changes.
 ONCE_WRONG = (1002, 3157, 3732, 3941, 4063, 4461, 5208, 6105, 8755, 9150, 11048, 11690, 11718)
-ONCE_WRONG += (13755, 14348, 15585, 18867)
+ONCE_WRONG += (13755, 14348, 15585, 18867, 20087)
 
 
 @pytest.fixture(scope="module")

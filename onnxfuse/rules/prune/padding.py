@@ -24,7 +24,7 @@ from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
 from onnxfuse.rules.prune import witness
 from onnxfuse.rules.prune.masks import PaddingMask, masking_inputs, padding_mask
 from onnxfuse.rules.prune.reads import TOKENS, Read, Reads, find_reads, weight_work
-from onnxfuse.rules.prune.token_axis import key_origins, token_outputs
+from onnxfuse.rules.prune.token_axis import key_origins, token_inputs, token_outputs
 from onnxfuse.rules.prune.tokens import TokenReaders
 from onnxfuse.verify import Padding
 
@@ -199,9 +199,7 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
     )
     if not region.zeroed:
         return None
-    fed = [
-        v for v in graph.inputs if (v, 1) in keys and (facts.nominal(v) or ())[:2] == mask.tokens
-    ]
+    fed = token_inputs(graph, mask.tokens, keys, facts)
     zeroed, tokens = (tuple(str(v.name) for v in each) for each in (region.zeroed, fed))
     padding = Padding(str(mask.input.name), mask.pad, mask.real, mask.additive, tokens, zeroed)
     journal.notes.append(

@@ -37,6 +37,17 @@ def token_outputs(
     return found
 
 
+def token_inputs(graph: ir.Graph, tokens: Shape, keys: set[Axis], facts: Facts) -> list[ir.Value]:
+    """The inputs that the keys are made from. Two that are broadcast together share one origin."""
+    found = list(dict.fromkeys(value for value, _ in keys))
+    seen = set(found)
+    for value in found:
+        if (node := value.producer()) and node.op_type != "Shape":
+            found += (new := [each for each in operands(node) if each not in seen])
+            seen.update(new)
+    return [v for v in graph.inputs if v in seen and (facts.nominal(v) or ())[:2] == tokens]
+
+
 def _trace(starts: list[Axis], facts: Facts) -> tuple[set[Axis], bool]:
     """Where these axes begin in the data, and whether any costly work lies on the way."""
     origins: set[Axis] = set()
