@@ -11,9 +11,9 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.files.names import borrowed, reads_names
+from onnxfuse.files.names import reads_names
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, subgraphs, walk
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, captured, subgraphs, walk
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset
@@ -75,10 +75,9 @@ def _restate_shapes(workspace: Workspace) -> None:
     """
     for node in walk(workspace.graph):
         _declare_results(node, workspace.facts)
-        for body in subgraphs(node) if reads_names(node) else ():
-            for value in borrowed(body):
-                if value.type is None and (dtype := workspace.facts.dtype(value)):
-                    value.type = ir.TensorType(dtype)
+        for value in captured(node) if reads_names(node) else ():
+            if value.type is None and (dtype := workspace.facts.dtype(value)):
+                value.type = ir.TensorType(dtype)
         for value in node.outputs if workspace.is_understood(node) else ():
             fact = workspace.facts[value]
             if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):
