@@ -12,7 +12,7 @@ Progress = Callable[[str], None]
 
 TARGETS = ("fused", "ort", "onnx")
 RUNTIMES = ("onnxruntime", "onnxruntime-web", "openvino", "opencv", "nxrt", "tensorrt")
-PRECISIONS = ("fp16", "int8", "int8-dynamic", "mixed-fp16")
+PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mixed-fp16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +80,8 @@ class Options(RunOptions):
     strip: bool = False
     precision: str | None = None
     max_error: float | None = None
+    min_top1: float | None = None
+    min_cosine: float | None = None
     external_data: bool = False
     verify: bool = True
     require: Mapping[str, int] = field(default_factory=dict)

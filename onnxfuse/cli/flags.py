@@ -65,6 +65,15 @@ def _callback(parse: Function) -> Function:
     return callback
 
 
+def agreement(topic: str) -> Decorator:
+    share = "The least share of equal labels, tokens or detections."
+    cosine = "The least cosine of any row of embeddings."
+    return together(
+        flag(topic, "--min-top1 SHARE", share, values.positive),
+        flag(topic, "--min-cosine X", cosine, values.positive),
+    )
+
+
 target = together(
     flag(
         RULES,

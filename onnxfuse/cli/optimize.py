@@ -14,7 +14,7 @@ from onnxfuse.errors import OnnxFuseError
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.render.optimization import optimization_report, optimization_summary
 
-SIZE, GATES = "Size", "Gates (exit 4, no model written)"
+SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 
 
 @click.command("optimize", cls=ModelCommand)
@@ -36,6 +36,7 @@ SIZE, GATES = "Size", "Gates (exit 4, no model written)"
 @flag(RULES, "--tune", "Time the alternative lowerings here, and keep the fastest.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
 @flag(SIZE, "--max-error E", "The relative L2 error that --precision may cost.", values.positive)
+@flags.agreement(SIZE)
 @flag(SIZE, "--strip", "Drop doc strings, stack traces and other debugging metadata.")
 @flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
 @flags.running

@@ -32,13 +32,7 @@ EXIT_CODES = {
     "Allow this relative L2 error, in place of tolerances.",
     values.positive,
 )
-@flag(
-    PARITY,
-    "--min-top1 SHARE",
-    "The least share of equal labels, tokens or detections.",
-    values.positive,
-)
-@flag(PARITY, "--min-cosine X", "The least cosine of any row of embeddings.", values.positive)
+@flags.agreement(PARITY)
 @flags.reporting
 def verify_command(original: str, candidate: str | None, **fields: Any) -> Outcome:
     """Check that two models give the same results, or that one gives those of --expect.

@@ -21,7 +21,7 @@ from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report
 from onnxfuse.report.parity import Parity
 from onnxfuse.runtimes.limits import runs_on
-from onnxfuse.verify import Budget, Reference
+from onnxfuse.verify import Reference
 
 
 def require_expected(found: Parity, who: str, report: Report) -> None:
@@ -129,7 +129,7 @@ class Job:
                     f"Parity failed: {parity.message}", candidate, report, "parity", self._differs
                 )
             if options.expect:
-                budget = Budget(narrowed.record.max_error) if narrowed else None
+                budget = narrowed.budget if narrowed else None
                 require_expected(
                     reference.check_expected(staged.path, budget), "the result", report
                 )

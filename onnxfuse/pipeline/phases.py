@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 import onnx_ir as ir
 
-from onnxfuse import rules
+from onnxfuse import rules, shrink
 from onnxfuse.engine import driver
 from onnxfuse.engine.regions import Recorder
 from onnxfuse.engine.workspace import Workspace
@@ -15,7 +15,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.options import Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.prune.padding import NAME as PADDING
@@ -48,11 +48,12 @@ class Plan:
 
 def make_plan(options: Options) -> Plan:
     """Check the options that need no model, and read the user's patterns."""
-    if options.precision not in (*PRECISIONS, None):
-        choices = ", ".join(PRECISIONS)
-        raise InputError(f"--precision must be one of {choices}, not '{options.precision}'")
-    if options.max_error is not None and options.precision is None:
-        raise InputError("--max-error is the budget of --precision, which was not given")
+    if options.precision is not None:
+        shrink.check_request(options)
+    for limit in ("max_error", "min_top1", "min_cosine") if options.precision is None else ():
+        if getattr(options, limit) is not None:
+            flag = limit.replace("_", "-")
+            raise InputError(f"--{flag} is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
     known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):

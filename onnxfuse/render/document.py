@@ -66,7 +66,25 @@ class Gallery:
     rows: Sequence[Example]
 
 
-Block = Entries | Table | Chart | Gallery
+@dataclass(frozen=True)
+class Point:
+    label: str
+    x: float
+    y: float
+    mark: str = ""  # "chosen" or "estimated"
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Points, and a limit across. Formats that cannot draw leave it out."""
+
+    across: str
+    up: str
+    rows: Sequence[Point]
+    limit: float
+
+
+Block = Entries | Table | Chart | Gallery | Plot
 
 
 @dataclass(frozen=True)

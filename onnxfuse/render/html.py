@@ -6,7 +6,8 @@ import html
 from collections.abc import Sequence
 from importlib.resources import files
 
-from onnxfuse.render.document import Block, Chart, Document, Entries, Table
+from onnxfuse.render.document import Block, Chart, Document, Entries, Plot, Table
+from onnxfuse.render.plot import plot_svg
 from onnxfuse.render.svg import to_svg
 from onnxfuse.render.wording import one_line, plural, printable
 from onnxfuse.report.optimization import Drawing, Example
@@ -65,6 +66,8 @@ def _block(block: Block) -> str:
         return _table(block)
     if isinstance(block, Chart):
         return _chart(block)
+    if isinstance(block, Plot):
+        return plot_svg(block)
     return "\n".join(map(_example, block.rows))
 
 

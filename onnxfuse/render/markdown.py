@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from onnxfuse.render.document import Chart, Document, Entries, Gallery, Table, Tone
+from onnxfuse.render.document import Chart, Document, Entries, Gallery, Plot, Table, Tone
 from onnxfuse.render.wording import one_line, printable
 
 MARKS: dict[Tone, str] = {"good": "✅ ", "unproven": "⚠️ ", "bad": "❌ ", "neutral": ""}
@@ -25,7 +25,7 @@ def to_markdown(document: Document) -> str:
     parts = [f"## onnxfuse: {escape(document.subject)}", verdict if document.verdict else ""]
     for section in document.filled_sections():
         block = section.block
-        if isinstance(block, Gallery):
+        if isinstance(block, Gallery | Plot):
             continue
         if section.title:
             parts.append(f"### {escape(section.title)}")

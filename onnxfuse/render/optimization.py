@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
 from onnxfuse.render.runtimes import runs_on_entries
+from onnxfuse.render.search import shrink_entries, shrink_sections
 from onnxfuse.render.wording import (
     chart_rows,
     duration,
-    figure,
     first_few,
     largest_first,
     plural,
@@ -43,12 +42,11 @@ def optimization_report(report: Report) -> Document:
     sections = [Section("", Entries([*_fault_entries(report), *_entries(report, "")]))]
     if report.before and report.after:
         sections += _charts(report.before, report.after)
-    kept_wide = report.shrink.kept_wide if report.shrink else {}
     sections += [
         Section("Declined", decline_table(report.declines)),
         *(parity_sections(report.parity) if report.parity else ()),
         Section("Not checked alone", _unchecked_table(report)),
-        Section("Kept wider", Table(["Weight or node", "Form"], list(kept_wide.items()))),
+        *(shrink_sections(report.shrink) if report.shrink else ()),
         Section("Rules", _rule_table(report)),
         Section("One region for each rule", Gallery(report.examples)),
     ]
@@ -129,13 +127,8 @@ def _size_entries(
 
 
 def _search_entries(report: Report) -> Iterator[Entry]:
-    if shrink := report.shrink:
-        error = f"error {figure(shrink.error)} against a budget of {shrink.max_error:g}"
-        error = "error not measured" if math.isnan(shrink.error) else error
-        yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed, {error}"
-        if shrink.kept_wide:
-            kept = [f"{name} ({form})" for name, form in shrink.kept_wide.items()]
-            yield "Kept wider", ", ".join(first_few(kept))
+    if report.shrink:
+        yield from shrink_entries(report.shrink)
     for choice in report.tuning:
         times = ", ".join(f"{name} {duration(ms)}" for name, ms in choice.milliseconds.items())
         yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"

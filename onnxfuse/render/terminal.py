@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as Grid
 from rich.text import Text
 
-from onnxfuse.render.document import Chart, Document, Entries, Gallery, Table, Tone
+from onnxfuse.render.document import Chart, Document, Entries, Gallery, Plot, Table, Tone
 from onnxfuse.render.wording import one_line, printable
 
 VERDICT_STYLES: dict[Tone, str] = {
@@ -40,7 +40,7 @@ def to_terminal(document: Document, *, width: int | None = None, colour: bool = 
 
     paragraphs = [paragraph(_text(document.subject, "bold"))]
     for section in document.filled_sections():
-        if not isinstance(section.block, Gallery):
+        if not isinstance(section.block, Gallery | Plot):
             paragraphs.append(paragraph(_text(section.title, "bold"), _grid(section.block)))
     paragraphs.append(paragraph(Text(one_line(document.verdict), VERDICT_STYLES[document.tone])))
     return "\n\n".join(filter(None, paragraphs)) + "\n"

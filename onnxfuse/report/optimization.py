@@ -74,14 +74,39 @@ class RewriteChecks:
 
 
 @dataclass(frozen=True)
+class SearchStep:
+    """One file that the search of `--precision` tried."""
+
+    narrowed: int
+    bytes: int
+    error: float
+    top1: float | None
+    least_cosine: float | None
+    budget_used: float  # with top-1 agreement as its smooth estimate has it
+    passed: bool
+    kept: bool
+    speedup: float | None  # over the original
+    timed: bool  # if not, `speedup` is estimated from the files that were
+
+
+@dataclass(frozen=True)
 class Shrink:
     """The outcome of `--precision`."""
 
     precision: str
-    max_error: float
+    max_error: float | None  # None where other limits are the whole budget
     error: float  # largest relative L2 error of any output of the final file
     narrowed: int
     kept_wide: dict[str, str]  # weight or node, and the form that it has instead
+    min_top1: float | None = None
+    min_cosine: float | None = None
+    top1: float | None = None  # of the worst output of the final file, where its kind shows
+    least_cosine: float | None = None
+    # The speed of the final file and of the exact output, over the original's, on one input.
+    speedup: float | None = None
+    exact_speedup: float | None = None
+    timed_on: str | None = None
+    steps: list[SearchStep] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

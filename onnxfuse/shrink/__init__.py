@@ -1,7 +1,8 @@
-"""Makes a finished model smaller, without loss or within an error budget. See docs/shrinking.md."""
+"""Makes a finished model smaller or faster, exactly or within a budget. See docs/shrinking.md."""
 
 from onnxfuse.shrink.lossless import compact
 from onnxfuse.shrink.metadata import strip
-from onnxfuse.shrink.narrowing import DEFAULT_BUDGETS, Narrowed, narrow
+from onnxfuse.shrink.narrowed import Narrowed
+from onnxfuse.shrink.narrowing import check_request, narrow
 
-__all__ = ["DEFAULT_BUDGETS", "Narrowed", "compact", "narrow", "strip"]
+__all__ = ["Narrowed", "check_request", "compact", "narrow", "strip"]

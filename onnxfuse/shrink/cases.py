@@ -10,8 +10,9 @@ _HELD_OUT_EVERY = 3
 
 
 class Cases:
-    def __init__(self, reference: Reference, *, given: bool) -> None:
+    def __init__(self, reference: Reference) -> None:
         self._reference, own = reference, reference.cases
+        self.given = given = reference.has_given_cases
         # Invented inputs are unlike real ones, so they judge only where too few real ones exist.
         self.invented = not given or len(own) < 2
         if not self.invented:

@@ -14,7 +14,7 @@ class Form:
 
     name: str
     gain: float  # over the wide form, in the mode's own unit
-    noise: float = 1.0  # the error that it causes, as a share of that of the item's narrowest form
+    noise: float = 1.0  # the error that it causes, over that of the form that is probed
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,8 @@ class Item:
     forms: tuple[Form, ...]  # each narrower than the one before
     readers: tuple[ir.Node, ...]  # the nodes whose results it changes first
     wide: str = "float32"
+    # Its own squared error. Items that are measured together share the blame in this ratio.
+    estimate: float = 1.0
 
 
 # The form of each item that is narrowed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,13 +14,15 @@ from onnxfuse.shrink.items import Copies, Item, Selection
 from onnxfuse.shrink.switches import Switchboard
 from onnxfuse.targets.finish import finished
 
+_MOST_PROBES = 128
+
 
 class Mode:
     """A precision, applied to one model, which it never changes."""
 
     unit = "weight"
-    # How much of the budget the search spends. The rest is for inputs that it has not seen.
-    spent_share = 0.85
+    # Items are measured on this many inputs: those on which narrowing does most harm.
+    probed_cases = 2
     why_nothing = "the model has no large constant weight that is wider, outside quantized ops"
 
     def __init__(self, wide: Workspace) -> None:
@@ -32,6 +35,11 @@ class Mode:
         """The selections to try before any search. The last has each item in its narrowest form."""
         yield {item: item.forms[-1] for item in self.items}
 
+    def groups(self) -> Iterator[Sequence[Item]]:
+        """The items that are measured together, in one run of the model."""
+        size = math.ceil(len(self.items) / _MOST_PROBES)
+        return (self.items[start : start + size] for start in range(0, len(self.items), size))
+
     def build(self, selection: Selection) -> ir.Model:
         workspace, copies = self.wide.fork()
         self.narrow(selection, workspace, copies)
@@ -42,7 +50,7 @@ class Mode:
         raise NotImplementedError
 
     def wire(self, board: Switchboard) -> None:
-        """Put the narrowest form of each item behind its switch."""
+        """Put the form of each item whose noise is 1 behind its switch."""
         raise NotImplementedError
 
     def as_measured(self, path: Path) -> AbstractContextManager[Path]:

@@ -1,23 +1,23 @@
-"""Runs a model to learn how large its inner values get."""
+"""Runs a model to learn what its inner values look like."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import stage_model
 from onnxfuse.graph.facts import Array
+from onnxfuse.options import Progress
 from onnxfuse.targets.finish import finished
 from onnxfuse.verify import Case, Failure, Runner
 
-# Builds a small float32 summary of a value.
-Summary = Callable[[Builder, ir.Value], ir.Value]
+# Builds small float32 summaries of a value.
+Summary = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 
 
 def feed_for(model: ir.Model, case: Case) -> dict[str, Any]:
@@ -30,27 +30,29 @@ def feed_for(model: ir.Model, case: Case) -> dict[str, Any]:
 class Observer:
     runner: Runner
     cases: Sequence[Case]
+    progress: Progress
 
-    def largest(
+    def summaries(
         self, wide: Workspace, names: Collection[str], summary: Summary
-    ) -> dict[str, Array]:
-        """For each named value of the main graph, the maximum of its summary over the cases."""
+    ) -> Iterator[dict[str, list[Array]]]:
+        """For each case that runs, the summaries of the named values of the main graph."""
         workspace, _ = wide.fork()
         graph = workspace.graph
         build, values = Builder(workspace, graph), [v for node in graph for v in node.outputs]
-        taps = {v.name: summary(build, v) for v in (*graph.inputs, *values) if v.name in names}
+        taps = {
+            v.name or "": summary(build, v) for v in (*graph.inputs, *values) if v.name in names
+        }
         if not taps:
-            return {}
-        for tap in taps.values():
-            tap.dtype = ir.DataType.FLOAT
+            return
         graph.extend(build.nodes)
-        graph.outputs.extend(tap for tap in taps.values() if not tap.is_graph_output())
+        for tap in (tap for own in taps.values() for tap in own):
+            tap.dtype = ir.DataType.FLOAT
+            graph.outputs.extend([] if tap.is_graph_output() else [tap])
         model = finished(workspace)
         with stage_model(model, None) as staged:
-            results = self.runner.run(staged.path, [feed_for(model, case) for case in self.cases])
-        ran = [result for result in results if not isinstance(result, Failure)]
-        return {
-            name or "": np.fmax.reduce([result[tap.name or ""] for result in ran])
-            for name, tap in taps.items()
-            if ran
-        }
+            if self.runner.load(staged.path):
+                return
+            for number, case in enumerate(self.cases, 1):
+                self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")
+                if not isinstance(result := self.runner.execute(feed_for(model, case)), Failure):
+                    yield {name: [result[t.name or ""] for t in own] for name, own in taps.items()}

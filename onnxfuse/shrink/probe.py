@@ -18,14 +18,11 @@ from onnxfuse.shrink.observe import feed_for
 from onnxfuse.shrink.switches import Switchboard
 from onnxfuse.targets.finish import finished
 from onnxfuse.verify import Case, Failure, Reference, compare
+from onnxfuse.verify.outputs.agreement import divergence, has_rows
 from onnxfuse.verify.outputs.decisions import find_decisions, open_decisions
 from onnxfuse.verify.outputs.parts import WHOLE, Part, budgeted_parts, find_parts
 from onnxfuse.verify.runner import Outputs
 
-# Past this many items, neighbours are measured together.
-MAX_PROBES = 128
-# Each item is measured on this many inputs: those on which narrowing does most harm.
-PROBED_CASES = 2
 # Stands for a change of shape, or a NaN, so that items can still be ranked.
 _BROKEN = 1e3
 
@@ -33,7 +30,11 @@ _BROKEN = 1e3
 class Probe:
     """Errors are taken against the same model with every switch off."""
 
-    def __init__(self, mode: Mode, reference: Reference, cleanup: ExitStack) -> None:
+    def __init__(
+        self, mode: Mode, reference: Reference, scores: Collection[str], cleanup: ExitStack
+    ) -> None:
+        """If `scores` names outputs, the error is the root of their KL divergence."""
+        self._mode, self._scores = mode, scores
         self._items, self._runner, self._model = mode.items, reference.runner, mode.model
         board = Switchboard(mode.wide, mode.items)
         mode.wire(board)
@@ -45,12 +46,7 @@ class Probe:
         self._found_parts: dict[str, list[Part]] = {}
         self._wide: dict[Case, Outputs] = {}
 
-    def load(self) -> None:
-        """Call this again after the runner has run another model."""
-        if failure := self._runner.load(self._path, optimize=True):
-            raise _cannot_search(failure)
-
-    def error(self, narrowed: Collection[Item], case: Case) -> float:
+    def _error(self, narrowed: Collection[Item], case: Case) -> float:
         if case not in self._wide:
             if isinstance(result := self._run((), case), Failure):
                 raise _cannot_search(result)
@@ -58,6 +54,10 @@ class Probe:
         wide, narrow = self._wide[case], self._run(narrowed, case)
         if isinstance(narrow, Failure):
             return math.inf
+        scores = [name for name in self._scores if has_rows(wide[name])]
+        if scores and all(wide[name].shape == narrow[name].shape for name in scores):
+            worst = np.max([divergence(wide[name], narrow[name]) for name in scores])
+            return math.sqrt(max(worst, 0)) if np.isfinite(worst) else math.inf
         return max(
             compare(part.of(wide[name]), part.of(narrow[name]), rtol=0, atol=0).rel_l2_error
             for name in wide
@@ -69,18 +69,16 @@ class Probe:
             self._found_parts[name] = budgeted_parts(find_parts([value], ()), [value])
         return self._found_parts[name]
 
-    def worst_first(self, narrowed: Collection[Item], cases: Sequence[Case]) -> list[Case]:
-        return sorted(cases, key=lambda case: -self.error(narrowed, case))
-
-    def harm(self, cases: Sequence[Case], progress: Progress, unit: str) -> dict[Item, float]:
+    def harm(self, cases: Sequence[Case], progress: Progress) -> dict[Item, float]:
         """The squared error that each item causes when it alone is narrowed."""
-        size = math.ceil(len(self._items) / MAX_PROBES)
+        if failure := self._runner.load(self._path, optimize=True):
+            raise _cannot_search(failure)
         harm: dict[Item, float] = {}
-        for start in range(0, len(self._items), size):
-            progress(f"Measuring each {unit}: {start + 1} of {len(self._items)}")
-            group = self._items[start : start + size]
-            errors = [min(self.error(group, case), _BROKEN) for case in cases[:PROBED_CASES]]
-            harm |= dict.fromkeys(group, float(np.mean(np.square(errors))) / len(group))
+        for group in self._mode.groups():
+            progress(f"Measuring each {self._mode.unit}: {len(harm) + 1} of {len(self._items)}")
+            errors = [min(self._error(group, case), _BROKEN) for case in cases]
+            gain = float(np.mean(np.square(errors))) / sum(item.estimate for item in group)
+            harm |= {item: gain * item.estimate for item in group}
         return harm
 
     def _run(self, narrowed: Collection[Item], case: Case) -> Outputs | Failure:
@@ -91,5 +89,5 @@ class Probe:
 def _cannot_search(failure: Failure) -> UnverifiableError:
     return UnverifiableError(
         f"the search for what to keep wide could not run: {failure.message}; "
-        "raise --max-error, or skip the search with --no-verify"
+        "loosen the budget, or skip the search with --no-verify"
     )

@@ -31,13 +31,23 @@ _TAKES_INT8 = ("MatMul", "Gemm", "Conv", "Gather", "LSTM", "GRU", "RNN", "Einsum
 
 
 class Storage(Mode):
-    def __init__(self, wide: Workspace, *, int8: bool, worth: float = 1.0) -> None:
-        """`worth` is the gain of one byte."""
+    def __init__(
+        self,
+        wide: Workspace,
+        *,
+        int8: bool,
+        worth: float = 1.0,
+        among: Container[str | None] | None = None,
+    ) -> None:
+        """`worth` is the gain of one byte, and `among` names the only weights to take."""
         super().__init__(wide)
         self._int8 = int8
         self._halves: dict[str, Half] = {}
         self._blocks: dict[tuple[str, str], Blocks] = {}
-        found = (self._item(value, tensor, worth) for value, tensor in own_weights(wide.graph))
+        weights = (
+            pair for pair in own_weights(wide.graph) if among is None or pair[0].name in among
+        )
+        found = (self._item(value, tensor, worth) for value, tensor in weights)
         self.items = [item for item in found if item is not None]
 
     def _item(self, value: ir.Value, tensor: ir.TensorProtocol, worth: float) -> Item | None:

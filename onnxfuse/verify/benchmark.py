@@ -52,6 +52,7 @@ def bench(
     threads: int | None = None,
     profile: bool = False,
     seconds: float = 3.0,
+    rounds: int = FEWEST_ROUNDS,
 ) -> Benchmark:
     """Time each model on each input. The models take turns for `seconds` on every input.
 
@@ -76,7 +77,7 @@ def bench(
                 loaded = runner.open(slot, usable[slot], optimize=True, threads=threads or 0)
                 seconds_to_load = _checked(loaded, path, runner)
                 models.append(_Model(slot, str(path), usable[slot], interface, seconds_to_load))
-            timer = _Timer(runner, models, threads or 0)
+            timer = _Timer(runner, models, threads or 0, rounds)
             for case in _cases(models[0], options, runner):
                 options.progress(f"Timing {case.label}")
                 timings = timer.measure(case, seconds, profile)
@@ -128,6 +129,7 @@ class _Timer:
     runner: Runner
     models: list[_Model]
     threads: int
+    fewest_rounds: int
 
     def measure(self, case: Case, seconds: float, profile: bool) -> list[Timing]:
         warm = []
@@ -137,7 +139,7 @@ class _Timer:
         runs = max(math.floor(TURN_SECONDS / max(*warm, 1e-5)), 1)
         rounds: list[list[list[float]]] = [[] for _ in self.models]
         deadline = time.monotonic() + seconds
-        while (done := len(rounds[0])) < FEWEST_ROUNDS or time.monotonic() < deadline:
+        while (done := len(rounds[0])) < self.fewest_rounds or time.monotonic() < deadline:
             # The order alternates, so that no model always finds the caches as another left them.
             for model in self.models[:: 1 if done % 2 else -1]:
                 rounds[model.slot].append(self._call(model, "time", model.slot, runs))

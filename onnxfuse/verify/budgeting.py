@@ -17,6 +17,7 @@ from onnxfuse.verify.outputs.agreement import (
     Agreement,
     has_rows,
     least_cosine,
+    likely_flips,
     pooled,
     shows_embeddings,
     shows_labels,
@@ -37,7 +38,17 @@ class Measurer:
         self._embeddings = {n for n in outputs if shows_embeddings(outputs[n], sample[n])}
         # Where no output's kind shows, a budget for it says what the user takes them for.
         rows = {name for name in outputs if has_rows(sample[name]) and outputs[name].follows_data}
-        detects = any(expected.paired(expected.usual[0], n, sample).matched for n in outputs)
+        detects = {n for n in outputs if expected.paired(expected.usual[0], n, sample).matched}
+        # For each output that follows the inputs, the limit that speaks of its kind, if any does.
+        self.fitting_limits = {
+            name: "min_top1"
+            if name in self._labels
+            else "min_cosine"
+            if name in self._embeddings
+            else "max_error"
+            for name in outputs
+            if outputs[name].follows_data
+        }
         if self._budget.min_top1 and not (self._labels or detects):
             self._labels = rows
         if self._budget.min_cosine and not self._embeddings:
@@ -113,9 +124,11 @@ class Measurer:
                 real = mask[:, mask.shape[1] - want.shape[1] :] != 0  # It may cover a cache too.
                 is_own = mask.shape[1] == want.shape[1] or len(self._masks) == 1
                 want, got = (want[real], got[real]) if is_own else (want, got)
+        has_scores = self._budget.min_top1 and name in self._labels and has_rows(want)
         return Agreement(
             top1(want, got) if name in self._labels else None,
             least_cosine(want, got) if name in self._embeddings else None,
+            likely_flips=likely_flips(want, got) if has_scores else None,
         )
 
     def _budgeted_parts(self, name: str) -> list[Part]:

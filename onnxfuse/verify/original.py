@@ -73,6 +73,7 @@ class Original:
         self._settings = read_settings(home)
         self.given = given_cases(options, self.interface, fixed_dims, survey.inputs, home)
         self.weight_bytes = survey.weight_bytes
+        self.has_cache = any(item.cache_axis for item in survey.inputs)
         # A mask of that name is true for padding.
         masks = (each for each in survey.inputs if each.role.kind == "mask")
         self.masks = [each.name for each in masks if "padding" not in each.name]
@@ -135,10 +136,9 @@ class Original:
         if window := self._settings.get("sliding_window"):
             own, other = (replace(each, cuts={*each.cuts, window}) for each in (own, other))
         inventor, stride = self._main_inventor, self._survey.stride
-        has_cache = any(item.cache_axis for item in self._survey.inputs)
         costly = inventor.costly
         choices = [[recipe] for recipe in value_probes(own, other, costly=costly)]
-        choices += length_probes(own, other, costly=costly, stride=stride, has_cache=has_cache)
+        choices += length_probes(own, other, costly=costly, stride=stride, has_cache=self.has_cache)
         choices += row_probes(unequal_rows(own, other))
         trials = dict(filter(None, map(inventor.probe, choices)))
         self._results.update(trials)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +15,7 @@ from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model
 from onnxfuse.options import RunOptions
 from onnxfuse.report.parity import Coverage, Divergence, Parity
+from onnxfuse.verify.budgeting import Measurer
 from onnxfuse.verify.evidence import Evidence
 from onnxfuse.verify.examiner import Examiner
 from onnxfuse.verify.expectation import Padding
@@ -27,7 +27,7 @@ from onnxfuse.verify.expected import (
     with_inputs_of_expected,
 )
 from onnxfuse.verify.failure import Failure, explain_unrunnable
-from onnxfuse.verify.finding import summarize
+from onnxfuse.verify.finding import Finding
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.storage import save_case
@@ -42,8 +42,6 @@ from onnxfuse.verify.runner import Runner
 from onnxfuse.verify.smoothed import SmoothedCheck
 from onnxfuse.verify.tolerance import Budget, check_tolerances
 from onnxfuse.verify.verdict import conclude
-
-_ANY_ERROR = Budget(1e300)
 
 
 class Reference:
@@ -67,7 +65,7 @@ class Reference:
         home: Path | None = None,
     ) -> None:
         options = with_inputs_of_expected(options)
-        self._options, self._padding = options, padding
+        self.path, self._options, self._padding = Path(path), options, padding
         self._fixed_dims = dict(fixed_dims or {})
         self._cleanup = ExitStack()
         self.runner = Runner(options)
@@ -112,6 +110,10 @@ class Reference:
     def cases(self) -> list[Case]:
         """The usual inputs that the original accepts. Empty if it cannot be run."""
         return [case for case in self._original.accepted.cases if not case.probe]
+
+    @property
+    def has_given_cases(self) -> bool:
+        return bool(self._original.given)
 
     def held_out_cases(self) -> list[Case]:
         """Further invented inputs, none of which is among `cases`."""
@@ -175,18 +177,29 @@ class Reference:
         coverage = self._coverage(evidence, judge)
         return self._with_saved_case(conclude(evidence, self.runner.version, coverage), evidence)
 
-    def errors(self, candidate: Path, cases: Sequence[Case] | None = None) -> dict[str, float]:
-        """Each output's worst relative L2 error at the default level; infinite if it has none.
+    def findings(
+        self, candidate: Path, budget: Budget, cases: Sequence[Case] | None = None
+    ) -> list[Finding] | None:
+        """What the default level gives for each output on each case; None if it does not run.
 
         Raises UnverifiableError if the original cannot be run.
         """
         model = load_model(candidate).model
-        evidence, _ = self._examine(candidate, model, _ANY_ERROR, cases, deployed=False)
+        evidence, _ = self._examine(candidate, model, budget, cases, deployed=False)
         if not evidence.cases:
             raise UnverifiableError(str(evidence.unchecked))
-        errors = dict.fromkeys(self._interface.outputs, math.inf)
-        found = {} if evidence.breakdown else summarize(evidence.findings)
-        return errors | {output.name: output.rel_l2_error for output in found}
+        return None if evidence.breakdown or not evidence.findings else evidence.findings
+
+    def fitting_limits(self, cases: Sequence[Case]) -> dict[str, str]:
+        """For each output but a cache, the field of `Budget` that suits its kind."""
+        judge = self._examiner.judge(cases)
+        assert not isinstance(judge, Failure)
+        limits = Measurer(judge.expected, (), None).fitting_limits
+        return {
+            name: limit
+            for name, limit in limits.items()
+            if not (self._original.has_cache and len(self._interface.outputs[name].shape or ()) > 3)
+        }
 
     @property
     def hides_its_values(self) -> bool:

@@ -5,7 +5,7 @@ import pytest
 
 from onnxfuse.errors import InputError, ParityError
 from onnxfuse.files import to_bytes
-from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.options import Options
 from onnxfuse.shrink import narrow
 from tests.shrink.models import (
     CPU,
@@ -38,7 +38,7 @@ def test_weights_are_narrow_in_the_file_and_wide_once_loaded(precision, size, li
     assert ops_at_load(result, tmp_path) == ops_at_load(proto, tmp_path)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int8-dynamic", "mixed-fp16"])
 def test_subgraphs_are_narrowed_and_the_argument_is_left_alone(precision):
     model = to_ir(branching())
     before = to_bytes(model)
@@ -119,7 +119,7 @@ def test_overridable_and_quantized_weights_leave_nothing_to_save(precision):
 @pytest.mark.parametrize(
     ("options", "provider", "opset", "message"),
     [
-        ({"precision": "int4"}, CPU, 17, "must be one of"),
+        ({"precision": "int3"}, CPU, 17, "must be one of"),
         ({"precision": "fp16", "max_error": 0}, CPU, 17, "above 0"),
         ({"precision": "int8-dynamic"}, "CUDAExecutionProvider", 17, "is for the CPU"),
         ({"precision": "int8-dynamic"}, CPU, 10, "needs opset 11, and --opset holds it at 10"),

@@ -83,21 +83,25 @@ def test_a_model_that_computes_in_float16_gets_its_tolerance():
     assert verify(parse(text, c=1.0), parse(text, c=1.02)).status == "failed"
 
 
+def worst_error(reference, path, cases=None):
+    return max(each.difference.rel_l2_error for each in reference.findings(path, Budget(1), cases))
+
+
 def test_error_budget(reference_of, tmp_path):
     reference = reference_of(models.encoder)
     narrow = change_weight(models.encoder(), "l0_up_w", lambda w: w.astype(np.float16))
     path = save(narrow, tmp_path)
-    error = reference.errors(path)["l1"]
+    error = worst_error(reference, path)
     assert 1e-5 < error < 1e-2
     assert reference.check(path, budget=Budget(error * 1.01)).status == "passed"
     assert "relative L2" in reference.check(path, budget=Budget(error * 0.99), locate=False).message
     held_out = reference.held_out_cases()
-    assert 0 < reference.errors(path, held_out)["l1"] != error
+    assert 0 < worst_error(reference, path, held_out) != error
     assert (
         reference.check(path, budget=Budget(0.01), cases=held_out).cases[0].startswith("held-out")
     )
     broken = change_weight(models.encoder(), "epsilon", lambda _: -1e9)
-    assert reference.errors(save(broken, tmp_path)) == {"l1": math.inf}
+    assert worst_error(reference, save(broken, tmp_path)) == math.inf
 
 
 def test_padding_is_zero_and_real_positions_are_compared(tmp_path):
@@ -198,7 +202,7 @@ def test_unchecked_says_why_and_what_helps(model, words):
 def test_errors_need_an_original_that_runs(tmp_path):
     path = save(parse(OPAQUE, imports=', "acme" : 1'), tmp_path)
     with Reference(path, RunOptions()) as reference, pytest.raises(UnverifiableError):
-        reference.errors(path)
+        worst_error(reference, path)
 
 
 def test_a_candidate_that_cannot_run_is_a_mismatch(tmp_path):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine import driver
@@ -44,8 +45,10 @@ class MixedHalf(Mode):
         model, facts, self._force_rounding = wide.model, wide.facts, wide.target.on_cpu
         values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
         names = {v.name for v in values if v.name and facts.dtype(v) == ir.DataType.FLOAT}
-        seen = observer.largest(wide, names, _peak) if observer else {}
-        self._policy = policy = Policy(model, facts, {name: float(x) for name, x in seen.items()})
+        peaks: dict[str, float] = {}
+        for seen in observer.summaries(wide, names, _peak) if observer else ():
+            peaks = {name: float(np.fmax(x, peaks.get(name, x))) for name, (x,) in seen.items()}
+        self._policy = policy = Policy(model, facts, peaks)
         self.excluded = {label(n): "float32: outside float16's range" for n in policy.overflowing}
 
         narrow = narrow_nodes(policy, ())
@@ -107,8 +110,8 @@ class MixedHalf(Mode):
         ]
 
 
-def _peak(build: Builder, x: ir.Value) -> ir.Value:
-    return build.op("ReduceMax", build.op("Abs", x), keepdims=0)
+def _peak(build: Builder, x: ir.Value) -> list[ir.Value]:
+    return [build.op("ReduceMax", build.op("Abs", x), keepdims=0)]
 
 
 def _weight_bytes(node: ir.Node) -> int:

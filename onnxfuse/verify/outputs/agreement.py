@@ -11,6 +11,8 @@ from onnxfuse.verify.comparison import Array, is_float
 from onnxfuse.verify.outputs.survey import OutputTraits
 
 SHORTEST_EMBEDDING = 16
+# The noise of a row is measured on this many of its best scores.
+_RIVALS = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Agreement:
     top1: tuple[int, int] | None = None  # how many agree, of how many
     least_cosine: float | None = None
     matched: tuple[int, int] | None = None
+    likely_flips: float | None = None  # a smooth estimate of how many of `top1` disagree
 
 
 def shows_labels(output: OutputTraits, value: object) -> bool:
@@ -49,6 +52,41 @@ def top1(expected: Array, actual: Array) -> tuple[int, int]:
     # Of scores that are exactly equal in the original, any is the best.
     agree = (want[rows, got.argmax(axis=1)] == want.max(axis=1)) | (want.argmax(1) == got.argmax(1))
     return int(np.count_nonzero(agree)), len(want)
+
+
+def as_logits(scores: Array) -> Array:
+    """One row for each choice. Probabilities are taken back to what came before their Softmax."""
+    rows = np.asarray(scores, np.float32).reshape(-1, scores.shape[-1])
+    first = rows[:_RIVALS]
+    if first.min(initial=0) >= 0 and np.allclose(first.sum(axis=1), 1, atol=0.02):
+        return np.asarray(np.log(np.maximum(rows, 1e-30)))
+    return rows
+
+
+def likely_flips(expected: Array, actual: Array) -> float:
+    """How many best scores would change under other noise of the same size.
+
+    The count that did change moves in steps, and on a few rows it is mostly luck.
+    """
+    want, got = as_logits(expected), as_logits(actual)
+    best = np.argpartition(want, -min(_RIVALS, want.shape[1]), axis=1)[:, -_RIVALS:]
+    with np.errstate(all="ignore"):
+        want, got = (np.take_along_axis(each, best, axis=1) for each in (want, got))
+        noise = np.sqrt(2) * np.nan_to_num(got - want, posinf=0, neginf=0).std(axis=1, ddof=1)
+        margins = want.max(axis=1, keepdims=True) - np.sort(want, axis=1)[:, -3:-1]
+        # A logistic curve of this slope is within 0.01 of the normal distribution.
+        holds = 1 / (1 + np.exp(-1.702 * margins / noise[:, None]))
+    return float(np.sum(1 - np.where(margins > 0, holds, 1).prod(axis=1)))
+
+
+def divergence(expected: Array, actual: Array) -> float:
+    """The mean KL divergence between the two distributions of each row of scores."""
+    want, got = (
+        shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64))
+        for rows in (as_logits(expected), as_logits(actual))
+        for shifted in (np.maximum(rows - rows.max(axis=1, keepdims=True), -80),)
+    )
+    return float(np.einsum("ij,ij->", np.exp(want), want - got)) / max(len(want), 1)
 
 
 def least_cosine(expected: Array, actual: Array) -> float:

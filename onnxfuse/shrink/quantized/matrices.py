@@ -1,4 +1,4 @@
-"""Finds the products with a weight matrix."""
+"""Finds the weight matrix of a product or of an embedding look-up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxfuse.graph.facts import Array, dims_of, tensor_of
+from onnxfuse.graph.facts import Array, Facts, dims_of, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 from onnxfuse.ops.products import EPILOGUES, LINEAR_FUNCTIONS, Linear
 from onnxfuse.shrink.readers import is_quantized
@@ -41,11 +41,19 @@ def weight_matrix(node: ir.Node) -> Matrix | None:
     linear = Linear.of(node)
     if linear.settings.keys() - {"transB"} or linear.activation not in ("", *EPILOGUES):
         return None
-    right, transposed = linear.b, bool(linear.transposed_b)
-    if (swap := made_by(right, "Transpose")) and list(attribute(swap, "perm", [1, 0])) == [1, 0]:
-        right, transposed = operands(swap)[0], not transposed
-    tensor = tensor_of(right)
-    if tensor is None or tensor_of(linear.a) is not None:
+    return _stored(linear.b, bool(linear.transposed_b)) if tensor_of(linear.a) is None else None
+
+
+def looked_up_matrix(node: ir.Node, facts: Facts) -> Matrix | None:
+    """The float32 matrix whose columns this node picks, as a product tied to it would see it."""
+    if kind(node) != "Gather" or is_quantized(node) or facts.rank(node.inputs[1]) is None:
         return None
-    suits = tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) == 2
-    return Matrix(right, transposed) if suits else None
+    return _stored(operands(node)[0], True) if attribute(node, "axis", 0) in (0, -2) else None
+
+
+def _stored(value: ir.Value, transposed: bool) -> Matrix | None:
+    if (swap := made_by(value, "Transpose")) and list(attribute(swap, "perm", [1, 0])) == [1, 0]:
+        value, transposed = operands(swap)[0], not transposed
+    tensor = tensor_of(value)
+    suits = tensor is not None and tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) == 2
+    return Matrix(value, transposed) if suits else None

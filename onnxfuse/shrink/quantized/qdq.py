@@ -1,0 +1,45 @@
+"""QuantizeLinear and DequantizeLinear around a float op, which runtimes take for an integer op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.graph.facts import Array, fixed
+
+# In steps. The sums of the products must fit into int32 beside it.
+LARGEST_BIAS = 2.0**30
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that uint8 stands for."""
+
+    step: np.float32
+    zero: int
+
+    @classmethod
+    def of(cls, low: Array, high: Array) -> Range:
+        step = np.float32(max((high.max() - low.min()) / 255, 1e-20))
+        return cls(step, round(float(-low.min() / step)))
+
+    def rounded(self, x: ir.Value, build: Builder) -> ir.Value:
+        grid = build.const(self.step, ir.DataType.FLOAT), build.const(self.zero, ir.DataType.UINT8)
+        return build.op("DequantizeLinear", build.op("QuantizeLinear", x, *grid), *grid)
+
+
+def dequantized(integers: ir.Value, steps: ir.Value, axis: int, build: Builder) -> ir.Value:
+    dtype, size = build.facts.dtype(integers), fixed(build.shape(steps))
+    assert dtype is not None and size is not None
+    zeros = build.stored(np.zeros(size, dtype.numpy()), "zero_points")
+    return build.op("DequantizeLinear", integers, steps, zeros, axis=axis)
+
+
+def integer_bias(bias: Array, steps: Array, build: Builder) -> ir.Value:
+    """`steps` are those of the products that it is added to."""
+    steps = np.maximum(steps, 1e-37, dtype=np.float32)
+    integers = build.stored(np.rint(bias / steps).astype(np.int32), "bias_int32")
+    return dequantized(integers, build.stored(steps, "bias_scales"), 0, build)

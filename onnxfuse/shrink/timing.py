@@ -1,0 +1,37 @@
+"""Times the results of a search beside the original."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.files import stage_model
+from onnxfuse.options import Options
+from onnxfuse.report.timing import Timing
+from onnxfuse.verify import Case, bench
+
+ROUNDS = 15
+_SECONDS = 0.3
+
+
+def middle_case(cases: Sequence[Case]) -> Case:
+    def size(case: Case) -> int:
+        return sum(each.size for each in case.feed.values() if isinstance(each, np.ndarray))
+
+    return sorted(cases, key=size)[(len(cases) - 1) // 2]
+
+
+def time_beside(
+    original: Path, models: Sequence[ir.Model], case: Case, options: Options
+) -> list[Timing]:
+    options.progress(f"Timing the result on {case.label}")
+    quiet = replace(options, inputs=(case.feed,), expect=(), progress=lambda _step: None)
+    with ExitStack() as stack:
+        paths = [stack.enter_context(stage_model(model, None)).path for model in models]
+        found = bench([original, *paths], quiet, seconds=_SECONDS, rounds=ROUNDS)
+    return found.cases[0].timings[1:]
