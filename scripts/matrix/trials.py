@@ -19,6 +19,7 @@ TOLERANCES = {"float16": 2e-2, "float32": 1e-3}
 NOISE_FACTOR = 4
 # An input that is further than this from its result here does not count as running there.
 UNLIKE = 0.2
+RETRIES = 8
 # A runtime may load an opset that it does not claim, and ignore what is new in it.
 DUE_REFUSALS = ("which is below the model's own opset", "--target onnx holds only standard ops")
 
@@ -95,8 +96,15 @@ class Trials:
             elif (digest := _digest(output)) not in seen:
                 seen.add(digest)
                 fault = self._fault(there, output, allowed)
+                if fault and self._input_fails_with(fault, there):
+                    return Trial(subject.name, label, False, [])
                 faults += [f"{options}: {fault}"] if fault else []
         return Trial(subject.name, label, True, faults)
+
+    def _input_fails_with(self, error: str, there: Environment) -> bool:
+        """An input that gives the very same error on another try ran only by chance."""
+        results = (there.run(self._subject.path, self._subject.feed) for _ in range(RETRIES))
+        return any(isinstance(result, str) and result == error for result in results)
 
     def _output(self, options: dict[str, Any]) -> Path | str:
         if (key := str(options)) not in self._outputs:
@@ -104,7 +112,7 @@ class Trials:
             path.parent.mkdir()
             flags = self._subject.flags
             try:
-                onnxfuse.optimize(self._subject.path, path, verify=False, **options, **flags)
+                onnxfuse.optimize(self._subject.path, path, **{"verify": False} | options | flags)
                 self._outputs[key] = path
             except onnxfuse.InputError as error:
                 self._outputs[key] = str(error)
