@@ -9,23 +9,17 @@ Needs Linux or macOS.
 
 import argparse
 import json
-import os
-import platform
-import re
 import subprocess
 import sys
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarking.chart import write_chart
 from benchmarking.figures import OUR_FLAGS, TOOLS, Figures
+from benchmarking.process import machine, run_measured
 from benchmarking.tables import write_tables
 
-from onnxfuse.version import __version__
-
 SCRIPTS = Path(__file__).resolve().parent
-TOOL_TIMEOUT = 900
 
 
 @dataclass(frozen=True)
@@ -52,27 +46,6 @@ def find_subjects(corpus: Path) -> list[Subject]:
     if encoder.exists() and ragged.exists():
         subjects.append(Subject(encoder, {"reranker's large": ragged}, ("--skip-padding",)))
     return subjects
-
-
-def run_measured(command: list[str], log: Path) -> Figures:
-    """A child's peak memory starts from its parent's, so this process never loads a model."""
-    with log.open("w") as stream:
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stream, text=True)
-        watchdog = threading.Timer(TOOL_TIMEOUT, process.kill)
-        watchdog.daemon = True
-        watchdog.start()
-        printed = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        watchdog.cancel()
-    if process.returncode:
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return {"failure": f"exit {process.returncode}: {last_line}"}
-    return {
-        "version": printed.strip().rpartition("\n")[2] or __version__,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
-    }
 
 
 def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Path, Figures]:
@@ -112,13 +85,6 @@ def measure(subject: Subject, args: argparse.Namespace) -> Figures:
     )
     figures["failures"] |= failures
     return figures | {"tools": {tool: run for tool, (_, run) in runs.items()}, "machine": machine()}
-
-
-def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return f"{named[1] if named else platform.machine()} ({cores} cores)"
 
 
 def parse_arguments() -> argparse.Namespace:

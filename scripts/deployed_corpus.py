@@ -68,9 +68,10 @@ def save_feed(folder: Path, feed: Feed, model: str = "model") -> None:
 
 def inputs(folder: Path) -> None:
     (folder / "text.txt").write_text("\n".join(sentences()[:96]) + "\n", encoding="utf-8")
-    (folder / "photos").mkdir()
-    for index, photo in enumerate(photos(32, seed=0)):
-        photo.save(folder / f"photos/{index:02}.jpg", quality=95)
+    for name, count, seed in (("photos", 32, 0), ("other-photos", 96, 2)):
+        (folder / name).mkdir()
+        for index, photo in enumerate(photos(count, seed)):
+            photo.save(folder / f"{name}/{index:02}.jpg", quality=95)
 
 
 class Pooled(Positional):
@@ -127,12 +128,12 @@ def smollm2_int4(folder: Path) -> None:
     shutil.rmtree(source)
 
 
-def classifier(folder: Path, repo: str) -> None:
+def classifier(folder: Path, repo: str, opset: int = 17, **settings: str) -> None:
     download(folder, repo, "config.json", "preprocessor_config.json")
     feed = {"pixel_values": pixels(photos(2, seed=1, side=224))}
-    module = Positional(hf.AutoModelForImageClassification.from_pretrained(repo), list(feed))
+    model = hf.AutoModelForImageClassification.from_pretrained(repo, **settings)
     path, axes = folder / "model.onnx", {"pixel_values": BATCH}
-    export(path, module, feed, axes, 17, dynamo=False, outputs=["logits"])
+    export(path, Positional(model, list(feed)), feed, axes, opset, dynamo=False, outputs=["logits"])
     save_feed(folder, feed)
 
 
@@ -263,6 +264,12 @@ DEPLOYED: dict[str, Callable[[Path], None]] = {
     "vae": vae,
     "channels-last": channels_last,
 }
+# Built only when they are named.
+OPTIONAL: dict[str, Callable[[Path], None]] = {
+    "vit": lambda folder: classifier(
+        folder, "google/vit-base-patch16-224", 14, attn_implementation="eager"
+    ),
+}
 
 
 def build_folders(makers: dict[str, Callable[[Path], None]], argv: list[str]) -> None:
@@ -274,7 +281,7 @@ def build_folders(makers: dict[str, Callable[[Path], None]], argv: list[str]) ->
             folder.mkdir(parents=True)
             torch.manual_seed(0)
             try:
-                makers[name](folder)
+                (makers | OPTIONAL)[name](folder)
             except BaseException:
                 shutil.rmtree(folder)
                 raise

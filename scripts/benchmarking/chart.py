@@ -1,59 +1,80 @@
-"""The README's chart: our speed and the best peer's, on one thread."""
+"""Bar charts of speed on one thread."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
 from benchmarking.figures import OURS, Figures, cases, speedups
 from benchmarking.peers import PEERS
 
-LABEL_WIDTH, PANEL_WIDTH, BAR_SPACE, ROW_HEIGHT, TOP = 200, 300, 250, 30, 76
-OUR_COLOUR, PEER_COLOUR = "#0969da", "#9aa5b1"
+WIDTH, LABEL_WIDTH, TOP, BAR_HEIGHT = 800, 200, 76, 12
+# The longest bar takes this share of its panel, and leaves the rest to its label.
+LONGEST = 0.76
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class Bar:
+    speed: float
+    remark: str = ""
+
+
+Panel = Mapping[str, Sequence[Bar | None]]  # for each model, a bar of each series
 
 
 def write_chart(results: Figures, path: Path) -> None:
-    speeds = {(name, case["input"].split()[-1]): speedups(case) for name, case in cases(results, 1)}
-    if not speeds:
-        return
-    names = list(dict.fromkeys(name for name, _ in speeds))
-    names.sort(key=lambda name: -speeds.get((name, "large"), {}).get(OURS, 0))
-    scale = BAR_SPACE / max([1, *(speed for found in speeds.values() for speed in found.values())])
-    width, height = LABEL_WIDTH + 2 * PANEL_WIDTH, TOP + ROW_HEIGHT * len(names) + 24
+    """Our exact speed and the fastest peer's."""
+    panels: dict[str, dict[str, list[Bar | None]]] = {"Large input": {}, "Small input": {}}
+    for name, case in sorted(cases(results, 1), key=lambda c: -speedups(c[1]).get(OURS, 0)):
+        speeds = speedups(case)
+        best_peer = max((speed for tool, speed in speeds.items() if tool in PEERS), default=None)
+        bars = [Bar(speed) if speed else None for speed in (speeds.get(OURS), best_peer)]
+        panels[f"{case['input'].split()[-1].title()} input"][name] = bars
+    if any(panels.values()):
+        write_panels(panels, [Series(OURS, "#0969da"), Series("fastest peer", "#9aa5b1")], path)
+
+
+def write_panels(panels: Mapping[str, Panel], series: Sequence[Series], path: Path) -> None:
+    names = list(dict.fromkeys(name for panel in panels.values() for name in panel))
+    speeds = [b.speed for panel in panels.values() for bars in panel.values() for b in bars if b]
+    panel_width, row_height = (WIDTH - LABEL_WIDTH) // len(panels), BAR_HEIGHT * len(series) + 8
+    scale, height = LONGEST * panel_width / max(1, *speeds), TOP + row_height * len(names) + 24
+    tops = {name: TOP + row * row_height for row, name in enumerate(names)}
     parts = [
-        f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
+        f'<rect width="{WIDTH}" height="{height}" rx="6" fill="#fff"/>',
         text(16, 26, "Speed over the original in onnxruntime, one CPU thread", 'font-weight="600"'),
-        bar(width - 230, 17, 12, OUR_COLOUR, OURS),
-        bar(width - 130, 17, 12, PEER_COLOUR, "fastest peer"),
     ]
-    for row, name in enumerate(names):
-        parts.append(text(LABEL_WIDTH - 10, TOP + row * ROW_HEIGHT + 15, name, 'text-anchor="end"'))
-    for column, label in enumerate(("large", "small")):
-        left = LABEL_WIDTH + column * PANEL_WIDTH
-        parts.append(text(left, TOP - 14, f"{label.title()} input"))
+    right = WIDTH
+    for each in reversed(series):
+        right -= 36 + 6 * len(each.name)
+        parts.append(bar(right, 17, 12, each.colour, each.name))
+    for name, top in tops.items():
+        parts.append(text(LABEL_WIDTH - 10, top + row_height // 2, name, 'text-anchor="end"'))
+    for column, (title, panel) in enumerate(panels.items()):
+        left = LABEL_WIDTH + column * panel_width
+        parts.append(text(left, TOP - 14, title))
         line = f"M{left + scale:.0f} {TOP - 6}V{height - 24}"
         parts.append(f'<path d="{line}" stroke="#1f2328" stroke-dasharray="2 3" opacity=".5"/>')
         parts.append(text(left + scale, height - 10, "original", 'text-anchor="middle"'))
-        for row, name in enumerate(names):
-            parts += bar_pair(left, TOP + row * ROW_HEIGHT, speeds.get((name, label), {}), scale)
+        for name, bars in panel.items():
+            for place, (each, own) in enumerate(zip(series, bars, strict=True)):
+                if own:
+                    top, label = tops[name] + place * BAR_HEIGHT, f"{own.speed:.2f}{own.remark}"
+                    parts.append(bar(left, top, own.speed * scale, each.colour, label))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" '
         'font-family="system-ui, sans-serif" font-size="12" fill="#1f2328">\n'
         + "\n".join(parts)
         + "\n</svg>\n",
         encoding="utf-8",
     )
-
-
-def bar_pair(left: float, top: float, speeds: dict[str, float], scale: float) -> list[str]:
-    best_peer = max((speed for tool, speed in speeds.items() if tool in PEERS), default=None)
-    return [
-        bar(left, top + offset, speed * scale, colour, f"{speed:.2f}")
-        for offset, speed, colour in (
-            (0, speeds.get(OURS), OUR_COLOUR),
-            (12, best_peer, PEER_COLOUR),
-        )
-        if speed is not None
-    ]
 
 
 def bar(x: float, y: float, length: float, colour: str, label: str) -> str:

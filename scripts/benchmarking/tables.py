@@ -4,20 +4,13 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from markdown_table import table_head, table_row
+from markdown_table import table_head, table_row, write_section
 
 from benchmarking.figures import TOOLS, Figures, cases, ceiling, speedups
 
-START, END = "<!-- benchmark:start -->", "<!-- benchmark:end -->"
-
 
 def write_tables(results: Figures, page: Path) -> None:
-    text = page.read_text(encoding="utf-8") if page.exists() else "# Benchmarks\n"
-    if START not in text or END not in text:
-        text += f"\n{START}\n{END}\n"
-    before, after = text.partition(START)[0], text.partition(END)[2]
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(f"{before}{START}\n{tables(results)}\n{END}{after}", encoding="utf-8")
+    write_section(page, "benchmark", tables(results))
 
 
 def tables(results: Figures) -> str:

@@ -1,0 +1,131 @@
+"""How products become integers."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import onnxfuse
+from onnxfuse.errors import InputError
+from onnxfuse.shrink.quantized.rounding import Correlation, column_steps, rounded_by_column
+from tests.shrink.models import error, normal, ops, ops_at_load, parse, run, to_proto, unmeasured
+
+PRODUCT = "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
+
+
+def examples(*shape, factors=1, count=4):
+    return [{"x": normal(*shape, seed=10 + seed) * factors} for seed in range(count)]
+
+
+def narrowed(proto, precision, inputs, max_error=1, **options):
+    found = onnxfuse.optimize(
+        proto, precision=precision, max_error=max_error, inputs=inputs, **options
+    )
+    assert found.report.parity.status == "passed"
+    return found.model
+
+
+def large_arrays(proto):
+    arrays = map(numpy_helper.to_array, proto.graph.initializer)
+    return [array for array in arrays if array.size >= 2048]
+
+
+@pytest.mark.parametrize("precision", ["int8-dynamic", "int4"])
+def test_a_row_does_not_depend_on_its_batch(precision):
+    result, x = unmeasured(parse(PRODUCT, w=normal(64, 64)), precision).model, normal(6, 64)
+    beside_loud_rows = np.concatenate([x[:3], 1000 * x[3:]])
+    np.testing.assert_array_equal(run(result, x=x)[0][:3], run(result, x=beside_loud_rows)[0][:3])
+
+
+@pytest.mark.parametrize("precision", ["int8-dynamic", "int4"])
+@pytest.mark.parametrize("scale", [0, 1e-12, 1e12])
+def test_rows_of_any_size_are_as_exact(precision, scale):
+    proto, x = parse(PRODUCT, w=normal(64, 64)), normal(6, 64, seed=1, scale=scale)
+    wanted, found = run(proto, x=x)[0], run(unmeasured(proto, precision).model, x=x)[0]
+    assert np.abs(found - wanted).max() <= 0.15 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("precision", ["int8-dynamic", "int8-static", "int4"])
+def test_an_empty_batch_still_runs(precision):
+    result = narrowed(parse(PRODUCT, w=normal(64, 64)), precision, examples(32, 64))
+    assert run(result, x=normal(0, 64))[0].shape == (0, 64)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_pair_of_rows_can_saturate_without_vnni(seed):
+    weights = np.abs(normal(65, 32, seed=seed)) * np.sign(normal(1, 32, seed=seed))
+    rows = normal(256, 1, seed=seed) + normal(256, 65, seed=seed + 1, scale=0.1)
+    integers = rounded_by_column(weights, column_steps(weights), Correlation(rows)).astype(int)
+    assert 255 * np.abs(integers[:-1:2] + integers[1::2]).max() <= np.iinfo(np.int16).max
+
+
+def test_rounding_errors_cancel_where_inputs_are_correlated():
+    mix, weights = normal(8, 64, seed=1), normal(64, 32, seed=2)
+    seen, unseen = (normal(512, 8, seed=s) @ mix + normal(512, 64, seed=s + 9) / 4 for s in (3, 4))
+    steps = column_steps(weights)
+    plain, informed = (
+        np.linalg.norm(unseen @ (rounded_by_column(weights, steps, known) * steps - weights))
+        for known in (None, Correlation(seen))
+    )
+    assert informed < 0.6 * plain
+
+
+def test_products_on_one_input_share_its_quantization():
+    text = """g (float[N, 64] x) => (float[N, 64] p, float[N, 64] q) {
+        p = MatMul(x, u)  q = MatMul(x, v) }"""
+    proto = parse(text, u=normal(64, 64, seed=1), v=normal(64, 64, seed=2))
+    found = ops(to_proto(unmeasured(proto, "int8-dynamic").model))
+    assert (found["QuantizeLinear"], found["MatMulIntegerToFloat"]) == (1, 2)
+
+
+@pytest.mark.parametrize(("outputs", "extra_nodes"), [("", 0), (", float[N, 64] n", 1)])
+def test_smoothing_goes_into_a_norm_that_nothing_else_reads(outputs, extra_nodes):
+    text = f"""g (float[N, 64] x) => (float[N, 64] y{outputs}) {{
+        n = LayerNormalization(x, gain, shift)  y = MatMul(n, w) }}"""
+    loud = np.where(np.arange(64) == 5, 100, 1).astype(np.float32)
+    proto = parse(text, gain=loud, shift=normal(64) * loud, w=normal(64, 64) / loud[:, None])
+    result, x = narrowed(proto, "int8-dynamic", examples(32, 64)), normal(32, 64, seed=99)
+    blind = to_proto(unmeasured(proto, "int8-dynamic").model)
+    assert result.graph.node and ops(result).total() == ops(blind).total() + extra_nodes
+    assert error(run(proto, x=x), run(result, x=x)) < error(run(proto, x=x), run(blind, x=x)) / 4
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int8-dynamic", 0.03), ("int4", 0.15)])
+@pytest.mark.parametrize("head", ["t = Transpose(table)  y = MatMul(h, t)", "y = MatMul(h, copy)"])
+def test_a_tied_table_is_stored_once_and_narrow(precision, limit, head):
+    text = f"""g (int64[B, S] ids) => (float[B, S, 256] y) {{
+        e = Gather(table, ids)  h = Tanh(e)  {head} }}"""
+    table, ids = normal(256, 64, scale=0.3), np.arange(-128, 128).reshape(8, 32)
+    proto = parse(text, table=table, **({"copy": table.T.copy()} if "copy" in head else {}))
+    result = narrowed(proto, precision, [{"ids": ids[:4]}, {"ids": ids[4:]}])
+    assert [array.itemsize for array in large_arrays(result)] == [1]
+    assert error(run(proto, ids=ids), run(result, ids=ids)) < limit
+
+
+def test_int4_stays_narrow_once_it_is_loaded(tmp_path):
+    text = """g (int64[B, S] ids) => (float[B, S, 128] y) {
+        e = Gather(table, ids)  y = MatMul(e, w) }"""
+    proto = parse(text, table=normal(512, 64), w=normal(64, 128, seed=1))
+    result = to_proto(unmeasured(proto, "int4").model)
+    assert result.ByteSize() < 0.2 * proto.ByteSize()
+    assert ops_at_load(result, tmp_path)["MatMulNBits"] == 1
+    assert (tmp_path / "loaded.onnx").stat().st_size < 0.2 * proto.ByteSize()
+
+
+def test_int4_takes_more_bits_where_the_budget_needs_them():
+    proto = parse(PRODUCT, w=normal(64, 64))
+    sizes = [narrowed(proto, "int4", examples(32, 64), limit).ByteSize() for limit in (0.2, 0.03)]
+    assert sizes[0] + 1500 < sizes[1] < 0.5 * proto.ByteSize()
+
+
+@pytest.mark.parametrize("options", [{"target": "onnx"}, {"runtimes": ["openvino"]}])
+def test_int4_is_refused_where_its_kernel_may_not_be_written(options):
+    with pytest.raises(InputError, match="--precision int4"):
+        onnxfuse.optimize(parse(PRODUCT, w=normal(64, 64)), precision="int4", **options)
+
+
+@pytest.mark.parametrize("precision", ["int8-dynamic", "int8-static", "int4"])
+def test_the_result_is_the_same_each_time_and_a_second_run_keeps_it(precision):
+    proto, inputs = parse(PRODUCT, w=normal(64, 64)), examples(32, 64)
+    first, again = (narrowed(proto, precision, inputs) for _ in range(2))
+    assert first == again
+    assert onnxfuse.optimize(first).model.graph.node == first.graph.node
