@@ -29,11 +29,16 @@ def forms(folder: Path, opset: int = 14, dtype: str = "float32") -> Iterator[Sub
     flagged = FLAGGED if dtype == "float32" else []
     for name, flags in (*((each, {}) for each in FORMS), *flagged):
         model, feed = form(name, opset, dtype)
-        for mask in (x for x in feed.values() if x.dtype == np.int64 and "precision" in flags):
+        is_half = flags.get("precision") == "mixed-fp16"
+        for mask in (x for x in feed.values() if x.dtype == np.int64 and is_half):
             mask[:, -1] = 1  # In float16, a row that is all padding depends on the runtime.
         path = folder / f"{name}-{opset}-{dtype}.onnx"
         onnx.save(model, path)
-        yield Subject(" ".join((path.stem, *map(str, flags.values()))), path, feed, flags)
+        title = " ".join((path.stem, *map(str, flags.values())))
+        if flags.get("precision") == "int8-static":
+            given = [feed, {name: -x for name, x in feed.items()}]
+            flags = flags | {"inputs": given, "verify": True, "max_error": 0.2}
+        yield Subject(title, path, feed, flags)
 
 
 def examples(folder: Path) -> Iterator[Subject]:

@@ -139,8 +139,27 @@ def encoder(g):
 
 
 def wide_layers(g):
-    """Wide enough for --precision to narrow."""
     return [dense(g, g.Relu(dense(g, g.input("B", "S", 128), 128, 128)), 128, 128)]
+
+
+def wide_layers_of_one_row(g):
+    return [dense(g, g.Relu(dense(g, g.input(1, 128), 128, 128)), 128, 128)]
+
+
+def wide_tied_table(g):
+    table = g.weight(96, 128)
+    ids = g.input("B", "S", dtype=np.int64, fill=lambda rng, shape: rng.integers(0, 96, shape))
+    return [g.Tanh(dense(g, g.Gather(table, ids), 128, 128)) @ g.transpose(table, 1, 0)]
+
+
+def wide_convolutions(g):
+    def conv(x, channels, side, **settings):
+        weights = g.weight(32, channels, side, side, spread=1 / (side * channels**0.5))
+        return g.Conv(x, weights, g.weight(32), pads=[side // 2] * 4, **settings)
+
+    x = g.MaxPool(g.Relu(conv(g.input("B", 3, 12, 12), 3, 3)), kernel_shape=[2, 2], strides=[2, 2])
+    inner = g.clip(conv(g.Relu(conv(x, 32, 3)), 1, 3, group=32), 0.0, 6.0)
+    return [conv(g.Relu(conv(inner, 32, 1) + x), 32, 1)]
 
 
 FORMS = {
@@ -165,13 +184,20 @@ FORMS = {
     "rotary": rotary,
     "encoder": lambda g: [encoder(g)],
     "encoder_of_first_token": lambda g: [g.Gather(encoder(g), 0, axis=1)],
-    "wide_layers": wide_layers,
+}
+# Large enough for --precision to narrow.
+WIDE_FORMS = {
+    each.__name__: each
+    for each in (wide_layers, wide_layers_of_one_row, wide_tied_table, wide_convolutions)
 }
 # The forms that only a flag writes. They change results, so each is compared with itself.
 FLAGGED = [
     ("encoder", {"skip_padding": True}),
     *(("wide_layers", {"precision": each}) for each in ("fp16", "int8", "int8-dynamic")),
-    ("wide_layers", {"precision": "mixed-fp16"}),
+    *(("wide_layers", {"precision": each}) for each in ("int8-static", "int4", "mixed-fp16")),
+    ("wide_layers_of_one_row", {"precision": "int8-dynamic"}),
+    *(("wide_tied_table", {"precision": each}) for each in ("int8-dynamic", "int4")),
+    ("wide_convolutions", {"precision": "int8-static"}),
     ("encoder", {"precision": "mixed-fp16"}),
 ]
 
@@ -179,5 +205,5 @@ FLAGGED = [
 def form(name, opset=14, dtype=np.float32):
     """The model and its feed."""
     g = Graph(opset, dtype)
-    model = g.model(*FORMS[name](g), sizes=SIZES)
+    model = g.model(*(FORMS | WIDE_FORMS)[name](g), sizes=SIZES)
     return model, g.feeds(SIZES)[0]

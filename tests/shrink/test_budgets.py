@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 import onnxfuse
 from onnxfuse.cli import main
@@ -79,7 +80,7 @@ def test_too_few_held_out_results_are_called_so():
     [
         ("y = Softmax(h)", examples(50), "--min-top1 0.95"),
         ("y = LpNormalization(h)", examples(50), "--min-cosine 0.99"),
-        ("y = Identity(h)", examples(50), "--max-error 0.05"),
+        ("y = Tanh(h)", examples(50), "--max-error 0.05"),
         ("y = Softmax(h)", [], "--max-error 0.05"),
     ],
 )
@@ -118,14 +119,14 @@ def test_a_budget_that_nothing_meets_fails_a_mode_but_not_auto():
     assert onnxfuse.optimize(two_layers(), precision="auto", **given).report.shrink.narrowed == 0
 
 
-def test_the_html_report_plots_the_steps_and_names_stay_text(speeds, tmp_path, capsys):
+def test_the_html_report_plots_the_steps_and_names_stay_text(speeds, tmp_path):
     speeds(1.0, 1.4)
     proto = one_sensitive_weight()
     proto.graph.initializer[0].name = proto.graph.node[0].input[1] = "<script>plus"
     onnx.save(proto, source := tmp_path / "in.onnx")
     flags = ["--precision", "int8-dynamic", "--dry-run", "--report", str(tmp_path / "r.html")]
-    assert main(["optimize", str(source), *flags]) == 0
-    assert "1.40x the original's" in capsys.readouterr().out
+    result = CliRunner().invoke(main, ["optimize", str(source), *flags])
+    assert result.exit_code == 0 and "1.40x the original's" in result.output
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "Speed against error" in page and page.count("<circle") >= 3
     assert "&lt;script&gt;plus" in page and "<script>plus" not in page
