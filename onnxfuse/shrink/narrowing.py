@@ -100,7 +100,8 @@ class _Run:
 
     def _open(self, precision: Precision) -> Mode:
         self._options.progress(f"Preparing {precision.name}")
-        observer = Observer(self._reference.runner, self._cases.searched, self._options.progress)
+        reference, progress = self._reference, self._options.progress
+        observer = Observer(reference.runner, self._cases.searched, reference.masks, progress)
         return precision.open(self._model, self._target, observer)
 
     def _searched(self, mode: Mode) -> _Result:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
@@ -30,11 +31,18 @@ def feed_for(model: ir.Model, case: Case) -> dict[str, Any]:
 class Observer:
     runner: Runner
     cases: Sequence[Case]
+    masks: Sequence[str]
     progress: Progress
+
+    def real_rows(self, case: Case, count: int) -> Array:
+        """Which of a value's rows are no padding. All, unless it has one for each token."""
+        masks = (np.ravel(case.feed[name]) != 0 for name in self.masks if name in case.feed)
+        fitting = [mask for mask in masks if len(mask) == count and mask.any()]
+        return np.asarray(np.any(fitting, axis=0)) if fitting else np.ones(count, bool)
 
     def summaries(
         self, wide: Workspace, names: Collection[str], summary: Summary
-    ) -> Iterator[dict[str, list[Array]]]:
+    ) -> Iterator[tuple[Case, dict[str, list[Array]]]]:
         """For each case that runs, the summaries of the named values of the main graph."""
         workspace, _ = wide.fork()
         graph = workspace.graph
@@ -55,4 +63,4 @@ class Observer:
             for number, case in enumerate(self.cases, 1):
                 self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")
                 if not isinstance(result := self.runner.execute(feed_for(model, case)), Failure):
-                    yield {name: [result[t.name or ""] for t in own] for name, own in taps.items()}
+                    yield case, {k: [result[t.name or ""] for t in own] for k, own in taps.items()}

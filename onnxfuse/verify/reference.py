@@ -115,6 +115,11 @@ class Reference:
     def has_given_cases(self) -> bool:
         return bool(self._original.given)
 
+    @property
+    def masks(self) -> list[str]:
+        """The inputs that are 0 at padded tokens."""
+        return self._original.masks
+
     def held_out_cases(self) -> list[Case]:
         """Further invented inputs, none of which is among `cases`."""
         return list(self._original.held_out)

@@ -46,7 +46,7 @@ class MixedHalf(Mode):
         values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
         names = {v.name for v in values if v.name and facts.dtype(v) == ir.DataType.FLOAT}
         peaks: dict[str, float] = {}
-        for seen in observer.summaries(wide, names, _peak) if observer else ():
+        for _case, seen in observer.summaries(wide, names, _peak) if observer else ():
             peaks = {name: float(np.fmax(x, peaks.get(name, x))) for name, (x,) in seen.items()}
         self._policy = policy = Policy(model, facts, peaks)
         self.excluded = {label(n): "float32: outside float16's range" for n in policy.overflowing}

@@ -33,7 +33,7 @@ class Stored:
 
 
 class Encoding(ABC):
-    """A matrix in integers. The weights and the sample that it is given are already smoothed."""
+    """A matrix in integers. The weights and the sample that it is given are smoothed and mixed."""
 
     name: ClassVar[str]
     bytes_per_weight: ClassVar[float] = 1
@@ -49,6 +49,11 @@ class Encoding(ABC):
     @classmethod
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
         return True
+
+    @classmethod
+    def mixed(cls, rows: Array) -> Array:
+        """Rows of the input, or columns of the weights, in the channels that are rounded."""
+        return rows
 
     @classmethod
     @abstractmethod

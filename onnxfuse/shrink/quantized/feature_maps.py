@@ -60,7 +60,7 @@ def watch_maps(
     runs = defaultdict(list)
     crops: dict[str, list[Array]] = defaultdict(list)
     per_case = math.ceil(_MAPS / len(observer.cases))
-    for result in observer.summaries(wide, ranks, summary):
+    for _case, result in observer.summaries(wide, ranks, summary):
         for name, (low, high, squares, size, *crop) in result.items():
             if size:
                 runs[name].append((low, high, squares * len(low) / size, size / len(low)))

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import onnx_ir as ir
 
@@ -34,6 +35,8 @@ from onnxfuse.targets import expand
 # Where time is the aim, storing all weights narrow is worth this share of all the work.
 _WORTH_OF_STORAGE = 0.002
 _HALF_ERROR = 2e-4**2
+# A slower form must leave no more than this of the next one's error.
+_CLEARLY_LESS = 0.8
 # The model is run this often to learn how much of the layers' errors reaches its outputs.
 _PROBES, _STORAGE_PROBES = 20, 3
 
@@ -84,7 +87,9 @@ class Quantized(Mode):
     def _add(self, layer: Layer, name: str, recipe: Recipe, half_gain: float | None) -> None:
         usual = next((c for c in layer.choices if c.name == recipe.usual.name), layer.choices[-1])
         forms = [Form(HALF, half_gain, math.sqrt(_HALF_ERROR / usual.error))] if half_gain else []
-        for choice in layer.choices:
+        for choice, later in zip_longest(layer.choices, layer.choices[1:]):
+            if later and choice is not usual and choice.error > _CLEARLY_LESS * later.error:
+                continue
             gain = choice.bytes_saved if recipe.for_size else choice.time_saved
             # A form that gains next to nothing over a more exact one is of no use.
             if not forms or gain > 1.05 * forms[-1].gain:

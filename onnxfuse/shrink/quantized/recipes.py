@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from onnxfuse.shrink.quantized.blocks import EightBitBlocks, FourBitBlocks
 from onnxfuse.shrink.quantized.columns import Calibrated, OneScale, PerToken
 from onnxfuse.shrink.quantized.encoding import Encoding
+from onnxfuse.shrink.quantized.mixing import MixedPerToken
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,10 @@ class Recipe:
     for_size: bool = False
 
 
-DYNAMIC = Recipe((EightBitBlocks, PerToken), PerToken)
+DYNAMIC = Recipe((EightBitBlocks, MixedPerToken, PerToken), PerToken)
 STATIC = Recipe((Calibrated,), Calibrated, convolutions_from=0)
 FOUR_BITS = Recipe((EightBitBlocks, PerToken, FourBitBlocks), FourBitBlocks, for_size=True)
-FASTEST = Recipe((EightBitBlocks, PerToken, OneScale), PerToken, convolutions_from=0.1)
+FASTEST = Recipe(
+    (EightBitBlocks, MixedPerToken, PerToken, OneScale), PerToken, convolutions_from=0.1
+)
 FASTEST_PRODUCTS = replace(FASTEST, convolutions_from=None)

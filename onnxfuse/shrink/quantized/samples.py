@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -48,6 +48,9 @@ class Sample:
             self.rows / factors, self.low / factors, self.high / factors, self.rows_per_run
         )
 
+    def with_rows(self, rows: Array) -> Sample:
+        return replace(self, rows=rows)
+
     def level_rows(self) -> Array:
         """A few tokens can be a thousand times the rest, and matter no more than they do."""
         sizes = np.linalg.norm(self.rows, axis=1, keepdims=True)
@@ -70,17 +73,19 @@ def sample_inputs(
         rows = build.op("Reshape", x, build.const([-1, widths[x.name or ""]]))
         count = build.op("Gather", build.op("Shape", rows), build.const([0]), axis=0)
         # An odd stride does not keep to the same positions of each sequence.
-        half = build.op("Div", count, build.const([2 * per_case]))
+        half = build.op("Div", count, build.const([4 * per_case]))
         stride = build.op("Add", build.op("Add", half, half), build.const([1]))
         some = build.op("Slice", rows, build.const([0]), count, build.const([0]), stride)
         ends = (build.reduce(op, rows, 0, keep=False) for op in ("ReduceMin", "ReduceMax"))
-        return [some, *ends, build.cast(count, ir.DataType.FLOAT)]
+        return [some, *ends, *(build.cast(each, ir.DataType.FLOAT) for each in (count, stride))]
 
     parts, random = defaultdict(list), np.random.default_rng(0)
-    for result in observer.summaries(wide, widths, summary):
-        for name, (rows, low, high, count) in result.items():
-            if len(rows):
-                kept = rows[random.permutation(len(rows))[:per_case]]
+    for case, result in observer.summaries(wide, widths, summary):
+        for name, (rows, low, high, count, stride) in result.items():
+            # Padded rows are many and alike, and nobody reads what comes of them.
+            real = observer.real_rows(case, int(count[0]))[:: int(stride[0])]
+            if len(usable := np.flatnonzero(real[: len(rows)])):
+                kept = rows[random.permutation(usable)[:per_case]]
                 parts[name].append(Sample(kept, np.minimum(low, 0), np.maximum(high, 0), count[0]))
     samples = {name: Sample.joined(parts.pop(name)) for name in list(parts)}
     return {name: sample for name, sample in samples.items() if sample.is_usable}

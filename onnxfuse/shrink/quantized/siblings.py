@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -34,7 +33,7 @@ class Siblings:
             self._trial = Sample(rows, rows.min(axis=0), rows.max(axis=0), 1)
             self._unexplained = np.ones(rows.shape[1], np.float32)
         else:
-            self._trial = replace(sample, rows=_some(sample.rows, _ROWS))
+            self._trial = sample.with_rows(_some(sample.rows, _ROWS))
             self._unexplained = Correlation(sample.level_rows()).unexplained
             self.divisors = self._best_divisors(sample, usual)
 
@@ -55,6 +54,7 @@ class Siblings:
     def _error(self, matrix: Matrix, encoding: type[Encoding], divisors: Array | None) -> float:
         factors = np.ones(1, np.float32) if divisors is None else divisors
         trial, weights = self._trial.over(divisors), self._columns[matrix] * factors[:, None]
+        trial, weights = trial.with_rows(encoding.mixed(trial.rows)), encoding.mixed(weights.T).T
         # Rounding adds noise of a twelfth of the squared step, but never more than the number.
         noise = np.minimum(np.square(encoding.input_steps(trial)) / 12, np.square(trial.rows))
         of_input = noise @ np.square(weights).mean(axis=1)
@@ -74,12 +74,15 @@ class Siblings:
 
     def encoded(self, matrix: Matrix, encoding: type[Encoding]) -> Encoding:
         if (matrix, encoding) not in self._encoded:
-            weights = np.ascontiguousarray(matrix.numpy())
+            weights = matrix.numpy()
             weights = weights if self.divisors is None else weights * self.divisors[:, None]
+            weights = np.ascontiguousarray(encoding.mixed(weights.T).T)
             seen, correlation = None, None
             if self.sample:
                 seen = self._trial.over(self.divisors)
-                correlation = Correlation(self.sample.over(self.divisors).level_rows())
+                seen = seen.with_rows(encoding.mixed(seen.rows))
+                rows = self.sample.over(self.divisors).level_rows()
+                correlation = Correlation(encoding.mixed(rows))
             name = matrix.weight.name or ""
             self._encoded[matrix, encoding] = encoding(name, weights, seen, correlation)
         return self._encoded[matrix, encoding]
