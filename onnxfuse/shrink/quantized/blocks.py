@@ -34,11 +34,14 @@ def _block_peaks(rows: Array) -> Array:
 
 class _Blocks(Encoding):
     bits: ClassVar[int]
+    # With few integers, it matters how near a block's weights happen to lie to them.
+    stretches: ClassVar[tuple[float, ...]] = (1,)
 
     @classmethod
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
         has_bits = cls.bits == 4 or target.allows(Feature.EIGHT_BIT_BLOCKS)
-        return height % _SMALLEST_BLOCK == 0 and has_bits and target.runs(KERNEL, ir.DataType.FLOAT)
+        runs = has_bits and target.runs(KERNEL, ir.DataType.FLOAT)
+        return runs and height % _SMALLEST_BLOCK == 0 and super().fits(height, sample, target)
 
     @classmethod
     def input_steps(cls, sample: Sample) -> Array:
@@ -50,12 +53,17 @@ class _Blocks(Encoding):
 
     def encode(self, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
         half, size = 2 ** (self.bits - 1), _block_size(self.height)
+        stretches = np.array(self.stretches, np.float32)[:, None]
 
         def steps_for(block: Array) -> Array:
             # There is one more negative integer than positive, and the largest weight gets it.
             low, high = block.min(axis=0), block.max(axis=0)
             steps = np.where(high > -low, high, low) / -half
-            return np.where(np.abs(steps) < 1e-30, 1e-30, steps).astype(np.float32)
+            tried = np.where(np.abs(steps) < 1e-30, 1e-30, steps).astype(np.float32) * stretches
+            scaled = block / tried[:, None]
+            misses = np.square(np.rint(scaled).clip(-half, half - 1) - scaled).sum(axis=1)
+            best = (misses * stretches**2).argmin(axis=0)
+            return np.asarray(tried[best, np.arange(len(best))])
 
         integers, steps = rounded(weights, Grid(-half, half - 1, steps_for, size), correlation)
         codes: Array = integers.view(np.uint8) + np.uint8(half)
@@ -92,3 +100,8 @@ class EightBitBlocks(_Blocks):
 class FourBitBlocks(_Blocks):
     name, bits, bytes_per_weight = "int4 in blocks", 4, 0.625
     savings = (0.75, 0.1)
+    stretches = (0.88, 0.92, 0.96, 1, 1.04, 1.08)
+
+
+class MixedFourBitBlocks(FourBitBlocks):
+    name, savings, mixes = "int4 in blocks, mixed", (0.7, 0.05), True

@@ -85,6 +85,10 @@ class PerToken(_ByColumn):
         return with_bias(build.op("Mul", y, peak), linear, build)
 
 
+class MixedPerToken(PerToken):
+    name, savings, mixes = "int8 per token, mixed", (0.55, 0.4), True
+
+
 class OneScale(_ByColumn):
     """The whole input has one step, which is found at run time."""
 

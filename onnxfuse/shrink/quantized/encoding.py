@@ -12,6 +12,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array
 from onnxfuse.ops.products import Linear
 from onnxfuse.runtimes.target import Target
+from onnxfuse.shrink.quantized import mixing
 from onnxfuse.shrink.quantized.rounding import Correlation
 from onnxfuse.shrink.quantized.samples import Sample
 
@@ -39,6 +40,7 @@ class Encoding(ABC):
     bytes_per_weight: ClassVar[float] = 1
     # About what share of a float product's time it saves, on few rows and on many.
     savings: ClassVar[tuple[float, float]]
+    mixes: ClassVar[bool] = False
 
     def __init__(
         self, name: str, weights: Array, sample: Sample | None, correlation: Correlation | None
@@ -48,12 +50,12 @@ class Encoding(ABC):
 
     @classmethod
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
-        return True
+        return not cls.mixes or (sample is not None and height % mixing.BLOCK == 0)
 
     @classmethod
     def mixed(cls, rows: Array) -> Array:
         """Rows of the input, or columns of the weights, in the channels that are rounded."""
-        return rows
+        return mixing.mixed_rows(rows) if cls.mixes else rows
 
     @classmethod
     @abstractmethod

@@ -1,12 +1,11 @@
-"""int8 for each token, after an orthogonal matrix has spread each channel over its neighbours.
+"""Spreads each channel of a product's input over its neighbours, with an orthogonal matrix.
 
 Smoothing evens out channels that are always loud. After a gate, other channels are loud in each
-token, and only mixing keeps them from setting the step of the whole row.
+token, and only mixing keeps them from setting the step of the whole row. It evens out weights too.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -14,37 +13,25 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array
-from onnxfuse.ops.products import Linear
-from onnxfuse.runtimes.target import Target
-from onnxfuse.shrink.quantized.columns import FLOAT, PerToken
-from onnxfuse.shrink.quantized.samples import Sample
 
-_BLOCK = 32
+BLOCK = 32
 # It is its own inverse.
-_HADAMARD = np.float32(_BLOCK**-0.5) * reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * 5)
+_HADAMARD = (BLOCK**-0.5 * reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5)).astype(np.float32)
 
 
-class MixedPerToken(PerToken):
-    name = "int8 per token, mixed"
-    savings = (0.55, 0.4)
+def mixed_rows(rows: Array) -> Array:
+    return np.asarray((rows.reshape(-1, BLOCK) @ _HADAMARD).reshape(rows.shape))
 
-    @classmethod
-    def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
-        return sample is not None and height % _BLOCK == 0
 
-    @classmethod
-    def mixed(cls, rows: Array) -> Array:
-        return np.asarray((rows.reshape(-1, _BLOCK) @ _HADAMARD).reshape(rows.shape))
+def mixed_value(x: ir.Value, width: int, build: Builder) -> ir.Value:
+    """The same at run time, for a value whose last axis has this width."""
 
-    def product(self, linear: Linear, build: Builder) -> ir.Value:
-        return super().product(replace(linear, a=self._mix(linear.a, build)), build)
+    def with_last(sizes: list[int]) -> ir.Value:
+        if rank := build.facts.rank(x):
+            return build.const([0] * (rank - 1) + sizes)
+        leading = build.op("Slice", build.op("Shape", x), build.const([0]), build.const([-1]))
+        return build.op("Concat", leading, build.const(sizes), axis=0)
 
-    def columns(self, ids: ir.Value, build: Builder) -> ir.Value:
-        return self._mix(super().columns(ids, build), build)
-
-    def _mix(self, x: ir.Value, build: Builder) -> ir.Value:
-        shape = build.op("Shape", x)
-        leading = build.op("Slice", shape, build.const([0]), build.const([-1]))
-        split = build.op("Concat", leading, build.const([self.height // _BLOCK, _BLOCK]), axis=0)
-        blocks = build.op("MatMul", build.op("Reshape", x, split), build.const(_HADAMARD, FLOAT))
-        return build.op("Reshape", blocks, shape)
+    blocks = build.op("Reshape", x, with_last([width // BLOCK, BLOCK]))
+    blocks = build.op("MatMul", blocks, build.const(_HADAMARD, ir.DataType.FLOAT))
+    return build.op("Reshape", blocks, with_last([width]))

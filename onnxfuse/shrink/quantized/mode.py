@@ -87,8 +87,9 @@ class Quantized(Mode):
     def _add(self, layer: Layer, name: str, recipe: Recipe, half_gain: float | None) -> None:
         usual = next((c for c in layer.choices if c.name == recipe.usual.name), layer.choices[-1])
         forms = [Form(HALF, half_gain, math.sqrt(_HALF_ERROR / usual.error))] if half_gain else []
+        less = 1 if recipe.for_size else _CLEARLY_LESS
         for choice, later in zip_longest(layer.choices, layer.choices[1:]):
-            if later and choice is not usual and choice.error > _CLEARLY_LESS * later.error:
+            if later and choice is not usual and choice.error > less * later.error:
                 continue
             gain = choice.bytes_saved if recipe.for_size else choice.time_saved
             # A form that gains next to nothing over a more exact one is of no use.

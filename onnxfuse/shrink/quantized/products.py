@@ -17,6 +17,7 @@ from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.quantized.encoding import FEW_ROWS
 from onnxfuse.shrink.quantized.layer import Choice, Layer
 from onnxfuse.shrink.quantized.matrices import Matrix, looked_up_matrix, weight_matrix
+from onnxfuse.shrink.quantized.mixing import mixed_value
 from onnxfuse.shrink.quantized.recipes import Recipe
 from onnxfuse.shrink.quantized.samples import Sample, sample_inputs
 from onnxfuse.shrink.quantized.siblings import Siblings
@@ -66,12 +67,15 @@ class Product(Layer):
                 return x
             return build.op("Mul", x, siblings.stored(1 / siblings.divisors, "factors", build))
 
+        def mixed(x: ir.Value) -> ir.Value:
+            return mixed_value(x, encoded.height, build) if encoded.mixes else x
+
         if is_lookup(node):
-            return smoothed(encoded.columns(operands(node)[1], build))
+            return smoothed(mixed(encoded.columns(operands(node)[1], build)))
         linear = Linear.of(node)
         x = smoothed(linear.a)
         self.smoothers += [x] * (x is not linear.a)
-        y = encoded.product(replace(linear, a=x), build)
+        y = encoded.product(replace(linear, a=mixed(x)), build)
         return linear.activated(y, build), y
 
 

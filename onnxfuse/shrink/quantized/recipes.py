@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from onnxfuse.shrink.quantized.blocks import EightBitBlocks, FourBitBlocks
-from onnxfuse.shrink.quantized.columns import Calibrated, OneScale, PerToken
+from onnxfuse.shrink.quantized.blocks import EightBitBlocks, FourBitBlocks, MixedFourBitBlocks
+from onnxfuse.shrink.quantized.columns import Calibrated, MixedPerToken, OneScale, PerToken
 from onnxfuse.shrink.quantized.encoding import Encoding
-from onnxfuse.shrink.quantized.mixing import MixedPerToken
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,11 @@ class Recipe:
 
 DYNAMIC = Recipe((EightBitBlocks, MixedPerToken, PerToken), PerToken)
 STATIC = Recipe((Calibrated,), Calibrated, convolutions_from=0)
-FOUR_BITS = Recipe((EightBitBlocks, PerToken, FourBitBlocks), FourBitBlocks, for_size=True)
+FOUR_BITS = Recipe(
+    (EightBitBlocks, MixedPerToken, PerToken, MixedFourBitBlocks, FourBitBlocks),
+    FourBitBlocks,
+    for_size=True,
+)
 FASTEST = Recipe(
     (EightBitBlocks, MixedPerToken, PerToken, OneScale), PerToken, convolutions_from=0.1
 )
