@@ -1,5 +1,7 @@
 """`int8-static` on convolutions."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -100,3 +102,8 @@ def test_a_second_run_leaves_the_quantized_groups():
 def test_it_needs_real_inputs(options, cause):
     with pytest.raises(InputError, match=cause):
         onnxfuse.optimize(network("m = Conv(a, w)"), precision="int8-static", **options)
+
+
+def test_the_report_of_a_search_can_be_saved():
+    report = static(network("m = Conv(a, w)")).report
+    assert json.loads(json.dumps(report.to_dict()))["shrink"]["steps"][-1]["speedup"] > 0

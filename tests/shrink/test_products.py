@@ -129,3 +129,39 @@ def test_the_result_is_the_same_each_time_and_a_second_run_keeps_it(precision):
     first, again = (narrowed(proto, precision, inputs) for _ in range(2))
     assert first == again
     assert onnxfuse.optimize(first).model.graph.node == first.graph.node
+
+
+def spiky(rows, seed):
+    """Each row has one loud channel, and it is another each time."""
+    x = normal(rows, 256, seed=seed)
+    x[np.arange(rows), np.random.default_rng(seed).integers(256, size=rows)] = 60
+    return x
+
+
+@pytest.mark.parametrize("shape", ["N, 256", "B, S, 256", None])
+def test_channels_are_mixed_where_the_budget_needs_it(shape):
+    text = f"g (float[{shape or 'N, 256'}] x) => (float[] y) {{ y = MatMul(x, w) }}"
+    if shape is None:
+        text = text.replace("y = MatMul(x, w)", "s = Squeeze(x)  y = MatMul(s, w)")
+    proto, leading = parse(text, w=normal(256, 64)), (2, -1) if shape == "B, S, 256" else (-1,)
+    inputs = [{"x": spiky(64, seed).reshape(*leading, 256)} for seed in range(5)]
+    fast, exact = (narrowed(proto, "int8-dynamic", inputs[1:], limit) for limit in (1, 0.02))
+    assert ops(exact)["MatMulIntegerToFloat"] == 1
+    errors = [error(run(proto, **inputs[0]), run(each, **inputs[0])) for each in (fast, exact)]
+    assert errors[1] < 0.02 < errors[0]
+    assert run(exact, x=inputs[0]["x"][..., :0, :])[0].size == 0
+
+
+def test_padded_tokens_do_not_shape_the_weights():
+    text = """g (float[B, S, 64] x, int64[B, S] attention_mask) => (float[B, S, 64] y, int64 n) {
+        y = MatMul(x, w)  n = ReduceSum<keepdims = 0>(attention_mask) }"""
+    proto, mask = parse(text, w=normal(64, 64)), np.tile(np.arange(32) < 20, (2, 1))
+
+    def weights(filler):
+        inputs = [
+            {"x": np.where(mask[..., None], each["x"], filler), "attention_mask": mask.astype(int)}
+            for each in examples(2, 32, 64)
+        ]
+        return large_arrays(narrowed(proto, "int8-dynamic", inputs))
+
+    np.testing.assert_array_equal(weights(np.float32(0)), weights(normal(64, seed=7)))

@@ -70,7 +70,7 @@ def watch_maps(
         low, high, power, positions = map(np.array, zip(*own, strict=True))
         ends = low.min(axis=0, initial=0), high.max(axis=0, initial=0)
         if is_measurable(*ends) and np.isfinite(power).all():
-            maps[name] = FeatureMap(*ends, power.mean(axis=0), positions.mean(), crops[name])
+            maps[name] = FeatureMap(*ends, power.mean(axis=0), float(positions.mean()), crops[name])
     return maps
 
 

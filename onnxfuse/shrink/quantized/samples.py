@@ -83,9 +83,9 @@ def sample_inputs(
     for case, result in observer.summaries(wide, widths, summary):
         for name, (rows, low, high, count, stride) in result.items():
             # Padded rows are many and alike, and nobody reads what comes of them.
-            real = observer.real_rows(case, int(count[0]))[:: int(stride[0])]
+            real = observer.real_rows(case, total := int(count[0]))[:: int(stride[0])]
             if len(usable := np.flatnonzero(real[: len(rows)])):
                 kept = rows[random.permutation(usable)[:per_case]]
-                parts[name].append(Sample(kept, np.minimum(low, 0), np.maximum(high, 0), count[0]))
+                parts[name].append(Sample(kept, np.minimum(low, 0), np.maximum(high, 0), total))
     samples = {name: Sample.joined(parts.pop(name)) for name in list(parts)}
     return {name: sample for name, sample in samples.items() if sample.is_usable}
