@@ -60,6 +60,11 @@ def photos(path):
     Path("preprocessor_config.json").write_text('{"size": 32}', encoding="utf-8")
 
 
+def text_with_its_tokenizer(path):
+    path.write_text("red fox\nfox\n", encoding="utf-8")
+    STAND_INS["tokenizer.json"](Path("tokenizer.json"))
+
+
 # What takes the place of each file that an example expects its reader to have.
 STAND_INS = {
     "in.onnx": copy_of("models/tiny_bert.onnx"),
@@ -72,6 +77,7 @@ STAND_INS = {
     "b.npz": tokens(3),
     "c.npz": tokens(4),
     "sentences.txt": lambda path: path.write_text("red fox\nfox\n", encoding="utf-8"),
+    "examples.txt": text_with_its_tokenizer,
     "tokenizer.json": lambda path: path.write_text(json.dumps(TOKENIZER), encoding="utf-8"),
     "photos": photos,
     "deploy/bin/python": this_interpreter,

@@ -35,9 +35,9 @@ def forms(folder: Path, opset: int = 14, dtype: str = "float32") -> Iterator[Sub
         path = folder / f"{name}-{opset}-{dtype}.onnx"
         onnx.save(model, path)
         title = " ".join((path.stem, *map(str, flags.values())))
-        if flags.get("precision") == "int8-static":
+        if "max_error" in flags:
             given = [feed, {name: -x for name, x in feed.items()}]
-            flags = flags | {"inputs": given, "verify": True, "max_error": 0.2}
+            flags = flags | {"inputs": given, "verify": True}
         yield Subject(title, path, feed, flags)
 
 

@@ -152,6 +152,11 @@ def wide_tied_table(g):
     return [g.Tanh(dense(g, g.Gather(table, ids), 128, 128)) @ g.transpose(table, 1, 0)]
 
 
+def wide_layer_with_spikes(g):
+    x = g.input("B", "S", 128)
+    return [dense(g, x * x * x * x * x, 128, 128)]
+
+
 def wide_convolutions(g):
     def conv(x, channels, side, **settings):
         weights = g.weight(32, channels, side, side, spread=1 / (side * channels**0.5))
@@ -188,17 +193,27 @@ FORMS = {
 # Large enough for --precision to narrow.
 WIDE_FORMS = {
     each.__name__: each
-    for each in (wide_layers, wide_layers_of_one_row, wide_tied_table, wide_convolutions)
+    for each in (
+        wide_layers,
+        wide_layers_of_one_row,
+        wide_tied_table,
+        wide_layer_with_spikes,
+        wide_convolutions,
+    )
 }
 # The forms that only a flag writes. They change results, so each is compared with itself.
 FLAGGED = [
     ("encoder", {"skip_padding": True}),
     *(("wide_layers", {"precision": each}) for each in ("fp16", "int8", "int8-dynamic")),
-    *(("wide_layers", {"precision": each}) for each in ("int8-static", "int4", "mixed-fp16")),
+    *(("wide_layers", {"precision": each}) for each in ("int4", "mixed-fp16")),
     ("wide_layers_of_one_row", {"precision": "int8-dynamic"}),
     *(("wide_tied_table", {"precision": each}) for each in ("int8-dynamic", "int4")),
-    ("wide_convolutions", {"precision": "int8-static"}),
     ("encoder", {"precision": "mixed-fp16"}),
+    # Those with a budget are given inputs. The last two mix their channels.
+    ("wide_layers", {"precision": "int8-static", "max_error": 0.2}),
+    ("wide_convolutions", {"precision": "int8-static", "max_error": 0.2}),
+    ("wide_layer_with_spikes", {"precision": "int8-dynamic", "max_error": 0.0075}),
+    ("wide_tied_table", {"precision": "int4", "max_error": 0.3}),
 ]
 
 
