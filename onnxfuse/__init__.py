@@ -12,6 +12,7 @@ from onnxfuse.version import __version__
 
 if TYPE_CHECKING:
     from onnxfuse.patterns import CustomOp, FusionPattern
+    from onnxfuse.pipeline.folder import optimize_folder
     from onnxfuse.pipeline.optimize import optimize
     from onnxfuse.report.optimization import Report
     from onnxfuse.report.parity import Parity
@@ -29,6 +30,7 @@ __all__ = [
     "UnverifiableError",
     "__version__",
     "optimize",
+    "optimize_folder",
     "verify",
 ]
 
@@ -39,6 +41,7 @@ _HOMES = {
     "Parity": "onnxfuse.report.parity",
     "Report": "onnxfuse.report.optimization",
     "optimize": "onnxfuse.pipeline.optimize",
+    "optimize_folder": "onnxfuse.pipeline.folder",
     "verify": "onnxfuse.verify.entry",
 }
 

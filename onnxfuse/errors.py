@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
+    from onnxfuse.report.folders import FolderReport
     from onnxfuse.report.optimization import Report
 
 
@@ -13,6 +14,7 @@ class OnnxFuseError(Exception):
 
     exit_code: ClassVar[int]
     report: Report | None = None
+    folder_report: FolderReport | None = None  # from `optimize_folder`
 
 
 class ParityError(OnnxFuseError):
@@ -25,6 +27,20 @@ class InputError(OnnxFuseError):
     """An option or a file cannot be used."""
 
     exit_code = 2
+
+
+class NotApplicableError(OnnxFuseError):
+    """The model has no use for a flag. In a folder, it is then optimized without that."""
+
+    fields: ClassVar[tuple[str, ...]]
+
+
+class NoScoresError(NotApplicableError, InputError):
+    fields = ("last_token",)
+
+
+class NothingToNarrowError(NotApplicableError, ParityError):
+    fields = ("precision", "max_error", "min_top1", "min_cosine")
 
 
 class UnverifiableError(OnnxFuseError):

@@ -55,6 +55,7 @@ class RunOptions:
 class VerifyOptions(RunOptions):
     """Everything that `verify` takes. Each limit that is given holds, in place of tolerances."""
 
+    last_token: bool = False
     max_error: float | None = None
     min_top1: float | None = None
     min_cosine: float | None = None
@@ -76,6 +77,7 @@ class Options(RunOptions):
     fix_dims: Mapping[str, int] = field(default_factory=dict)
     freeze_initializers: bool = False
     skip_padding: bool = False
+    last_token: bool = False
     tune: bool = False
     strip: bool = False
     precision: str | None = None
@@ -88,3 +90,8 @@ class Options(RunOptions):
     max_size: int | None = None
     min_speedup: float | None = None
     dry_run: bool = False
+
+
+def about(name: StrPath, options: RunOptions) -> Progress:
+    """Progress on one model of a folder."""
+    return lambda step: options.progress(f"{name}: {step}")

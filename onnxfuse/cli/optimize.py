@@ -10,6 +10,7 @@ from onnxfuse.cli import flags, values
 from onnxfuse.cli.command import ModelCommand
 from onnxfuse.cli.flags import FILE, PARITY, REPORTING, RULES, flag
 from onnxfuse.cli.outcome import Outcome
+from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import OnnxFuseError
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.render.optimization import optimization_report, optimization_summary
@@ -29,10 +30,16 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 )
 @flag(RULES, "--disable RULE ...", "Switch off a rule of `onnxfuse rules`.", values.names)
 @flags.patterns
-@flag(RULES, "--outputs NAME,... ...", "Keep only these outputs.", values.names)
+@flag(
+    RULES,
+    "--outputs NAME,... ...",
+    "Keep only these outputs; a * in a name stands for any text.",
+    values.names,
+)
 @flag(RULES, "--fix-dim NAME=N ...", "Freeze a dimension.", values.lengths, field="fix_dims")
 @flag(RULES, "--freeze-initializers", "Treat weights that are listed as inputs as constants.")
 @flag(RULES, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
+@flag(RULES, "--last-token", "Give a decoder's logits for the last position only.")
 @flag(RULES, "--tune", "Time the alternative lowerings here, and keep the fastest.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
 @flag(SIZE, "--max-error E", "The relative L2 error that --precision may cost.", values.positive)
@@ -51,13 +58,16 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 def optimize_command(
     source: str, output: str | None, explain: bool, no_verify: bool, **fields: Any
 ) -> Outcome:
-    """Optimize a model, check the result, and only then save it.
+    """Optimize a model or a folder of models, check the result, and only then save it.
 
     IN may equal OUT. On exit codes 1 to 4 no model is written, and an earlier OUT stays.
     """
     options = Options(verify=not no_verify, **fields)
     if output is None and not options.dry_run:
         raise click.UsageError("Missing argument 'OUT'; only --dry-run does without it.")
+
+    if is_folder(source):
+        return _on_folder(source, output, options, explain=explain)
 
     from onnxfuse.pipeline.optimize import optimize_file
 
@@ -76,3 +86,18 @@ def optimize_command(
         report.exit_code,
         message,
     )
+
+
+def _on_folder(source: str, output: str | None, options: Options, *, explain: bool) -> Outcome:
+    from onnxfuse.pipeline.folder import optimize_folder
+    from onnxfuse.render.folders import folder_documents
+
+    message = None
+    try:
+        report = optimize_folder(source, output, **vars(options))
+    except OnnxFuseError as error:
+        assert error.folder_report is not None
+        report, message = error.folder_report, str(error)
+    whole, summary = folder_documents(report, explain=explain)
+    shown = summary if report.models else None
+    return Outcome(whole, shown, report.to_dict(), report.exit_code, message)

@@ -11,7 +11,9 @@ from onnxfuse.cli import flags, values
 from onnxfuse.cli.command import ModelCommand
 from onnxfuse.cli.flags import PARITY, flag
 from onnxfuse.cli.outcome import Outcome
+from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import ParityError, UnverifiableError
+from onnxfuse.options import VerifyOptions
 from onnxfuse.render.parity import parity_report, parity_summary
 
 EXIT_CODES = {
@@ -33,14 +35,19 @@ EXIT_CODES = {
     values.positive,
 )
 @flags.agreement(PARITY)
+@flag(PARITY, "--last-token", "The candidate gives logits for the last position only.")
 @flags.reporting
 def verify_command(original: str, candidate: str | None, **fields: Any) -> Outcome:
     """Check that two models give the same results, or that one gives those of --expect.
 
-    They may come from any tool. On a mismatch, it names the first place where they diverge.
+    They may come from any tool, and may be two folders. On a mismatch, it names the first place
+    where they diverge.
     """
     if candidate is None and not fields["expect"]:
         raise click.UsageError("Missing argument 'CANDIDATE'; only --expect does without it.")
+
+    if candidate and is_folder(original) and is_folder(candidate):
+        return _on_folders(original, candidate, fields)
 
     from onnxfuse.verify import verify
 
@@ -51,6 +58,21 @@ def verify_command(original: str, candidate: str | None, **fields: Any) -> Outco
         parity_report(parity, *compared),
         parity_summary(parity, *compared),
         {"original": original, "candidate": candidate, "parity": asdict(parity)},
+        exit_code,
+        parity.message if exit_code else None,
+    )
+
+
+def _on_folders(original: str, candidate: str, fields: dict[str, Any]) -> Outcome:
+    from onnxfuse.render.folders import parity_documents
+    from onnxfuse.verify.folders import overall, verify_folders
+
+    found = verify_folders(original, candidate, VerifyOptions(**fields))
+    parity, models = overall(found), {name: asdict(each) for name, each in found.items()}
+    exit_code = EXIT_CODES[parity.status]
+    return Outcome(
+        *parity_documents(found, parity, original, candidate),
+        {"original": original, "candidate": candidate, "parity": asdict(parity), "models": models},
         exit_code,
         parity.message if exit_code else None,
     )

@@ -42,16 +42,18 @@ class Journal:
     origins: dict[ir.Node, Origin] = field(default_factory=dict)
     # The rule and the node of each rewrite that could have been left out, in order.
     optional: list[tuple[str, str]] = field(default_factory=list)
-    declined: dict[ir.Node, dict[str, Decline]] = field(default_factory=dict)
+    # Each with the graph of its node, since two branches may use one name.
+    declined: dict[ir.Node, dict[str, tuple[Decline, object]]] = field(default_factory=dict)
 
     @property
     def declines(self) -> list[Decline]:
         # A node that was rebuilt on other inputs is declined again, under the same name.
         found = (decline for by_rule in self.declined.values() for decline in by_rule.values())
-        return list({(each.rule, each.node): each for each in found}.values())
+        return list({(each.rule, each.node, graph): each for each, graph in found}.values())
 
     def decline(self, rule: str, node: ir.Node, reason: str) -> None:
-        self.declined.setdefault(node, {})[rule] = Decline(rule, self.original(node), reason)
+        found = Decline(rule, self.original(node), reason)
+        self.declined.setdefault(node, {})[rule] = found, node.graph
 
     def original(self, node: ir.Node) -> str:
         """The name in the user's model of the node that this one stands for."""

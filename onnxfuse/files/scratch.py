@@ -62,6 +62,10 @@ def scratch_folder(destination: Path | None) -> Iterator[Path]:
         yield folder
 
 
+def is_scratch(path: Path) -> bool:
+    return path.name.startswith(_PREFIX)
+
+
 def missing_folders(folder: Path) -> list[Path]:
     """`folder` and its parents, as far as they do not exist. The innermost comes first."""
     return [path for path in [folder, *folder.parents] if not os.path.lexists(path)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -22,12 +22,12 @@ class Staged:
     """A model that is on disk, whole, but not yet at its destination."""
 
     def __init__(
-        self, path: Path, weights: Path | None, destination: Path | None, sources: SourceFiles
+        self, path: Path, weights: list[Path], destination: Path | None, sources: SourceFiles
     ) -> None:
         self.path = path  # the destination, once published
         self.weights = weights
-        self.external = weights is not None
-        self.size = sum(file.stat().st_size for file in (path, weights) if file)
+        self.external = bool(weights)
+        self.size = sum(file.stat().st_size for file in (path, *weights))
         # After publishing in place: the input's weight files, which the output does not use.
         self.left_behind: list[Path] = []
         self._destination = destination
@@ -42,19 +42,21 @@ class Staged:
         try:
             with writing(destination), ExitStack() as stack:
                 settle(self.path, like=destination)
-                if self.weights:
-                    settle(self.weights, like=destination)
+                for index, file in enumerate(self.weights):
+                    settle(file, like=destination)
                     # Or another run would take it for stale before the model names it.
-                    stack.enter_context(claim(self.weights))
-                    self.weights = self.weights.replace(destination.with_name(self.weights.name))
+                    stack.enter_context(claim(file))
+                    final = destination.parent / file.relative_to(self.path.parent)
+                    final.parent.mkdir(parents=True, exist_ok=True)
+                    self.weights[index] = file.replace(final)
                 self.path = self.path.replace(destination)
         finally:
             # The old weights if that worked, and the new ones if it did not.
             replaced = in_place and self.path == destination
             remove_stale_weights(destination, keep=() if replaced else self._sources.weights)
         if in_place:
-            used = self.weights and real_path(self.weights)
-            self.left_behind = [p for p in self._sources.weights if p != used and p.exists()]
+            used = [real_path(file) for file in self.weights]
+            self.left_behind = [p for p in self._sources.weights if p not in used and p.exists()]
 
     def _is_input(self, destination: Path) -> bool:
         source = self._sources.path
@@ -68,11 +70,16 @@ class Staged:
 
 @contextmanager
 def stage_model(
-    model: ir.Model, destination: Path | None, *, external_data: bool = False
+    model: ir.Model,
+    destination: Path | None,
+    *,
+    external_data: bool = False,
+    weights_names: Sequence[Path] = (),
 ) -> Iterator[Staged]:
     """Writes `model` where it can be run, and removes it again unless it is published.
 
-    Weights go to a file of their own if `external_data` is set or the model is past 2 GB.
+    Weights go to a file of their own if `external_data` is set or the model is past 2 GB. With
+    `weights_names` they would replace any files of those names, so that is for a new folder only.
     """
     if destination:
         check_replaceable(destination)
@@ -80,5 +87,5 @@ def stage_model(
         path = folder / _STAGED_NAME
         with writing(destination or f"to {folder.parent}"):
             name = destination.name if destination else _STAGED_NAME
-            weights = write_model(model, path, name, external=external_data)
+            weights = write_model(model, path, name, external=external_data, names=weights_names)
         yield Staged(path, weights, destination and destination.absolute(), source_files(model))

@@ -31,6 +31,11 @@ class WeightFiles:
         # A model that is a symbolic link has two folders. Here are those where files were found.
         self.folders_used: set[Path] = set()
 
+    @property
+    def locations(self) -> list[str]:
+        """The names of the weights files, as the model spells them."""
+        return [each for each in self._by_location if each != OWN_FILE]
+
     def span(self, tensor: onnx.TensorProto) -> Span:
         """Where the data of an external `tensor` lies."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -84,17 +89,28 @@ class WeightFiles:
         folders = [real_path(model_path.parent), real_path(model_path).parent]
         for folder in folders:
             path = real_path(folder / location)
-            if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
+            is_near = any(map(path.is_relative_to, folders))
+            is_plain = ".." not in Path(location).parts and model_path.is_symlink()
+            is_stored = is_plain and _hub_cache(path) & _hub_cache(real_path(model_path))
+            if Path(location).is_absolute() or not (is_near or is_stored):
                 raise InputError(
                     f"weights file {location!r} is refused: it must be a relative path that "
                     "does not lead outside the model's folder"
                 )
             if path.is_file():
-                self.folders_used.add(folder)
+                self.folders_used.add(folder if is_near else path.parent)
                 return path
             if path.exists():
                 raise InputError(f"weights file {location!r} is not a regular file")
         raise InputError(f"weights file {location!r} is missing from {folders[0]}")
+
+
+def _hub_cache(blob: Path) -> set[Path]:
+    """The cache that holds a file as CACHE/blobs/XX/HASH or as CACHE/models--NAME/blobs/HASH."""
+    names = [each.name for each in blob.parents[:3]]
+    is_shared = names[1:2] == ["blobs"]
+    is_of_repo = names[:1] == ["blobs"] and len(names) == 3 and "--" in names[1]
+    return {blob.parents[2]} if is_shared or is_of_repo else set()
 
 
 def real_path(path: Path) -> Path:

@@ -6,7 +6,7 @@ import hashlib
 import io
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,22 +37,44 @@ def inline_size(model: ir.Model) -> int:
     return _inline_pieces(Skeleton(model))[1]
 
 
-def write_model(model: ir.Model, path: Path, final_name: str, *, external: bool) -> Path | None:
-    """Writes `model` to `path`. Returns the weights file beside it, if there is one."""
+def write_model(
+    model: ir.Model, path: Path, final_name: str, *, external: bool, names: Sequence[Path] = ()
+) -> list[Path]:
+    """Writes `model` to `path`. Returns its weights files, which have `names` if any are given."""
     skeleton = Skeleton(model)
     if not external:
         pieces, size = _inline_pieces(skeleton)
         if size <= MAX_PROTOBUF_BYTES:
             with path.open("xb") as file:
                 _write_pieces(file, pieces)
-            return None
+            return []
     moved = []
     for weight in skeleton.weights:
         if belongs_outside(weight.header, weight.size):
-            moved.append((weight.header, _chunks(weight)))
+            moved.append(weight)
         else:
             weight.header.raw_data = weight.tensor.tobytes()
-    return write_with_external_data(skeleton.proto, moved, path, final_name)
+    if not names:
+        data = [(weight.header, _chunks(weight)) for weight in moved]
+        return write_with_external_data(skeleton.proto, data, path, final_name)
+    for name, share in zip(names, _shares(moved, len(names)), strict=True):
+        (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        data = [(weight.header, _chunks(weight)) for weight in share]
+        for header, offset, length in _write_weights(data, path.parent / name)[0]:
+            wire.point_at(header, name.as_posix(), offset, length)
+    path.write_bytes(_serialized(skeleton.proto))
+    return [path.parent / name for name in names]
+
+
+def _shares(weights: Sequence[Weight], count: int) -> list[list[Weight]]:
+    """Of about equal size, since a model is split to keep each file under a limit."""
+    shares: list[list[Weight]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for weight in sorted(weights, key=lambda each: -each.size) if count > 1 else weights:
+        lightest = sizes.index(min(sizes))
+        shares[lightest].append(weight)
+        sizes[lightest] += weight.size
+    return shares
 
 
 def belongs_outside(tensor: onnx.TensorProto, size: int) -> bool:
@@ -66,16 +88,31 @@ def write_with_external_data(
     weights: Iterable[tuple[onnx.TensorProto, Iterable[memoryview]]],
     path: Path,
     final_name: str,
-) -> Path | None:
+) -> list[Path]:
     """Writes the data of `weights` to one file, and `proto`, which holds them, to `path`.
 
     The weights file is named after its content. So it never replaces the different weights of an
     earlier output, and renaming the model file alone switches from the old output to the new.
     """
     unnamed = path.with_name("weights")
+    places, digest = _write_weights(weights, unnamed)
+    name = f"{_weights_stem(final_name)}.{digest[:_DIGEST_DIGITS]}.data"
+    for header, offset, length in places:
+        wire.point_at(header, name, offset, length)
+    path.write_bytes(_serialized(proto))
+    if not places:
+        unnamed.unlink()
+        return []
+    return [unnamed.rename(path.with_name(name))]
+
+
+def _write_weights(
+    weights: Iterable[tuple[onnx.TensorProto, Iterable[memoryview]]], path: Path
+) -> tuple[list[tuple[onnx.TensorProto, int, int]], str]:
+    """The offset and the length of each, and a digest of the file."""
     digest = hashlib.sha256()
     places = []
-    with unnamed.open("xb") as file:
+    with path.open("xb") as file:
         for header, chunks in weights:
             padding = bytes(-file.tell() % _alignment(header))
             offset = file.tell() + len(padding)
@@ -86,14 +123,7 @@ def write_with_external_data(
                 digest.update(chunk)
             chunk = memoryview(b"")  # frees this weight before the next is computed
             places.append((header, offset, file.tell() - offset))
-    name = f"{_weights_stem(final_name)}.{digest.hexdigest()[:_DIGEST_DIGITS]}.data"
-    for header, offset, length in places:
-        wire.point_at(header, name, offset, length)
-    path.write_bytes(_serialized(proto))
-    if not places:
-        unnamed.unlink()
-        return None
-    return unnamed.rename(path.with_name(name))
+    return places, digest.hexdigest()
 
 
 def is_weights_name(name: str, model_name: str) -> bool:

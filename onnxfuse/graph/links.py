@@ -6,7 +6,7 @@ is quadratic on wide graphs. This is the only module that reaches past them.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -56,6 +56,17 @@ def detach(node: ir.Node) -> None:
     for index, value in enumerate(node.inputs):
         if value is not None:
             set_input(node, index, None)
+
+
+def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]) -> None:
+    """Give a node other inputs, and keep only these of its outputs."""
+    detach(node)
+    node._inputs = [None] * len(inputs)  # type: ignore[assignment]
+    for index, value in enumerate(inputs):
+        set_input(node, index, value)
+    node._outputs = tuple(outputs)
+    for index, value in enumerate(outputs):
+        value._index = index
 
 
 def swap_producers(a: ir.Value, b: ir.Value) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
 
-from onnxfuse.files import load_model, model_stats
+from onnxfuse.files import load_model, model_stats, read_folder
 from onnxfuse.inspection.cost import cost_of
 from onnxfuse.inspection.tensors import describe, largest_weights
 from onnxfuse.options import Options, StrPath
@@ -15,6 +16,7 @@ from onnxfuse.pipeline.phases import make_plan, rewrite
 from onnxfuse.pipeline.portability import needs_of
 from onnxfuse.report.inspection import Inspection
 from onnxfuse.runtimes.limits import runs_on
+from onnxfuse.verify import flags_by_model
 
 
 def inspect(
@@ -52,3 +54,11 @@ def inspect(
         declines=journal.declines,
         runs_on=runs_on(needs),
     )
+
+
+def inspect_folder(
+    source: StrPath, *, dims: Mapping[str, int], **settings: Any
+) -> dict[str, Inspection]:
+    paths = {name.as_posix(): Path(source, name) for name in read_folder(Path(source)).models}
+    flags = flags_by_model(paths.values(), Options(dims=dims))
+    return {name: inspect(path, dims=flags[path].dims, **settings) for name, path in paths.items()}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from onnxfuse.errors import GateError
 from onnxfuse.options import Options
 from onnxfuse.report.optimization import Gate, Report
 from onnxfuse.verify import bench
@@ -14,17 +15,25 @@ def evaluate_gates(
     report: Report, options: Options, original: Path, result: Path
 ) -> Iterator[Gate]:
     for rule, wanted in options.require.items():
-        found = report.fusions.get(rule, 0) + report.simplifications.get(rule, 0)
-        yield Gate(f"--require {rule}", f"at least {wanted}", str(found), found >= wanted)
+        yield rule_gate(rule, wanted, report.applied(rule))
     if options.max_size is not None and report.after is not None:
-        size = report.after.bytes
-        yield Gate(
-            "--max-size",
-            f"at most {options.max_size:,} bytes",
-            f"{size:,} bytes",
-            size <= options.max_size,
-        )
+        yield size_gate(options.max_size, report.after.bytes)
     if options.min_speedup is not None:
         slowest = min(case.timings[1].speedup for case in bench([original, result], options).cases)
         wanted_ratio = f"at least {options.min_speedup:g}x"
         yield Gate("--min-speedup", wanted_ratio, f"{slowest:.2f}x", slowest >= options.min_speedup)
+
+
+def rule_gate(rule: str, wanted: int, found: int) -> Gate:
+    return Gate(f"--require {rule}", f"at least {wanted}", str(found), found >= wanted)
+
+
+def size_gate(most: int, size: int) -> Gate:
+    return Gate("--max-size", f"at most {most:,} bytes", f"{size:,} bytes", size <= most)
+
+
+def require_passed(gates: Iterable[Gate]) -> None:
+    if missed := [gate for gate in gates if not gate.passed]:
+        raise GateError(
+            "; ".join(f"{each.name} wants {each.wanted}, found {each.found}" for each in missed)
+        )

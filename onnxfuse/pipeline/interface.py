@@ -7,7 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
+from onnxfuse.graph.dims import ENDLESS
+from onnxfuse.graph.nodes import kind, subgraphs
 from onnxfuse.options import Options
+from onnxfuse.verify import matching, require_scores
+
+_SLICE_INPUTS_SINCE = 10
 
 
 def narrow_interface(model: ir.Model, options: Options) -> None:
@@ -18,6 +23,9 @@ def narrow_interface(model: ir.Model, options: Options) -> None:
         graph.inputs.extend(kept)
     if options.outputs:
         _keep_outputs(graph, options.outputs)
+    if options.last_token:
+        for value in require_scores(model):
+            _keep_last_position(value, model.opset_imports.get("", 0))
     if options.fix_dims:
         _fix_dims(graph, options.fix_dims)
 
@@ -29,13 +37,38 @@ def _listed(names: Iterable[object]) -> str:
 def _keep_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     present = [value.name for value in graph.outputs]
     for name in names:
-        if name not in present:
+        if not matching(name, present):
             raise InputError(
                 f"--outputs: the model has no output '{name}'; it has {_listed(present)}"
             )
-    kept = [value for value in graph.outputs if value.name in names]
+    wanted = {each for name in names for each in matching(name, present)}
+    kept = [value for value in graph.outputs if value.name in wanted]
     graph.outputs.clear()
     graph.outputs.extend(kept)
+
+
+def _keep_last_position(output: ir.Value, opset: int) -> None:
+    """A Slice at the end of each branch that makes the output. Pruning moves it on from there."""
+    graph, node, name = output.graph, output.producer(), output.name
+    assert isinstance(graph, ir.Graph)
+    shape = list(output.shape or ())
+    last = ir.Shape([shape[0], 1, shape[2]]) if len(shape) == 3 else None
+    if node and kind(node) == "If" and not output.uses():
+        results = [body.outputs[output.index() or 0] for body in subgraphs(node)]
+        if all(each.producer() and list(each.graph.outputs).count(each) == 1 for each in results):  # type: ignore[union-attr]
+            for each in results:
+                _keep_last_position(each, opset)
+            output.shape = last
+            return
+    output.name, cut = f"{name}_of_every_position", {"starts": [-1], "ends": [ENDLESS], "axes": [1]}
+    constants = [
+        ir.node("Constant", [], {"value": ir.tensor(numbers)}, outputs=[ir.val(f"{name}_{key}")])
+        for key, numbers in (cut.items() if opset >= _SLICE_INPUTS_SINCE else ())
+    ]
+    inputs = [output, *(each.outputs[0] for each in constants)]
+    result = ir.Value(name=name, type=output.type, shape=last)
+    graph.extend([*constants, ir.node("Slice", inputs, {} if constants else cut, outputs=[result])])
+    graph.outputs[graph.outputs.index(output)] = result
 
 
 def _name(dim: int | ir.SymbolicDim) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ class Job:
     destination: Path | None
     external_data: bool
     reference: Reference | None
+    weights_names: Sequence[Path] = ()
 
     @contextmanager
     def first_sound_result(self, candidate: Candidate, report: Report) -> Iterator[Staged]:
@@ -109,7 +110,12 @@ class Job:
             )
 
         options.progress("Saving")
-        staging = stage_model(model, self.destination, external_data=self.external_data)
+        staging = stage_model(
+            model,
+            self.destination,
+            external_data=self.external_data,
+            weights_names=self.weights_names,
+        )
         staged = stack.enter_context(staging)
         report.after = model_stats(model, staged.size)
         if reference is not None:

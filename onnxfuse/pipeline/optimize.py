@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
 
-from onnxfuse.errors import GateError, InputError, OnnxFuseError
+from onnxfuse.errors import InputError, OnnxFuseError
 from onnxfuse.files import Staged, check_destination, load_model, model_stats, read_proto, runnable
 from onnxfuse.options import TARGETS, Options, StrPath
 from onnxfuse.pipeline.candidate import Source, make_candidate
-from onnxfuse.pipeline.gates import evaluate_gates
+from onnxfuse.pipeline.gates import evaluate_gates, require_passed
 from onnxfuse.pipeline.job import Job, require_expected
 from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
-from onnxfuse.verify import Reference, home_of
+from onnxfuse.verify import Reference, at_last_token, home_of
 
 
 class Result(NamedTuple):
@@ -35,7 +35,7 @@ def optimize(model: Source, output: StrPath | None = None, **options: Any) -> Re
     """
     protos: list[onnx.ModelProto] = []
     report = optimize_file(
-        model, output, Options(**options), lambda path: protos.append(read_proto(path))
+        model, output, Options(**options), on_result=lambda path: protos.append(read_proto(path))
     )
     return Result(protos[0], report)
 
@@ -44,6 +44,7 @@ def optimize_file(
     source: Source,
     output: StrPath | None,
     options: Options,
+    weights_names: Sequence[Path] = (),
     on_result: Callable[[Path], None] = lambda _path: None,
 ) -> Report:
     """`on_result` is given the checked file, just before it is published."""
@@ -52,7 +53,7 @@ def optimize_file(
     report = Report(label, path, options.target or TARGETS[0], options.provider)
     try:
         with ExitStack() as stack:
-            staged = _checked_result(source, output, options, report, stack)
+            staged = _checked_result(source, output, options, weights_names, report, stack)
             on_result(staged.path)
             if output is not None and not options.dry_run:
                 staged.publish()
@@ -63,15 +64,22 @@ def optimize_file(
     except OnnxFuseError as error:
         report.exit_code, report.verdict, error.report = error.exit_code, str(error), report
         raise
-    checked = "Parity passed" if options.verify else "Parity was not checked (--no-verify)"
-    report.verdict = (
-        f"{checked}; {f'wrote {report.output}' if report.written else 'nothing was written'}."
-    )
+    report.verdict = verdict(options, report.output if report.written else None)
     return report
 
 
+def verdict(options: Options, written: str | None) -> str:
+    checked = "Parity passed" if options.verify else "Parity was not checked (--no-verify)"
+    return f"{checked}; {f'wrote {written}' if written else 'nothing was written'}."
+
+
 def _checked_result(
-    source: Source, output: StrPath | None, options: Options, report: Report, stack: ExitStack
+    source: Source,
+    output: StrPath | None,
+    options: Options,
+    weights_names: Sequence[Path],
+    report: Report,
+    stack: ExitStack,
 ) -> Staged:
     plan = make_plan(options)
     if options.expect and not options.verify:
@@ -96,7 +104,8 @@ def _checked_result(
             "padding": candidate.padding,
             "home": home_of(source),
         }
-        reference = stack.enter_context(Reference(original, options, **changes))  # type: ignore[arg-type]
+        wanted = stack.enter_context(at_last_token(original)) if options.last_token else original
+        reference = stack.enter_context(Reference(wanted, options, **changes))  # type: ignore[arg-type]
         reference = reference if options.verify else None
     if reference and options.expect:
         options.progress("Comparing the input with --expect")
@@ -104,12 +113,9 @@ def _checked_result(
     if options.tune:
         candidate, report.tuning = tune(source, candidate, reference)
     external = options.external_data or loaded.external
-    job = Job(source, destination, external, reference)
+    job = Job(source, destination, external, reference, weights_names)
     staged = stack.enter_context(job.first_sound_result(candidate, report))
 
     report.gates = list(evaluate_gates(report, options, original, staged.path))
-    if missed := [gate for gate in report.gates if not gate.passed]:
-        raise GateError(
-            "; ".join(f"{each.name} wants {each.wanted}, found {each.found}" for each in missed)
-        )
+    require_passed(report.gates)
     return staged

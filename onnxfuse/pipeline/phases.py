@@ -20,6 +20,7 @@ from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
+from onnxfuse.rules.prune.results import remove_unread_results
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
@@ -104,7 +105,7 @@ def rewrite(
 
     options.progress("Removing unread work")
     # A rewritten Reshape may tell more of its sizes, or less. A second run would see it so.
-    while remove_unread_rows(workspace) or workspace.refresh():
+    while remove_unread_results(workspace) or remove_unread_rows(workspace) or workspace.refresh():
         driver.run(workspace, rules.SIMPLIFY)
         _recognise(workspace, plan)
     padding = _remove_padding(workspace, options)
@@ -166,6 +167,7 @@ def _remove_dead(workspace: Workspace, options: Options) -> None:
     nodes = list(walk(workspace.graph))
     workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
     workspace.tidy(reorder=False)
+    remove_unread_results(workspace, even_opaque=bool(options.outputs))
 
 
 def _recognise(workspace: Workspace, plan: Plan) -> None:

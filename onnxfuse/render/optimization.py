@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
@@ -19,7 +19,7 @@ from onnxfuse.render.wording import (
     tally,
     whole,
 )
-from onnxfuse.report.optimization import ModelStats, Report
+from onnxfuse.report.optimization import Gate, ModelStats, Report
 
 
 def optimization_summary(report: Report, *, explain: bool = False) -> Document:
@@ -56,10 +56,10 @@ def optimization_report(report: Report) -> Document:
 def _document(report: Report, sections: list[Section]) -> Document:
     files = f"{report.input} → {report.output}" if report.output else report.input
     subject = f"{files} (target {report.target}, {report.provider})"
-    return Document(subject, sections, report.verdict, _tone(report))
+    return Document(subject, sections, report.verdict, tone_of(report))
 
 
-def _tone(report: Report) -> Tone:
+def tone_of(report: Report) -> Tone:
     if any(each and each.status == "unchecked" for each in (report.parity, report.expected)):
         return "unproven"
     if report.exit_code:
@@ -72,9 +72,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
         yield from _rule_entries(report, decline_hint)
         yield from _size_entries(report.before, report.after, report.saved_bytes)
     yield from _search_entries(report)
-    for gate in report.gates:
-        result = "passed" if gate.passed else "FAILED"
-        yield "Gate", f"{gate.name} {result}: wanted {gate.wanted}, found {gate.found}"
+    yield from gate_entries(report.gates)
     if checks := report.rewrite_checks:
         ran = f"{checks.checked:,} of {checks.total:,} checked alone"
         yield "Rewrites", f"{ran} ({checks.distinct:,} distinct)"
@@ -93,6 +91,12 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     yield from runs_on_entries(report.runs_on)
     yield from (("Note", note) for note in report.notes)
     yield from (("Try", suggestion) for suggestion in report.suggestions)
+
+
+def gate_entries(gates: Iterable[Gate]) -> Iterator[Entry]:
+    for gate in gates:
+        result = "passed" if gate.passed else "FAILED"
+        yield "Gate", f"{gate.name} {result}: wanted {gate.wanted}, found {gate.found}"
 
 
 def _rule_entries(report: Report, decline_hint: str) -> Iterator[Entry]:

@@ -40,6 +40,9 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
         ran = f"{plural(count, 'output')} on {plural(len(parity.cases), 'input')}"
         yield "Parity", f"{ran}; {_error(worst)}"
     yield from (("Agreement", line) for line in first_few(list(_agreements(parity)), 3))
+    if run := parity.generated:
+        steps = f"{plural(run.steps, 'step')} on each model's own cache"
+        yield "Generated", f"{run.agreeing:,} of {plural(run.tokens, 'token')} agree, in {steps}"
     if parity.coverage and parity.status != "failed":
         yield "Covered", _covered(parity.coverage)
     yield from (("Note", note) for note in parity.notes)

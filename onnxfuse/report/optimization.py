@@ -174,5 +174,8 @@ class Report:
     left_out: list[RewriteFault] = field(default_factory=list)
     expected: Parity | None = None  # against --expect: the result, or the input if that missed
 
+    def applied(self, rule: str) -> int:
+        return self.fusions.get(rule, 0) + self.simplifications.get(rule, 0)
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -50,6 +50,15 @@ class Divergence:
     detail: str
 
 
+@dataclass(frozen=True)
+class Generated:
+    """A decoder's steps after a prompt, in which each model was fed its own cache."""
+
+    steps: int
+    tokens: int  # one for each step and each row of the batch
+    agreeing: int
+
+
 @dataclass
 class Parity:
     """The comparison of a candidate with its original."""
@@ -64,3 +73,4 @@ class Parity:
     notes: list[str] = field(default_factory=list)
     runtimes: list[str] = field(default_factory=list)  # where it ran, as "onnxruntime 1.32.0"
     coverage: Coverage | None = None
+    generated: Generated | None = None

@@ -11,7 +11,9 @@ _HELD_OUT_EVERY = 3
 
 class Cases:
     def __init__(self, reference: Reference) -> None:
-        self._reference, own = reference, reference.cases
+        self._reference, own = reference, [case for case in reference.cases if not case.cache]
+        # They have too few rows to guide the search, but every file is judged on them too.
+        self.generated = [case for case in reference.cases if case.cache]
         self.given = given = reference.has_given_cases
         # Invented inputs are unlike real ones, so they judge only where too few real ones exist.
         self.invented = not given or len(own) < 2
@@ -24,7 +26,7 @@ class Cases:
         else:
             self.searched, self.held_out = own, reference.held_out_cases()
         # The order is fixed, since a random op's numbers depend on the runs before it.
-        self.all = [*self.searched, *self.held_out]
+        self.all = [*self.searched, *self.held_out, *self.generated]
 
     def learn(self, fails: Callable[[Case], bool]) -> Case | None:
         """Hand the search a held-out input that fails, as long as another is left to test with."""

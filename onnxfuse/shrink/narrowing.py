@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnxfuse.errors import InputError, ParityError, UnverifiableError
+from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, UnverifiableError
 from onnxfuse.files import stage_model
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.report.optimization import Shrink
@@ -165,7 +165,9 @@ class _Run:
 
 def _with_items(mode: Mode, precision: Precision) -> Mode:
     if not mode.items:
-        raise ParityError(f"--precision {precision.name} can save nothing: {mode.why_nothing}")
+        raise NothingToNarrowError(
+            f"--precision {precision.name} can save nothing: {mode.why_nothing}"
+        )
     return mode
 
 

@@ -5,7 +5,10 @@ from onnxfuse.verify.comparison import Difference, compare
 from onnxfuse.verify.entry import home_of, verify
 from onnxfuse.verify.expectation import Padding
 from onnxfuse.verify.failure import Failure
+from onnxfuse.verify.folder_flags import flags_by_model
 from onnxfuse.verify.inputs.case import Case
+from onnxfuse.verify.interface import matching
+from onnxfuse.verify.last_token import at_last_token, require_scores, scores_by_position
 from onnxfuse.verify.providers import installed_version, resolve_provider
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Runner
@@ -19,10 +22,15 @@ __all__ = [
     "Padding",
     "Reference",
     "Runner",
+    "at_last_token",
     "bench",
     "compare",
+    "flags_by_model",
     "home_of",
     "installed_version",
+    "matching",
+    "require_scores",
     "resolve_provider",
+    "scores_by_position",
     "verify",
 ]

@@ -18,6 +18,7 @@ from onnxfuse.verify.interface import Interface
 from onnxfuse.verify.judge import Judge
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.runner import Outputs, Runner
+from onnxfuse.verify.stepping import run_cases
 
 
 class DeployedCheck:
@@ -82,8 +83,8 @@ class DeployedCheck:
     def _run(self, path: Path, interface: Interface) -> dict[Case, Outputs | Failure]:
         runner, expected, cases = self._runner, self._judge.expected, self._evidence.cases
         runner.outputs = list(interface.outputs)
-        feeds = [interface.select(case.feed) for case in cases]
-        results = dict(zip(cases, runner.run(path, feeds, optimize=True), strict=True))
+        found = run_cases(runner, path, cases, interface, optimize=True)
+        results = dict(zip(cases, found, strict=True))
         for case, result in () if runner.keeps_types else results.items():
             for name in () if isinstance(result, Failure) else result.keys() & expected.outputs:
                 assert not isinstance(result, Failure)

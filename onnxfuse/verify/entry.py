@@ -12,6 +12,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, runnable
 from onnxfuse.options import StrPath, VerifyOptions
 from onnxfuse.report.parity import Parity
+from onnxfuse.verify.last_token import at_last_token
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.tolerance import Budget
 
@@ -36,7 +37,9 @@ def verify(original: Model, candidate: Model | None = None, **run_options: Any) 
             is_held = isinstance(model, onnx.ModelProto)
             return stack.enter_context(runnable(model)) if is_held else Path(model)
 
-        reference = Reference(on_disk(original), options, home=home_of(original))
+        first = on_disk(original)
+        first = stack.enter_context(at_last_token(first)) if options.last_token else first
+        reference = Reference(first, options, home=home_of(original))
         stack.enter_context(reference)
         if candidate is None:
             return reference.check_expected(budget=budget)

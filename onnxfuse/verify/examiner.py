@@ -22,6 +22,7 @@ from onnxfuse.verify.noise import Noise
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.outputs.survey import OutputTraits
 from onnxfuse.verify.runner import Outputs, Runner
+from onnxfuse.verify.stepping import run_cases
 
 # Below this share of the tolerance it is not worth a session to learn whose rounding it is.
 NEGLIGIBLE_SHARE = 0.25
@@ -101,8 +102,9 @@ class Examiner:
     ) -> None:
         level = "at the default level" if optimized else "with optimisation off"
         self._options.progress(f"Running the candidate {level}")
-        feeds = [ready.interface.select(case.feed) for case in evidence.cases]
-        results = self._runner.run(ready.path, feeds, optimize=optimized)
+        results = run_cases(
+            self._runner, ready.path, evidence.cases, ready.interface, optimize=optimized
+        )
         names = [name for name in self._outputs if name in ready.interface.outputs]
         plain = worst(evidence.findings).used if evidence.findings else None
         found: list[Finding] = []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,13 @@ def dtype_name(dtype: np.dtype[Any] | None) -> str:
     if dtype is None:
         return "undeclared"
     return "string" if dtype.kind in "OUS" else dtype.name
+
+
+def matching(pattern: str, names: Iterable[str | None]) -> list[str]:
+    """The name itself, or else all that fit it, with * for any text and ? for one character."""
+    known = [name for name in names if name is not None]
+    glob = pattern.replace("[", "[[]")
+    return [pattern] if pattern in known else [name for name in known if fnmatchcase(name, glob)]
 
 
 def list_names(names: Sequence[str]) -> str:

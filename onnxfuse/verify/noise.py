@@ -14,7 +14,8 @@ from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.original import Original
 from onnxfuse.verify.outputs.parts import WHOLE, Part
-from onnxfuse.verify.runner import Feed, Outputs, Runner
+from onnxfuse.verify.runner import Outputs, Runner
+from onnxfuse.verify.stepping import Stepper, run_cases
 from onnxfuse.verify.widening import widen
 
 JITTERED_RUNS = 3
@@ -69,23 +70,23 @@ class Noise:
     def optimized(self, case: Case) -> Outputs | None:
         """The original at the default level, which is not always right. None if it fails."""
 
-        def run(feeds: list[Feed]) -> Results:
+        def run(cases: list[Case]) -> Results:
             self._progress("Running the original at the default level")
-            return self._runner.run(self._original.runnable_path, feeds, optimize=True)
+            return run_cases(self._runner, self._original.runnable_path, cases, optimize=True)
 
         return self._kept(self._optimized, case, run)
 
     def exact(self, case: Case) -> Outputs | None:
         """The original in float64. None if it cannot be run so."""
 
-        def run(feeds: list[Feed]) -> Results:
+        def run(cases: list[Case]) -> Results:
             self._progress("Running the original in float64")
             if self._original.weight_bytes <= MOST_WIDENED_BYTES:
                 model = self._original.load_seeded(self._original.path)
                 if widen(model):
                     with stage_model(model, None) as staged:
-                        return self._runner.run(staged.path, feeds)
-            return [Failure("load", "error", "it has no float64 form")] * len(feeds)
+                        return run_cases(self._runner, staged.path, cases)
+            return [Failure("load", "error", "it has no float64 form")] * len(cases)
 
         return self._kept(self._exact, case, run)
 
@@ -100,11 +101,11 @@ class Noise:
         return Spread(move.max_abs_error, move.rms_error)
 
     def _kept(
-        self, kept: dict[Case, Outputs | Failure], case: Case, run: Callable[[list[Feed]], Results]
+        self, kept: dict[Case, Outputs | Failure], case: Case, run: Callable[[list[Case]], Results]
     ) -> Outputs | None:
         if case not in kept:
             missing = [each for each in self._expected.results if each not in kept]
-            kept.update(zip(missing, run([each.feed for each in missing]), strict=True))
+            kept.update(zip(missing, run(missing), strict=True))
         return None if isinstance(result := kept[case], Failure) else result
 
     def _disturb(self, cases: list[Case], runs: int) -> None:
@@ -121,10 +122,11 @@ class Noise:
             own, path = self._original.results(due), self._original.jittered(run * is_random)
             is_held = path is None or (self._runner.holds(path) and not is_random)
             failure = None if is_held or path is None else self._runner.load(path)
+            step = Stepper(self._runner.execute)
             for case, plain in zip(due, own, strict=True):
                 self._runs[case] += 1
                 spreads = self._rounding.setdefault(case, dict.fromkeys(pieces, Spread()))
-                result = plain if path is None else failure or self._runner.execute(case.feed)
+                result = plain if path is None else failure or step(case)
                 if not (isinstance(result, Failure) or isinstance(plain, Failure)):
                     for piece in pieces:
                         spreads[piece] |= self.shown_by(result, case, *piece, plain)

@@ -16,6 +16,7 @@ from onnxfuse.options import Options, RunOptions
 from onnxfuse.verify.branches import has_branches, mark_branches
 from onnxfuse.verify.comparison import flatten
 from onnxfuse.verify.failure import Failure
+from onnxfuse.verify.generation import Generation
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.beside import read_settings
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
@@ -31,6 +32,7 @@ from onnxfuse.verify.outputs.information import blind_outputs
 from onnxfuse.verify.outputs.survey import survey_outputs
 from onnxfuse.verify.runner import Feed, Outputs, Runner
 from onnxfuse.verify.seeding import seed_random_ops
+from onnxfuse.verify.stepping import run_cases
 
 HELD_OUT_STREAM = 1
 MOVING_CASES = 3
@@ -124,9 +126,18 @@ class Original:
             return Accepted(failure=failure)
         found = Accepted()
         trials = self._run_given(found) if self.given else self._invent(found)
+        trials += self._generate(trials[0][0]) if trials and not self.random_ops else []
         found.cases = [case for case, _ in trials]
         self._results.update(trials)
         return found
+
+    def _generate(self, start: Case) -> list[Trial]:
+        ports = self.interface.outputs
+        scores = [n for n, each in self.outputs.items() if each.kind == "scores"]
+        scores = [name for name in scores if len(ports[name].shape or ()) in (2, 3)]
+        generation = Generation(self._survey.inputs, self.interface, scores)
+        trials = list(generation.trials(start, self._execute))
+        return trials if len(trials) > 1 else []
 
     def probes(self, candidate: ir.Model) -> list[Case]:
         """Inputs past the constants of both models. The user's own inputs leave none."""
@@ -184,7 +195,7 @@ class Original:
         return [self._results[case] for case in cases]
 
     def _run(self, cases: Sequence[Case]) -> list[Outputs | Failure]:
-        return self._runner.run(self.runnable_path, [case.feed for case in cases])
+        return run_cases(self._runner, self.runnable_path, cases)
 
     def _execute(self, feed: Feed) -> Outputs | Failure:
         failure = (

@@ -31,7 +31,7 @@ from onnxfuse.verify.finding import Finding
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.storage import save_case
-from onnxfuse.verify.interface import Interface, differences, list_names, read_interface
+from onnxfuse.verify.interface import Interface, differences, list_names, matching, read_interface
 from onnxfuse.verify.judge import Judge
 from onnxfuse.verify.locate import locate_breakdown, locate_mismatch
 from onnxfuse.verify.opening import Opener
@@ -73,12 +73,13 @@ class Reference:
             Path(path), options, self.runner, self._cleanup, self._fixed_dims, home
         )
         ports = self._original.interface.outputs
-        if unknown := [name for name in outputs if name not in ports]:
+        if unknown := [name for name in outputs if not matching(name, ports)]:
             known = list_names(list(ports))
             raise InputError(f"the model has no output {unknown[0]!r}; it has {known}")
         check_tolerances(options, ports)
         self._narrowed = bool(outputs)
-        kept = {name: ports[name] for name in outputs or ports}
+        names = [name for pattern in outputs for name in matching(pattern, ports)]
+        kept = {name: ports[name] for name in names or ports}
         self._interface = replace(self._original.interface, outputs=kept)
         traits = {name: self._original.outputs[name] for name in kept}
         examine = partial(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +17,7 @@ from onnxfuse.verify.failure import Failure, Stage
 from onnxfuse.verify.process import ChildProcess
 from onnxfuse.verify.providers import resolve_provider
 
+Item = TypeVar("Item")
 Feed = Mapping[str, Any]
 Outputs = dict[str, Any]
 
@@ -73,10 +74,20 @@ class Runner:
 
         If the model does not load, every result is that failure. So are those after a timeout.
         """
+        return self.run_each(model, feeds, self.execute, optimize=optimize)
+
+    def run_each(
+        self,
+        model: Path | bytes,
+        items: Iterable[Item],
+        execute: Callable[[Item], Outputs | Failure],
+        *,
+        optimize: bool,
+    ) -> list[Outputs | Failure]:
         failure = self.load(model, optimize=optimize)
         results: list[Outputs | Failure] = []
-        for feed in feeds:
-            result = failure or self.execute(feed)
+        for item in items:
+            result = failure or execute(item)
             if isinstance(result, Failure) and result.cause == "timeout":
                 failure = result
             results.append(result)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxfuse.report.parity import Coverage, Divergence, OutputParity, Parity
+from onnxfuse.report.parity import Coverage, Divergence, Generated, OutputParity, Parity
 from onnxfuse.verify.evidence import Breakdown, Evidence
 from onnxfuse.verify.failure import explain_unrunnable
 from onnxfuse.verify.finding import Allowance, Finding, summarize, worst
+from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.interface import list_names
 from onnxfuse.verify.outputs.parts import WHOLE
 
@@ -27,6 +28,7 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         notes=[*evidence.notes, *_blind_notes(evidence), *_allowance_notes(evidence.findings)],
         runtimes=evidence.runtimes,
         coverage=coverage,
+        generated=_generated(evidence.findings),
     )
     if evidence.smoothed and not evidence.mismatch:
         parity.notes.append(
@@ -65,6 +67,15 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         parity.status = "passed"
         parity.message = _describe_pass(evidence, parity.outputs)
     return parity
+
+
+def _generated(findings: Sequence[Finding]) -> Generated | None:
+    counts: dict[Case, tuple[int, int]] = {}
+    for each in findings:
+        if each.case.after and (count := each.agreement.top1):
+            counts[each.case] = min(count, counts.get(each.case, count))
+    agreeing, tokens = map(sum, zip((0, 0), *counts.values(), strict=True))
+    return Generated(len(counts), tokens, agreeing) if counts else None
 
 
 def _describe_breakdown(broken: Breakdown) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -14,6 +14,9 @@ class Case:
     # Unlike what the model is used for, so it counts only where the original stays finite, and
     # never against an error budget.
     probe: bool = False
+    # In a generation: for each input of the cache, the output of the step before that renews it.
+    cache: Mapping[str, str] = field(default_factory=dict)
+    after: Case | None = None
 
 
 @dataclass(frozen=True)

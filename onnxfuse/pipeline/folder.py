@@ -1,0 +1,141 @@
+"""`optimize` on every model below a folder, whose result takes the folder's place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxfuse.errors import NotApplicableError, OnnxFuseError
+from onnxfuse.files import Folder, StagedTree, read_folder, stage_tree
+from onnxfuse.options import Options, StrPath, about
+from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
+from onnxfuse.pipeline.optimize import optimize_file, verdict
+from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.report.folders import FolderReport
+from onnxfuse.report.optimization import Gate, Report
+from onnxfuse.verify import flags_by_model
+
+# Past this, an exporter wrote a file for each tensor, and no loader knows their names.
+_MOST_WEIGHTS_FILES = 16
+
+
+def optimize_folder(folder: StrPath, output: StrPath | None = None, **options: Any) -> FolderReport:
+    """Optimize and check every model below a folder, and copy its other files to `output`.
+
+    The keywords are those of `optimize`. All is written, or nothing is and an OnnxFuseError is
+    raised, whose `folder_report` tells what was found.
+    """
+    report = FolderReport(os.fspath(folder), None if output is None else os.fspath(output))
+    flags = Options(**options)
+    try:
+        _FolderJob(report, flags).run()
+    except OnnxFuseError as error:
+        report.exit_code, report.verdict, error.folder_report = error.exit_code, str(error), report
+        raise
+    report.verdict = verdict(flags, report.output if report.written else None)
+    return report
+
+
+class _FolderJob:
+    def __init__(self, report: FolderReport, options: Options) -> None:
+        self._report, self._options = report, options
+        self._output = None if report.output is None or options.dry_run else Path(report.output)
+        # For each flag that some model has no use for, what each of those said.
+        self._unused: dict[str, list[NotApplicableError]] = {}
+
+    def run(self) -> None:
+        report, options = self._report, self._options
+        make_plan(options)
+        options.progress("Loading")
+        folder = read_folder(Path(report.input), [report.output] if report.output else [])
+        flags = flags_by_model([folder.root / name for name in folder.models], options)
+        weights = self._weights_names(folder)
+        report.copied = [name.as_posix() for name in folder.others]
+        with ExitStack() as stack:
+            names = [*weights, *(m.parent / each for m, own in weights.items() for each in own)]
+            staging = stage_tree(self._output, [*names, *folder.others]) if self._output else None
+            tree = stack.enter_context(staging) if staging else None
+            for name in folder.models:
+                own = replace(flags[folder.root / name], require={}, max_size=None)
+                self._optimize(name, replace(own, progress=about(name, options)), weights, tree)
+            for refusals in self._unused.values():
+                if len(refusals) == len(folder.models):
+                    raise refusals[0]
+            report.gates = list(self._gates())
+            require_passed(report.gates)
+            if tree:
+                self._publish(folder, tree)
+
+    def _weights_names(self, folder: Folder) -> dict[Path, list[Path]]:
+        """For each model, where its weights go, from its own folder."""
+        names: dict[Path, list[Path]] = {}
+        taken = {*folder.models, *folder.others}
+        for model, own in folder.models.items():
+            if own and len(own) <= _MOST_WEIGHTS_FILES and taken.isdisjoint(own):
+                taken.update(own)
+                names[model] = [path.relative_to(model.parent) for path in own]
+                continue
+            spare = model.with_name(f"{model.name}_data")
+            while spare in taken or any(spare in each for each in folder.models.values()):
+                spare = spare.with_name(f"{spare.name}_own")
+            names[model] = [Path(spare.name)]
+            if own:
+                cause = "shared a weights file" if taken & {*own} else "had a file for each weight"
+                self._report.notes.append(f"{model} {cause}, and now has {spare.name}.")
+        return names
+
+    def _optimize(
+        self, name: Path, options: Options, weights: dict[Path, list[Path]], tree: StagedTree | None
+    ) -> None:
+        source, notes = Path(self._report.input, name), list[str]()
+        if self._options.inputs and not options.inputs:
+            notes.append("None of --inputs fits this model, so its inputs were invented.")
+        while True:
+            try:
+                report = optimize_file(
+                    source, tree.path / name if tree else None, options, weights[name]
+                )
+            except NotApplicableError as refusal:
+                self._unused.setdefault(refusal.fields[0], []).append(refusal)
+                notes.append(f"Not applied: {refusal}.")
+                options = replace(options, **{k: getattr(Options, k) for k in refusal.fields})
+            except OnnxFuseError as error:
+                self._record(name, error.report, notes)
+                if str(source) not in str(error):
+                    error.args = (f"{source}: {error}",)
+                raise
+            else:
+                return self._record(name, report, notes)
+
+    def _record(self, name: Path, report: Report | None, notes: list[str]) -> None:
+        if report is not None:
+            output = self._report.output
+            report.output, report.written = output and os.fspath(Path(output, name)), False
+            report.verdict = report.verdict if report.exit_code else verdict(self._options, None)
+            report.notes[:0] = notes
+            self._report.models[name.as_posix()] = report
+
+    def _gates(self) -> Iterator[Gate]:
+        """Each model in which a rule applied must meet its count. A size is for all together."""
+        reports = self._report.models.values()
+        for rule, wanted in self._options.require.items():
+            counts = [count for report in reports if (count := report.applied(rule))]
+            yield rule_gate(rule, wanted, min(counts, default=0))
+        if (most := self._options.max_size) is not None:
+            yield size_gate(most, sum(each.after.bytes for each in reports if each.after))
+
+    def _publish(self, folder: Folder, tree: StagedTree) -> None:
+        self._options.progress("Copying the other files")
+        kept = {name: tree.copy(folder.root / name, name) for name in folder.others}
+        tree.publish()
+        report = self._report
+        report.written = True
+        report.notes += [
+            f"The earlier {k} differed, and is kept as {v}." for k, v in kept.items() if v
+        ]
+        for each in report.models.values():
+            each.written, each.verdict = True, verdict(self._options, each.output)
