@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
+from onnxfuse.pipeline.advice import Adviser
 from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
@@ -64,7 +65,7 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
     options = plan.options
     model = model or load_model(source).model
     ops_before = model_stats(model, 0).ops
-    overridable = any(value.const_value is not None for value in model.graph.inputs)
+    adviser = Adviser(source, plan, model) if plan.budget is None else None
     recorder = Recorder(everything=options.verify and plan.budget is None)
     workspace, padding = rewrite(model, plan, recorder)
     workspace.journal.saved_bytes.update(shrink.compact(workspace))
@@ -78,20 +79,9 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
             model, recorder, workspace.journal = original, Recorder(), Journal(declined=declines)
     if options.strip:
         workspace.journal.saved_bytes["metadata"] += shrink.strip(model)
-    if overridable and not options.freeze_initializers and plan.budget is None:
-        _suggest_freezing(source, plan, workspace.journal)
+    if adviser:
+        workspace.journal.suggestions = list(adviser.advice(workspace))
     return Candidate(model, plan, workspace, recorder, padding)
-
-
-def _suggest_freezing(source: Source, plan: Plan, journal: Journal) -> None:
-    options = replace(plan.options, freeze_initializers=True, progress=lambda _step: None)
-    frozen = rewrite(load_model(source).model, replace(plan, options=options))[0].journal
-    gained = [rule for rule, count in frozen.fusions.items() if count > journal.fusions[rule]]
-    if gained:
-        journal.suggestions.append(
-            "Some weights are listed as inputs, so a caller could override them. "
-            f"--freeze-initializers would treat them as constants, and allow {', '.join(gained)}."
-        )
 
 
 def _examples(recorder: Recorder) -> Iterator[Example]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -22,19 +23,27 @@ SATURATED = call("saturate", X / 6 + 0.5)
 EXP = call("exp", X)
 
 
+def _with_kernel(kernel: str, op: str, x: ir.Value, build: Builder, **settings: Any) -> ir.Value:
+    """onnxruntime's CPU provider computes the parts in float32 too, where they are float16."""
+    target, dtype = build.target, build.facts.dtype(x)
+    if dtype == ir.DataType.FLOAT16 and target.is_tuned_for_cpu and not target.runs(kernel, dtype):
+        x = build.cast(x, ir.DataType.FLOAT)
+    target.choose(build.facts.dtype(x), kernel)
+    return build.cast(build.op(op, x, **settings), dtype)
+
+
 @formula_rule("gelu", (ERF, [0.5 * X * (1 + ERF)]), (TANH, [0.5 * X * (1 + TANH)]))
 def gelu(match: Match, build: Builder) -> ir.Value:
     """0.5·x·(1 + erf(x/√2)) → Gelu, and the tanh form → FastGelu."""
     approximate = "tanh" if match.get(TANH) else "none"
-    lowering.gelu_kernel(build.target, build.facts.dtype(match[X]), approximate)
-    return build.op("private.Gelu", match[X], approximate=approximate)
+    kernel = lowering.gelu_op(build.target, approximate)
+    return _with_kernel(kernel, "private.Gelu", match[X], build, approximate=approximate)
 
 
 @formula_rule("silu", (SIGMOID, [X * SIGMOID]))
 def silu(match: Match, build: Builder) -> ir.Value:
     """x·sigmoid(x) → QuickGelu with alpha 1."""
-    build.target.choose(build.facts.dtype(match[X]), "ms.QuickGelu")
-    return build.op("private.QuickGelu", match[X], alpha=1.0)
+    return _with_kernel("ms.QuickGelu", "private.QuickGelu", match[X], build, alpha=1.0)
 
 
 @formula_rule("quick-gelu", (SCALED_SIGMOID, [X * SCALED_SIGMOID]))
@@ -42,8 +51,8 @@ def quick_gelu(match: Match, build: Builder) -> ir.Value | None:
     """x·sigmoid(αx) → QuickGelu."""
     if match.number(ALPHA) == 1:
         return None
-    build.target.choose(build.facts.dtype(match[X]), "ms.QuickGelu")
-    return build.op("private.QuickGelu", match[X], alpha=match.number(ALPHA))
+    alpha = match.number(ALPHA)
+    return _with_kernel("ms.QuickGelu", "private.QuickGelu", match[X], build, alpha=alpha)
 
 
 @formula_rule("hard-swish", (SATURATED, [X * SATURATED]))

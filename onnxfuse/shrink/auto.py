@@ -33,11 +33,15 @@ def mixes(open_mode: Callable[[Precision], Mode], *, calibrates: bool) -> Iterat
             yield open_mode(BY_NAME["int4"])
 
 
-def fastest(exact: Timing, results: Sequence[Timing]) -> int | None:
-    """The number of the result to keep. None if none is clearly faster than the exact output."""
+def fastest(exact: Timing, results: Sequence[Timing], on_prompt: Sequence[Timing]) -> int | None:
+    """The number of the result to keep. None if none is clearly faster than the exact output.
+
+    `on_prompt` starts with the exact output. What speeds up a step must not slow down a prompt.
+    """
     clear = (
         number
         for number, each in enumerate(results)
         if each.speedup_low > exact.speedup_high and each.speedup > _LEAST_GAIN * exact.speedup
+        if on_prompt[number + 1].speedup_high >= on_prompt[0].speedup_low
     )
     return max(clear, key=lambda number: results[number].speedup, default=None)

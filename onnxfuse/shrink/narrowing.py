@@ -101,7 +101,8 @@ class _Run:
     def _open(self, precision: Precision) -> Mode:
         self._options.progress(f"Preparing {precision.name}")
         reference, progress = self._reference, self._options.progress
-        observer = Observer(reference.runner, self._cases.searched, reference.masks, progress)
+        searched, generates = self._cases.searched, bool(self._cases.generated)
+        observer = Observer(reference.runner, searched, reference.masks, progress, generates)
         return precision.open(self._model, self._target, observer)
 
     def _searched(self, mode: Mode) -> _Result:
@@ -126,13 +127,20 @@ class _Run:
 
     def _timed(self, results: list[_Result]) -> Narrowed:
         options, is_auto = self._options, self._options.precision == AUTO
-        case = middle_case(self._cases.all if self._cases.invented else self._reference.cases)
+        cases = self._cases
+        own = cases.all if cases.invented else self._reference.cases
+        usual = middle_case([each for each in own if not each.cache])
+        case = cases.generated[-1] if cases.generated else usual
         self._reference.runner.close()  # Its session would stay in memory beside the timed ones.
         models = [self._model, *(each.narrowed.model for each in results)]
         # Only a choice depends on the user's own runtime, which the final check runs anyway.
         options = options if is_auto else replace(options, runtime_pythons=())
-        exact, *timings = time_beside(self._reference.path, models, case, options)
-        number = auto.fastest(exact, timings) if is_auto else 0
+        found = time_beside(self._reference.path, models, [*dict.fromkeys([case, usual])], options)
+        (exact, *timings), others = found[0], found[-1]
+        number = auto.fastest(exact, timings, others) if is_auto else 0
+        if case is not usual:
+            speed = others[0 if number is None else number + 1].speedup
+            self._notes.append(f"On {usual.label}, the speed is {speed:.2f}x the original's.")
         narrowed = self._kept(results, number, [(exact.speedup, each.speedup) for each in timings])
         speedup = (exact if number is None else timings[number]).speedup
         narrowed.record = replace(

@@ -33,6 +33,7 @@ class Observer:
     cases: Sequence[Case]
     masks: Sequence[str]
     progress: Progress
+    generates: bool = False  # Most of its runs are then steps of one token.
 
     def real_rows(self, case: Case, count: int) -> Array:
         """Which of a value's rows are no padding. All, unless it has one for each token."""

@@ -27,11 +27,13 @@ def middle_case(cases: Sequence[Case]) -> Case:
 
 
 def time_beside(
-    original: Path, models: Sequence[ir.Model], case: Case, options: Options
-) -> list[Timing]:
-    options.progress(f"Timing the result on {case.label}")
-    quiet = replace(options, inputs=(case.feed,), expect=(), progress=lambda _step: None)
+    original: Path, models: Sequence[ir.Model], cases: Sequence[Case], options: Options
+) -> list[list[Timing]]:
+    options.progress(f"Timing the result on {cases[0].label}")
+    quiet = replace(
+        options, inputs=[each.feed for each in cases], expect=(), progress=lambda _step: None
+    )
     with ExitStack() as stack:
         paths = [stack.enter_context(stage_model(model, None)).path for model in models]
         found = bench([original, *paths], quiet, seconds=_SECONDS, rounds=ROUNDS)
-    return found.cases[0].timings[1:]
+    return [each.timings[1:] for each in found.cases[: len(cases)]]

@@ -10,13 +10,13 @@ from onnxfuse.graph.nodes import attribute, operands
 from onnxfuse.runtimes.target import Target
 
 
-def gelu_kernel(target: Target, dtype: ir.DataType | None, approximate: str) -> str:
+def gelu_op(target: Target, approximate: str) -> str:
     contrib = "ms.FastGelu" if approximate == "tanh" else "ms.Gelu"
-    return target.choose(dtype, contrib if target.contrib else "Gelu")
+    return contrib if target.contrib else "Gelu"
 
 
 def gelu(build: Builder, x: ir.Value, approximate: str) -> ir.Value:
-    kernel = gelu_kernel(build.target, build.facts.dtype(x), approximate)
+    kernel = build.target.choose(build.facts.dtype(x), gelu_op(build.target, approximate))
     return build.op(kernel, x, approximate=approximate if kernel == "Gelu" else None)
 
 

@@ -12,14 +12,14 @@ from onnxfuse.engine.rule import Replacement, in_place_of, rule
 from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.definition import Results
 from onnxfuse.ops.products import GELU_FORMS, Linear
-from onnxfuse.targets.activation import gelu, gelu_kernel
+from onnxfuse.targets.activation import gelu, gelu_op
 
 
 def check_kernel(linear: Linear, build: Builder, *, spill: bool) -> None:
     """Decline if the target has nothing better for this than its parts."""
     target, dtype = build.target, build.facts.dtype(linear.b)
     if linear.activation in GELU_FORMS:
-        gelu_kernel(target, dtype, GELU_FORMS[linear.activation])
+        target.choose(dtype, gelu_op(target, GELU_FORMS[linear.activation]))
     if target.functions:
         return
     if linear.activation in GELU_FORMS:

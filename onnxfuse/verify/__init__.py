@@ -6,6 +6,7 @@ from onnxfuse.verify.entry import home_of, verify
 from onnxfuse.verify.expectation import Padding
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.folder_flags import flags_by_model
+from onnxfuse.verify.generation import has_cache
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.interface import matching
 from onnxfuse.verify.last_token import at_last_token, require_scores, scores_by_position
@@ -26,6 +27,7 @@ __all__ = [
     "bench",
     "compare",
     "flags_by_model",
+    "has_cache",
     "home_of",
     "installed_version",
     "matching",

@@ -7,18 +7,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfuse.verify.comparison import Array, is_float
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
+from onnxfuse.verify.inputs.geometry import cache_axis
 from onnxfuse.verify.inputs.invent import Trial
 from onnxfuse.verify.inputs.survey import Input
-from onnxfuse.verify.interface import Interface
+from onnxfuse.verify.interface import Interface, read_interface
 from onnxfuse.verify.runner import Feed, Outputs
 from onnxfuse.verify.stepping import next_cache
 
 STEPS = 8
 _TENSES = re.compile("past_key_values?|present_key_values?|past|present")
+
+
+def has_cache(model: ir.Model) -> bool:
+    ports = read_interface(model).inputs
+    fed = ((value, ports.get(value.name or "")) for value in model.graph.inputs)
+    return any(port and cache_axis(value, port.shape or ()) for value, port in fed)
 
 
 def cache_pairs(inputs: Sequence[Input], interface: Interface) -> dict[str, str]:

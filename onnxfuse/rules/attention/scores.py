@@ -23,7 +23,7 @@ from onnxfuse.rules.attention.trace import ScoreStep, switch
 HIDING = -(2.0**27)
 # Added to any real score, a number below this is left exactly as it is.
 _ABSORBING = -1e30
-_FLOAT16_HIDING = -6e4
+FLOAT16_HIDING = -6e4
 
 _OTHER, _FACTOR = anything(), constant()
 _SCALED = result_of("Mul Div", _OTHER, _FACTOR)
@@ -183,7 +183,7 @@ class Scores:
         if build.shape(keep)[-2] == 1:
             # A key of zeros scores 0, so that the fill alone remains.
             self.key = build.op("Mul", self.key, build.swap(keep))
-        elif highest <= (limit := _FLOAT16_HIDING if narrow else HIDING):
+        elif highest <= (limit := FLOAT16_HIDING if narrow else HIDING):
             self._highest_fill, self._keep = max(highest, self._highest_fill or highest), keep
             self._is_narrow |= narrow
             self._slack = min(self._slack, 64 * highest / limit)

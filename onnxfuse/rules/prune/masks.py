@@ -15,7 +15,7 @@ from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import kind, made_by, operand, operands, subgraphs
 from onnxfuse.ops import NORMS
 from onnxfuse.ops.positions import is_plain_attention
-from onnxfuse.rules.attention.scores import HIDING
+from onnxfuse.rules.attention.scores import FLOAT16_HIDING, HIDING
 from onnxfuse.rules.prune.reads import is_costly
 
 # Masks of -10000 are common. They hide a key unless the scores are in the thousands.
@@ -115,7 +115,7 @@ def padding_mask(
         nodes, _ = mask_work(mask) or ({}, [])
         # A position bias has no bounds, so the sum may show nothing where one of its terms does.
         terms = _terms(mask, source, facts)
-        for values, hiding in product(([mask], terms), (HIDING, _WEAKLY_HIDING)):
+        for values, hiding in product(([mask], terms), (HIDING, FLOAT16_HIDING, _WEAKLY_HIDING)):
             for pad, real in _alternatives(dtype, nodes, facts):
                 found = PaddingMask(source, tokens, pad, real, hiding)
                 if _switches(found, values, facts):

@@ -34,6 +34,7 @@ SUMMARY = "Position-wise work runs on the real tokens alone, where no output can
 _PACKABLE = ELEMENTWISE | NORMS | {"MatMul", "ms.MatMulNBits", "Split"}
 # Below this share of the weights, packing and spreading cost about what they save.
 _MIN_SHARE = 1 / 3
+_ONE_SCALE = ("DynamicQuantizeLinear", "ms.DynamicQuantizeMatMul")
 _BY_TOKEN = Read((0, 1), TOKENS)
 
 
@@ -169,6 +170,22 @@ def _find_mask(workspace: Workspace, *, skip: bool) -> tuple[PaddingMask, list[i
     return None
 
 
+def _say_why_not(
+    mask: PaddingMask, attention: ir.Node, outputs: list[ir.Value], workspace: Workspace
+) -> None:
+    journal = workspace.journal
+    if _packed_region(mask, outputs, workspace, skip=True):
+        zeros = ", and return zeros for them" if outputs else ""
+        journal.suggestions.append(f"--skip-padding would skip the work on padded tokens{zeros}.")
+        if not outputs:
+            journal.decline(NAME, attention, "its mask is not shown to outweigh every score")
+    elif not outputs and any(kind(node) in _ONE_SCALE for node in workspace.graph):
+        cause = (
+            "padded tokens help to set the one scale of a quantized input, so they change results"
+        )
+        journal.decline(NAME, attention, cause)
+
+
 def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
     """Apply the rewrite. If it zeroes outputs, returns what the original must confirm."""
     journal, graph, facts = workspace.journal, workspace.graph, workspace.facts
@@ -177,10 +194,8 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
         mask, keys = found[0], key_origins(found[1], facts)
         outputs = token_outputs(graph, mask.input, mask.tokens, keys, facts)
         region = _packed_region(mask, outputs if skip else [], workspace, skip=skip)
-        if not (region or skip) and _packed_region(mask, outputs, workspace, skip=True):
-            journal.suggestions.append(
-                "--skip-padding would skip the work on padded tokens, and return zeros for them."
-            )
+        if not (region or skip):
+            _say_why_not(mask, found[1][0], outputs, workspace)
     if region is None:
         if skip:
             journal.notes.append("--skip-padding changed nothing: no padded work could be removed.")

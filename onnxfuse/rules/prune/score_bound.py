@@ -7,16 +7,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.engine.structure import anything, constant, either, first_match, result_of
-from onnxfuse.graph.facts import Array, Facts, array_of, fixed
+from onnxfuse.graph.facts import Array, Facts, array_of, fixed, tensor_of
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.ops import NORMS, unhandled_part
 
-_ROWS, _WEIGHT, _BIAS = anything(), constant(), constant()
-_PRODUCT = result_of("MatMul", _ROWS, _WEIGHT)
-_SPLIT = result_of("Reshape", either(result_of("Add", _PRODUCT, _BIAS), _PRODUCT))
-_HEADS = result_of("Transpose", _SPLIT)
+# Room for the rounding of float16, and of inputs that a kernel brings to int8.
+_NARROW_SLACK = 1.05
+_WIDE = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 def largest_score(attention: ir.Node, facts: Facts) -> float:
@@ -30,17 +28,13 @@ def largest_score(attention: ir.Node, facts: Facts) -> float:
 
 def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     """A bound on the length of each head's vector, for heads split from a dense layer on a norm."""
-    found = first_match(_HEADS, value)
-    if found is None or permutation(found.node(_HEADS), 4) != [0, 2, 1, 3]:
+    split = _before_heads(value, facts)
+    dense = _dense_layer(operands(split)[0]) if split else None
+    sizes = fixed((facts.shape(split.outputs[0]) or ())[2:]) if split else None
+    if dense is None or not sizes or len(sizes) != 2:
         return None
-    sizes = fixed((facts.shape(found[_SPLIT]) or ())[2:])
-    weight, bias = (
-        array_of(found[_WEIGHT]),
-        array_of(found[_BIAS]) if _BIAS in found else np.zeros(1),
-    )
-    if not sizes or len(sizes) != 2 or weight is None or bias is None or bias.ndim > 1:
-        return None
-    norm = _norm_behind(found[_ROWS], facts)
+    product, weight, bias = dense
+    norm = _norm_behind(operands(product)[0], facts)
     if norm is None or weight.shape[1:] != (math.prod(sizes),):
         return None
     scale, shift = (
@@ -52,15 +46,56 @@ def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     if scale is None or shift is None or not scale.size == shift.size == len(weight):
         return None
     # Before its scale and shift, a normalised row is at most √width long.
-    heads = (
-        (scale.reshape(-1, 1) * weight.astype(np.float64))
-        .reshape(len(weight), *sizes)
-        .swapaxes(0, 1)
-    )
+    heads = (scale.reshape(-1, 1) * weight).reshape(len(weight), *sizes).swapaxes(0, 1)
     gains = np.sqrt(np.linalg.eigvalsh(heads.swapaxes(1, 2) @ heads)[:, -1].clip(0))
     offsets = np.linalg.norm((shift.reshape(-1) @ weight + bias).reshape(sizes), axis=1)
+    is_exact = kind(product) == "MatMul" and facts.dtype(product.outputs[0]) in _WIDE
     bound: Array = gains * math.sqrt(len(weight)) + offsets
-    return bound
+    return bound if is_exact else bound * _NARROW_SLACK
+
+
+def _before_heads(value: ir.Value, facts: Facts) -> ir.Node | None:
+    """The Reshape whose [batch, length, heads, size] became [batch, heads, length, size]."""
+    order = [0, 1, 2, 3]
+    while node := made_by(value, "Transpose", "Cast"):
+        if kind(node) == "Cast" and facts.dtype(value) not in _WIDE:
+            return None
+        if kind(node) == "Transpose":
+            order = [permutation(node, 4)[axis] for axis in order]
+        value = operands(node)[0]
+    return made_by(value, "Reshape") if order == [0, 2, 1, 3] else None
+
+
+def _dense_layer(value: ir.Value) -> tuple[ir.Node, Array, Array] | None:
+    """The product, its weights and its bias."""
+    bias: Array | None = np.zeros(1)
+    if add := made_by(value, "Add"):
+        value, constant = sorted(operands(add), key=lambda each: tensor_of(each) is not None)
+        bias = array_of(constant)
+    product = made_by(value, "MatMul", "ms.MatMulNBits")
+    if product is None or bias is None or bias.ndim > 1 or unhandled_part(product):
+        return None
+    weight = array_of(product.inputs[1]) if kind(product) == "MatMul" else _unpacked(product)
+    return None if weight is None else (product, weight.astype(np.float64), bias)
+
+
+def _unpacked(node: ir.Node) -> Array | None:
+    """The weights of a MatMulNBits that has no more than scales and packed zero points."""
+    height, width, bits = (attribute(node, name) for name in ("K", "N", "bits"))
+    codes, scales, zeros = (array_of(operand(node, index)) for index in (1, 2, 3))
+    if codes is None or scales is None or bits not in (4, 8) or any(node.inputs[4:]):
+        return None
+    if operand(node, 3) and (zeros is None or zeros.dtype != np.uint8):
+        return None
+
+    def numbers(packed: Array) -> Array:
+        parts = [packed & 15, packed >> 4] if bits == 4 else [packed]
+        return np.stack(parts, axis=-1).reshape(width, -1).astype(np.float64)
+
+    steps = scales.reshape(width, -1, 1)
+    middle = 2 ** (bits - 1) if zeros is None else numbers(zeros)[:, : steps.shape[1], None]
+    blocks = (numbers(codes).reshape(width, steps.shape[1], -1) - middle) * steps
+    return np.asarray(blocks.reshape(width, -1)[:, :height].T)
 
 
 def _norm_behind(value: ir.Value, facts: Facts) -> ir.Node | None:

@@ -105,4 +105,5 @@ def find_products(
         sample = None if len(seen) < len(names) else Sample.joined(seen) if seen[1:] else seen[0]
         siblings = Siblings(matrices, sample, recipe.usual)
         rows = sample.rows_per_run if sample else counts[len(counts) // 2]
+        rows = 1 if observer and observer.generates else rows
         yield from (Product(each, readers[each], siblings, rows, recipe, wide) for each in matrices)

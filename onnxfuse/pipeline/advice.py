@@ -1,0 +1,106 @@
+"""The summary's `Try` lines: flags that would pay on this model, the exact ones first."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxfuse.engine.journal import Journal
+from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
+from onnxfuse.files import load_model
+from onnxfuse.graph.facts import tensor_of
+from onnxfuse.graph.nodes import kind, made_by, operand, subgraphs, walk
+from onnxfuse.ops import OPS
+from onnxfuse.ops.definition import Trait
+from onnxfuse.options import StrPath
+from onnxfuse.pipeline.phases import Plan, rewrite
+from onnxfuse.verify import has_cache, matching, scores_by_position
+
+# With fewer weights than this, a product's time is mostly its overhead.
+_WEIGHTS_WORTH_INTEGERS = 1 << 20
+_GAINS = {
+    "attention": "lets {count} more attention blocks fuse",
+    "padding": "skips the work on padded tokens",
+    "unread-rows": "skips the work on positions that are not read",
+}
+
+
+class Adviser:
+    """It sees the model before the rewrites do. A promise of more fusions is tried out first."""
+
+    def __init__(self, source: StrPath | onnx.ModelProto, plan: Plan, model: ir.Model) -> None:
+        self._source, self._plan = source, plan
+        self._has_defaults = any(value.const_value is not None for value in model.graph.inputs)
+        self._is_decoder = has_cache(model) and bool(scores_by_position(model))
+
+    def advice(self, workspace: Workspace) -> Iterator[str]:
+        options, journal = self._plan.options, workspace.journal
+        yield from self._fewer_outputs(workspace)
+        if self._is_decoder and not options.last_token:
+            yield "--last-token makes a prompt faster, and gives all that generating reads."
+        yield from journal.suggestions
+        may_freeze = self._has_defaults and not options.freeze_initializers
+        if may_freeze and (gained := self._gained(journal, freeze_initializers=True)):
+            yield (
+                "Some weights are listed as inputs, so a caller could override them. "
+                "--freeze-initializers would treat them as constants, and allow "
+                f"{', '.join(gained)}."
+            )
+        is_heavy = _float_weights(workspace.graph) >= _WEIGHTS_WORTH_INTEGERS
+        if is_heavy and workspace.target.is_tuned_for_cpu and not options.precision:
+            inputs = "" if options.inputs else " --inputs EXAMPLES"
+            yield f"--precision auto{inputs} runs the products on integers, within an error budget."
+
+    def _fewer_outputs(self, workspace: Workspace) -> Iterator[str]:
+        outputs, facts = list(workspace.graph.outputs), workspace.facts
+        is_pooled = any(facts.rank(value) == 2 for value in outputs)
+        dropped = [v for v in outputs if _holds_weights(v) or (is_pooled and facts.rank(v) == 3)]
+        kept = [value.name or "" for value in outputs if value not in dropped]
+        if not (dropped and kept and _has_attention(workspace.journal)):
+            return
+        gained = self._gained(workspace.journal, outputs=kept)
+        if gains := [text.format(count=gained[k]) for k, text in _GAINS.items() if k in gained]:
+            names = ",".join(_as_globs(kept, [value.name or "" for value in dropped]))
+            yield f"--outputs {shlex.quote(names)} is exact, and {' and '.join(gains)}."
+
+    def _gained(self, journal: Journal, **flags: Any) -> dict[str, int]:
+        options = replace(self._plan.options, progress=lambda _step: None, **flags)
+        try:
+            tried = rewrite(load_model(self._source).model, replace(self._plan, options=options))
+        except InputError:
+            return {}
+        return dict(tried[0].journal.fusions - journal.fusions)
+
+
+def _has_attention(journal: Journal) -> bool:
+    return journal.fusions["attention"] > 0 or any(d.rule == "attention" for d in journal.declines)
+
+
+def _holds_weights(output: ir.Value) -> bool:
+    """Whether it is what a Softmax gave for each head."""
+    pending = [output]
+    for value in pending:
+        if node := made_by(value, "Reshape", "Cast", "Identity"):
+            pending += filter(None, node.inputs[:1])
+        elif node := made_by(value, "If"):
+            pending += (body.outputs[value.index() or 0] for body in subgraphs(node))
+    return len(output.shape or ()) != 2 and any(made_by(value, "Softmax") for value in pending)
+
+
+def _as_globs(names: Sequence[str], others: Sequence[str]) -> list[str]:
+    globs = {name: re.sub(r"\d.*", "*", name) for name in names}
+    fits = {g: len(matching(g, names)) > 1 and not matching(g, others) for g in globs.values()}
+    return list(dict.fromkeys(glob if fits[glob] else name for name, glob in globs.items()))
+
+
+def _float_weights(graph: ir.Graph) -> int:
+    products = (n for n in walk(graph) if kind(n) in OPS and Trait.PRODUCT in OPS[kind(n)].traits)
+    tensors = (tensor_of(operand(node, 1)) for node in products)
+    return sum(each.size for each in tensors if each and each.dtype == ir.DataType.FLOAT)
