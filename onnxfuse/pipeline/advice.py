@@ -89,7 +89,7 @@ def _holds_weights(output: ir.Value) -> bool:
     for value in pending:
         if node := made_by(value, "Reshape", "Cast", "Identity"):
             pending += filter(None, node.inputs[:1])
-        elif node := made_by(value, "If"):
+        elif (node := value.producer()) and kind(node) == "If":
             pending += (body.outputs[value.index() or 0] for body in subgraphs(node))
     return len(output.shape or ()) != 2 and any(made_by(value, "Softmax") for value in pending)
 
