@@ -13,6 +13,8 @@ from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.search import Trial
 from onnxfuse.verify import Budget
 
+_FARTHEST_GUESS = 4
+
 
 def kept_wide(mode: Mode, selection: Selection) -> dict[str, str]:
     """What the budget kept from its narrowest form, the largest first; then what the policy did."""
@@ -56,7 +58,7 @@ def search_steps(
     """`speeds` are those of the exact output and of `best`. The others' follow from their gain."""
     for trial in trials:
         speedup = None
-        if speeds:
+        if speeds and trial.gain <= _FARTHEST_GUESS * best.gain:
             exact, narrow = (1 / each for each in speeds)
             time = exact - (exact - narrow) * trial.gain / best.gain
             speedup = 1 / max(time, narrow / 2)

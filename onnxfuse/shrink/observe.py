@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import stage_model
-from onnxfuse.graph.facts import Array
+from onnxfuse.graph.facts import Array, Fact
+from onnxfuse.graph.nodes import kind, subgraphs
 from onnxfuse.options import Progress
 from onnxfuse.targets.finish import finished
 from onnxfuse.verify import Case, Failure, Runner
@@ -44,19 +45,16 @@ class Observer:
     def summaries(
         self, wide: Workspace, names: Collection[str], summary: Summary
     ) -> Iterator[tuple[Case, dict[str, list[Array]]]]:
-        """For each case that runs, the summaries of the named values of the main graph."""
+        """For each case that runs, the summaries of those named values that it reaches.
+
+        Values in a branch are seen, and those in a loop are not.
+        """
         workspace, _ = wide.fork()
-        graph = workspace.graph
-        build, values = Builder(workspace, graph), [v for node in graph for v in node.outputs]
-        taps = {
-            v.name or "": summary(build, v) for v in (*graph.inputs, *values) if v.name in names
-        }
-        if not taps:
+        if not (taps := _taps(workspace.graph, workspace, names, summary)):
             return
-        graph.extend(build.nodes)
+        outputs = workspace.graph.outputs
         for tap in (tap for own in taps.values() for tap in own):
-            tap.dtype = ir.DataType.FLOAT
-            graph.outputs.extend([] if tap.is_graph_output() else [tap])
+            outputs.extend([] if tap.is_graph_output() else [tap])
         model = finished(workspace)
         with stage_model(model, None) as staged:
             if self.runner.load(staged.path):
@@ -64,4 +62,33 @@ class Observer:
             for number, case in enumerate(self.cases, 1):
                 self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")
                 if not isinstance(result := self.runner.execute(feed_for(model, case)), Failure):
-                    yield case, {k: [result[t.name or ""] for t in own] for k, own in taps.items()}
+                    found = {k: [result[t.name or ""] for t in own] for k, own in taps.items()}
+                    yield case, {k: own for k, own in found.items() if any(map(np.size, own))}
+
+
+def _taps(
+    graph: ir.Graph, workspace: Workspace, names: Collection[str], summary: Summary
+) -> dict[str, Sequence[ir.Value]]:
+    build, values = Builder(workspace, graph), [v for node in graph for v in node.outputs]
+    taps = {v.name or "": summary(build, v) for v in (*graph.inputs, *values) if v.name in names}
+    for node in [node for node in graph if kind(node) == "If"]:
+        for body in subgraphs(node):
+            for name, own in _taps(body, workspace, names, summary).items():
+                taps[name] = [_passed_out(tap, body, node, workspace) for tap in own]
+    graph.extend(build.nodes)
+    for tap in (tap for own in taps.values() for tap in own):
+        tap.dtype = ir.DataType.FLOAT
+    return taps
+
+
+def _passed_out(tap: ir.Value, body: ir.Graph, node: ir.Node, workspace: Workspace) -> ir.Value:
+    """As a further output of the If, for which its other branch gives an empty tensor."""
+    for each in subgraphs(node):
+        build = Builder(workspace, each)
+        result = build.op("Identity", tap if each is body else build.const([], ir.DataType.FLOAT))
+        each.extend(build.nodes)
+        each.outputs.append(result)
+    node.resize_outputs(len(node.outputs) + 1)
+    node.outputs[-1].name = workspace.fresh_name("tap")
+    workspace.facts[node.outputs[-1]] = Fact(ir.DataType.FLOAT)
+    return node.outputs[-1]

@@ -37,6 +37,10 @@ _KEEP_VALUES = frozenset({"Cast", "CastLike", "Identity", "Unsqueeze", "Squeeze"
 
 
 def weight_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    node = value.producer() if value is not None else None
+    if node is not None and node.op_type == "Reshape" and stored_weight(node.inputs[0]) is not None:
+        sizes = small_constant(operand(node, 1))
+        return tuple(sizes.tolist()) if sizes is not None and (sizes > 0).all() else None
     tensor = stored_weight(value)
     return None if tensor is None else tuple(tensor.shape.numpy())
 

@@ -102,7 +102,7 @@ def find_products(
     counts = sorted(each.rows_per_run for each in samples.values()) or [_USUAL_ROWS]
     for names, matrices in by_inputs.items():
         seen = [samples[name] for name in names if name in samples]
-        sample = None if len(seen) < len(names) else Sample.joined(seen) if seen[1:] else seen[0]
+        sample = Sample.joined(seen) if seen[1:] else next(iter(seen), None)
         siblings = Siblings(matrices, sample, recipe.usual)
         rows = sample.rows_per_run if sample else counts[len(counts) // 2]
         rows = 1 if observer and observer.generates else rows

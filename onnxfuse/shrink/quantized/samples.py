@@ -65,7 +65,7 @@ def is_measurable(low: Array, high: Array) -> bool:
 def sample_inputs(
     wide: Workspace, widths: Mapping[str, int], observer: Observer
 ) -> dict[str, Sample]:
-    """Values inside a subgraph cannot be watched, and get no sample."""
+    """A value that no case reaches, or that lies in a loop, gets no sample."""
     affordable = max(_MOST_BYTES // (4 * sum(widths.values()) or 1), _FEWEST_ROWS)
     per_case = math.ceil(min(MOST_ROWS, affordable) / len(observer.cases))
 
