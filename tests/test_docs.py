@@ -80,6 +80,7 @@ STAND_INS = {
     "examples.txt": text_with_its_tokenizer,
     "tokenizer.json": lambda path: path.write_text(json.dumps(TOKENIZER), encoding="utf-8"),
     "photos": photos,
+    "t5": lambda path: shutil.copytree(ROOT / "models", path),
     "deploy/bin/python": this_interpreter,
 }
 
@@ -117,7 +118,7 @@ def examples(page):
 
 
 def files_read(arguments):
-    models = [each for each in arguments if each.endswith((".onnx", ".onnxtxt"))]
+    models = [each for each in arguments if each.endswith((".onnx", ".onnxtxt")) or each == "t5"]
     flagged = [arguments[index + 1] for index, each in enumerate(arguments) if each in READS]
     given = [each.rpartition("=")[2] for each in flagged]
     return (models[:1] if arguments[0] == "optimize" else models) + given

@@ -87,12 +87,12 @@ def compose(chain: list[ir.Node], facts: Facts) -> View | None:
             if shape is None or facts.rank(node.outputs[0]) != len(shape):
                 return None
             transposes.append((shape, tuple(permutation(node, len(shape)))))
-    return _compose(source, tuple(transposes))
+    return view_of(source, tuple(transposes))
 
 
 # Every layer of a model asks the same question.
 @lru_cache(maxsize=1024)
-def _compose(source: Shape, transposes: tuple[tuple[Shape, tuple[int, ...]], ...]) -> View | None:
+def view_of(source: Shape, transposes: tuple[tuple[Shape, tuple[int, ...]], ...]) -> View | None:
     factors = _Factors(product(source))
     for shape, order in transposes:
         groups = factors.group(shape)

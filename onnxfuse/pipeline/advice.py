@@ -60,8 +60,10 @@ class Adviser:
 
     def _fewer_outputs(self, workspace: Workspace) -> Iterator[str]:
         outputs, facts = list(workspace.graph.outputs), workspace.facts
-        is_pooled = any(facts.rank(value) == 2 for value in outputs)
-        dropped = [v for v in outputs if _holds_weights(v) or (is_pooled and facts.rank(v) == 3)]
+        shapes = {value: facts.shape(value) or () for value in outputs}
+        by_token = [value for value, shape in shapes.items() if len(shape) == 3 and shape[1] != 1]
+        is_pooled = any(len(shapes[v]) in (2, 3) for v in outputs if v not in by_token)
+        dropped = [v for v in outputs if _holds_weights(v) or (is_pooled and v in by_token)]
         kept = [value.name or "" for value in outputs if value not in dropped]
         if not (dropped and kept and _has_attention(workspace.journal)):
             return

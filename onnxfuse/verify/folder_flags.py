@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.options import RunOptions
@@ -15,6 +17,8 @@ from onnxfuse.verify.inputs.given import given_cases
 from onnxfuse.verify.inputs.shapes import axis_key
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import Interface, matching, read_interface
+from onnxfuse.verify.outputs.decisions import find_decisions
+from onnxfuse.verify.outputs.survey import survey_outputs
 
 Flags = TypeVar("Flags", bound=RunOptions)
 
@@ -43,6 +47,21 @@ _NAMING: dict[str, tuple[str, str, Callable[[Interface, str], object]]] = {
 }
 
 
+# The kind of output that each budget speaks of.
+_BUDGETS = {"min_top1": "scores", "min_cosine": "embeddings"}
+
+
+def _inlined(path: Path) -> ir.Model:
+    inline_functions(model := load_model(path).model)
+    return model
+
+
+def _kinds(path: Path) -> set[str | None]:
+    model = _inlined(path)
+    outputs = survey_outputs(model, find_decisions(model.graph)).values()
+    return {"scores" if each.picked or each.selected else each.kind for each in outputs}
+
+
 def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags]:
     """Raises InputError for a name or an input that no model has a use for."""
     if options.expect:
@@ -60,6 +79,10 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
             own = [key for key in given if has(interface, key)]
             is_table = isinstance(given, Mapping)
             changes[path][name] = ({k: given[k] for k in own} or _empty(name)) if is_table else own  # type: ignore[index]
+    for name, kind in _BUDGETS.items():
+        fitting = [p for p in models if getattr(options, name, None) and kind in _kinds(p)]
+        for path in (each for each in models if fitting and each not in fitting):
+            changes[path][name] = None
     found = {path: replace(options, **changes[path]) for path in models}
     return _with_fitting_inputs(found, options.inputs) if options.inputs else found
 
@@ -78,9 +101,7 @@ def _with_fitting_inputs(flags: dict[Path, Flags], sources: Sequence[Any]) -> di
 
 
 def _fitting(path: Path, options: RunOptions, refusals: dict[int, InputError]) -> list[int]:
-    model = load_model(path).model
-    interface = read_interface(model)
-    inline_functions(model)
+    interface = read_interface(model := _inlined(path))
     inputs, fitting = survey_inputs(model, interface).inputs, []
     for index, source in enumerate(options.inputs):
         try:

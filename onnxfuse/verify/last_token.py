@@ -16,22 +16,26 @@ from onnxfuse.verify.outputs.survey import survey_outputs
 
 
 def scores_by_position(model: ir.Model) -> list[ir.Value]:
-    """The outputs that hold [batch, positions, scores], for any number of positions."""
+    """The outputs that hold [batch, positions, scores], unless they have but one position."""
+    return [value for value in _scores(model) if list(value.shape or ())[1] != 1]
+
+
+def _scores(model: ir.Model) -> list[ir.Value]:
     inlined = model.clone() if model.functions else model
     inline_functions(inlined)
     traits = survey_outputs(inlined, [])
     return [
         value
         for value in model.graph.outputs
-        if traits[value.name or ""].kind == "scores" and len(shape := list(value.shape or ())) == 3
-        if shape[1] != 1 and value.producer()
+        if traits[value.name or ""].kind == "scores" and len(value.shape or ()) == 3
+        if value.producer()
     ]
 
 
 def require_scores(model: ir.Model) -> list[ir.Value]:
-    if not (found := scores_by_position(model)):
+    if not _scores(model):
         raise NoScoresError("--last-token: no output holds logits as [batch, positions, scores]")
-    return found
+    return scores_by_position(model)
 
 
 @contextmanager

@@ -69,10 +69,15 @@ def test_a_constant_vector_keeps_raising_the_rank_of_a_scalar():
     assert report.after.nodes <= report.before.nodes
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
-def test_gelu_without_a_kernel_is_declined(dtype):
-    g = Graph(dtype=dtype)
+def test_gelu_without_a_kernel_is_declined():
+    g = Graph(dtype=np.float64)
     check(g, tanh_gelu(g, g.input("B", 8)), "gelu", declined="no FastGelu kernel", target="ort")
+
+
+@cases(gelu=("gelu", tanh_gelu, "ms.FastGelu"), silu=("silu", silu, "ms.QuickGelu"))
+def test_float16_takes_the_kernel_of_float32(case):
+    (rule, build, kernel), g = case, Graph(dtype=np.float16)
+    check(g, build(g, g.input("B", 8)), rule, {kernel: 1, "Cast": 2}, target="ort")
 
 
 @pytest.mark.parametrize("target", ["fused", "ort"])

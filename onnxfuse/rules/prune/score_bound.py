@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import Array, Facts, array_of, fixed, tensor_of
-from onnxfuse.graph.movement import permutation
+from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.graph.views import compose, view_of
 from onnxfuse.ops import NORMS, unhandled_part
 
 # Room for the rounding of float16, and of inputs that a kernel brings to int8.
@@ -28,10 +29,8 @@ def largest_score(attention: ir.Node, facts: Facts) -> float:
 
 def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     """A bound on the length of each head's vector, for heads split from a dense layer on a norm."""
-    split = _before_heads(value, facts)
-    dense = _dense_layer(operands(split)[0]) if split else None
-    sizes = fixed((facts.shape(split.outputs[0]) or ())[2:]) if split else None
-    if dense is None or not sizes or len(sizes) != 2:
+    sizes, rows = fixed((facts.shape(value) or ())[1::2]), _before_heads(value, facts)
+    if rows is None or not sizes or (dense := _dense_layer(rows)) is None:
         return None
     product, weight, bias = dense
     norm = _norm_behind(operands(product)[0], facts)
@@ -54,16 +53,21 @@ def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     return bound if is_exact else bound * _NARROW_SLACK
 
 
-def _before_heads(value: ir.Value, facts: Facts) -> ir.Node | None:
-    """The Reshape whose [batch, length, heads, size] became [batch, heads, length, size]."""
-    order = [0, 1, 2, 3]
-    while node := made_by(value, "Transpose", "Cast"):
+def _before_heads(value: ir.Value, facts: Facts) -> ir.Value | None:
+    """The [batch, length, width] that became [batch, heads, length, size], in any spelling."""
+    shape, chain = facts.shape(value), list[ir.Node]()
+    while (node := made_by(value, "Cast", *LAYOUT)) and not unhandled_part(node):
         if kind(node) == "Cast" and facts.dtype(value) not in _WIDE:
             return None
-        if kind(node) == "Transpose":
-            order = [permutation(node, 4)[axis] for axis in order]
+        chain.insert(0, node)
         value = operands(node)[0]
-    return made_by(value, "Reshape") if order == [0, 2, 1, 3] else None
+    if not chain or shape is None or len(shape) != 4:
+        return None
+    batch, heads, length, size = shape
+    source = (batch, length, heads * size)
+    wanted = view_of(source, (((batch, length, heads, size), (0, 2, 1, 3)),))
+    is_split = facts.shape(value) == source and wanted and compose(chain, facts) == wanted
+    return value if is_split else None
 
 
 def _dense_layer(value: ir.Value) -> tuple[ir.Node, Array, Array] | None:
@@ -75,11 +79,11 @@ def _dense_layer(value: ir.Value) -> tuple[ir.Node, Array, Array] | None:
     product = made_by(value, "MatMul", "ms.MatMulNBits")
     if product is None or bias is None or bias.ndim > 1 or unhandled_part(product):
         return None
-    weight = array_of(product.inputs[1]) if kind(product) == "MatMul" else _unpacked(product)
+    weight = array_of(product.inputs[1]) if kind(product) == "MatMul" else unpacked(product)
     return None if weight is None else (product, weight.astype(np.float64), bias)
 
 
-def _unpacked(node: ir.Node) -> Array | None:
+def unpacked(node: ir.Node) -> Array | None:
     """The weights of a MatMulNBits that has no more than scales and packed zero points."""
     height, width, bits = (attribute(node, name) for name in ("K", "N", "bits"))
     codes, scales, zeros = (array_of(operand(node, index)) for index in (1, 2, 3))

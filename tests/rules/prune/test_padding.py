@@ -1,13 +1,24 @@
 from functools import cache
 
 import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import onnxfuse
+from onnxfuse.rules.prune.score_bound import unpacked
 from tests.support import runtime
-from tests.support.blocks import LOWEST, added_padding, cases, dense, encoder_layer, normalised
+from tests.support.blocks import (
+    LOWEST,
+    added_padding,
+    cases,
+    dense,
+    encoder_layer,
+    layer_norm,
+    normalised,
+)
 from tests.support.check import check
 from tests.support.graphs import Graph
 
@@ -185,3 +196,44 @@ def test_a_mask_of_ten_thousand_hides_keys_only_from_bounded_scores(gain):
         x = normalised(g, x) * np.full(8, gain) + g.weight(8)
         x = encoder_layer(g, x, lambda scores: scores + added_padding(g, mask, -1e4))
     check(g, masked_mean(g, x, mask), "padding", PACKED)
+
+
+def pooled_in_float16(factor=1.0):
+    g = Graph(dtype=np.float16)
+    x, mask = g.input("B", "S", 8), g.mask("B", "S")
+    for _ in range(3):
+        x = encoder_layer(
+            g, layer_norm(g, x), lambda s: s * factor + added_padding(g, mask, -65504.0)
+        )
+    return g.model(masked_mean(g, x, mask))
+
+
+def test_the_lowest_float16_hides_padding():
+    report = onnxfuse.optimize(pooled_in_float16()).report
+    assert (report.fusions["padding"], report.parity.status) == (1, "passed")
+
+
+def test_a_mask_that_scores_may_outweigh_is_declined_aloud():
+    report = onnxfuse.optimize(pooled_in_float16(3e4), verify=False).report
+    assert "padding" not in report.fusions
+    assert ["outweigh" in each.reason for each in report.declines if each.rule == "padding"] == [
+        True
+    ]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_the_score_bound_reads_packed_weights_as_the_kernel_does(bits, has_zero_points):
+    rng, (height, width) = np.random.default_rng(0), (48, 6)
+    stored = [rng.integers(256, size=(width, 3, 2 * bits), dtype=np.uint8)]
+    stored.append(rng.random(width * 3, np.float32))
+    stored += [rng.integers(256, size=width * (bits // 4 + 1), dtype=np.uint8)] * has_zero_points
+    weights = [ir.val(f"w{n}", const_value=ir.tensor(array)) for n, array in enumerate(stored)]
+    x, y = ir.val("x", ir.DataType.FLOAT, [height, height]), ir.val("y", ir.DataType.FLOAT)
+    settings = {"K": height, "N": width, "bits": bits, "block_size": 16}
+    node = ir.node("MatMulNBits", [x, *weights], settings, domain="com.microsoft", outputs=[y])
+    imports = {"": 17, "com.microsoft": 1}
+    graph = ir.Graph([x], [y], nodes=[node], initializers=weights, opset_imports=imports, name="g")
+    session = ort.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=8)).SerializeToString())
+    (wanted,) = session.run(None, {"x": np.eye(height, dtype=np.float32)})
+    np.testing.assert_allclose(unpacked(node), wanted, atol=1e-4)
