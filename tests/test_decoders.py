@@ -126,3 +126,39 @@ def test_auto_is_named_where_products_take_the_time(width, is_told):
     model = parse(text, w=RANDOM.standard_normal((width, width)))
     suggestions = onnxfuse.optimize(model, verify=False).report.suggestions
     assert any(each.startswith("--precision auto") for each in suggestions) == is_told
+
+
+@pytest.mark.parametrize(
+    ("output", "is_cut"),
+    [
+        ("float[B, S, 40] y", True),
+        ("float[B, S, 32] logits", True),
+        ("float[B, S, 32] encoder_out", False),
+        ("float[B, S, 40] present_key", False),
+        ("float[S, batch, 40] logits", False),
+    ],
+)
+def test_only_logits_are_cut(output, is_cut):
+    name, head = output.split()[-1], HEAD[:, : 40 if "40" in output else 32]
+    text = f"(int64[B, S] ids) => ({output}) {{ e = Gather(table, ids)  {name} = MatMul(e, head) }}"
+    model = parse(text, table=TABLE, head=head)
+    if is_cut:
+        notes = onnxfuse.optimize(model, last_token=True).report.notes
+        assert f"{name} has only the last position along 'S'; pad on the left." in notes
+    else:
+        with pytest.raises(onnxfuse.InputError, match="no output holds logits"):
+            onnxfuse.optimize(model, last_token=True)
+
+
+@pytest.mark.parametrize("fixed", [{"sequence": 8}, {"sequence": 1, "past": 15, "total": 16}])
+def test_fixed_lengths_rule_out_generating_and_the_summary_says_so(fixed):
+    parity = onnxfuse.optimize(DECODER, fix_dims=fixed).report.parity
+    assert parity.status == "passed" and "did not generate" in " ".join(parity.notes)
+
+
+def test_expected_logits_of_every_position_are_cut_too():
+    feed = {"ids": np.array([[1, 2, 3]]), "past": np.zeros((1, 0, 32), np.float32)}
+    feed["flag"] = np.array([False])
+    expect = dict(zip(("logits", "present"), run(merged(), feed), strict=True))
+    report = onnxfuse.optimize(merged(), last_token=True, inputs=feed, expect=expect).report
+    assert report.expected.status == "passed"

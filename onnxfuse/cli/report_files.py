@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from onnxfuse.cli.outcome import Outcome
+from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import InputError
 from onnxfuse.report.optimization import SCHEMA_VERSION
 from onnxfuse.version import __version__
 
 EXTENSIONS = (".json", ".md", ".html")
+_SIGNATURE = re.compile(rb'\A## onnxfuse: |<title>onnxfuse: |"onnxfuse_version": ')
+_HEAD_BYTES = 512
 
 
 def check_destination(path: Path, other_files: Sequence[str]) -> None:
@@ -23,12 +27,24 @@ def check_destination(path: Path, other_files: Sequence[str]) -> None:
         if os.path.realpath(path) == os.path.realpath(other):
             raise InputError(f"--report {path} would overwrite {other}, which this command uses")
     try:
+        _require_no_file_of_a_folder(path, other_files)
         if path.is_dir():
             raise InputError(f"--report {path} is a folder")
         folder = next(parent for parent in _real(path).parents if parent.exists())
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise _unwritable(path, error) from error
+
+
+def _require_no_file_of_a_folder(path: Path, other_files: Sequence[str]) -> None:
+    """Within the input or the output folder, only an earlier report may be replaced."""
+    tops = (_real(Path(each)) for each in other_files if each)
+    names = [_real(path).relative_to(top) for top in tops if top in _real(path).parents]
+    for file in (Path(folder, name) for folder in filter(is_folder, other_files) for name in names):
+        if file.is_file():
+            with file.open("rb") as opened:
+                if not _SIGNATURE.search(opened.read(_HEAD_BYTES)):
+                    raise InputError(f"--report {path} would take the place of {file}")
 
 
 def write_report(path: Path, command: str, outcome: Outcome) -> None:

@@ -12,7 +12,7 @@ from onnxfuse.cli.command import ModelCommand
 from onnxfuse.cli.flags import PARITY, flag
 from onnxfuse.cli.outcome import Outcome
 from onnxfuse.cli.values import is_folder
-from onnxfuse.errors import ParityError, UnverifiableError
+from onnxfuse.errors import InputError, ParityError, UnverifiableError
 from onnxfuse.options import VerifyOptions
 from onnxfuse.render.parity import parity_report, parity_summary
 
@@ -46,7 +46,12 @@ def verify_command(original: str, candidate: str | None, **fields: Any) -> Outco
     if candidate is None and not fields["expect"]:
         raise click.UsageError("Missing argument 'CANDIDATE'; only --expect does without it.")
 
-    if candidate and is_folder(original) and is_folder(candidate):
+    if candidate and (is_folder(original) or is_folder(candidate)):
+        folder, other = sorted((original, candidate), key=is_folder, reverse=True)
+        if not is_folder(other):
+            raise InputError(
+                f"{folder} is a folder, and there is no folder {other} to pair it with"
+            )
         return _on_folders(original, candidate, fields)
 
     from onnxfuse.verify import verify

@@ -11,6 +11,7 @@ from onnxfuse.files.stats import model_stats
 from onnxfuse.files.tensors import FileTensor, tensor_head
 from onnxfuse.files.tree import StagedTree, stage_tree
 from onnxfuse.files.validity import full_check, relax_interface
+from onnxfuse.files.weights import real_path
 from onnxfuse.files.write import to_bytes
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "read_folder",
     "read_proto",
     "reads_names",
+    "real_path",
     "relax_interface",
     "runnable",
     "stage_model",

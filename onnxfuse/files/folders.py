@@ -35,9 +35,11 @@ def read_folder(root: Path, skipped: Collection[StrPath] = ()) -> Folder:
                 raise InputError(f"{root} holds more than {MOST_FILES:,} files")
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-    models = {path: _weights(root, path) for path in files if _is_model(path)}
+    models = {path: weights_of(root, path) for path in files if _is_model(path)}
     if not models:
-        raise InputError(f"{root}: there is no .onnx file in this folder, or below it")
+        inside = (p for p in skipped if real_path(root) in real_path(Path(p)).parents)
+        aside = "".join(f", leaving aside {path}" for path in inside)
+        raise InputError(f"{root}: there is no .onnx file in this folder, or below it{aside}")
     taken = {*models, *(path for own in models.values() for path in own)}
     return Folder(root, models, [path for path in files if path not in taken])
 
@@ -65,7 +67,7 @@ def _files(folder: Path, above: list[Path], skipped: set[Path]) -> Iterator[Path
             raise InputError(f"{path} is {what}")
 
 
-def _weights(root: Path, model: Path) -> list[Path]:
+def weights_of(root: Path, model: Path) -> list[Path]:
     with open_source(root / model) as opened:
         found = (Path(os.path.normpath(model.parent / each)) for each in opened.weights.locations)
         return sorted(set(found))

@@ -7,13 +7,14 @@ import filecmp
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
 from onnxfuse.errors import InputError
 from onnxfuse.files.destination import check_replaceable, settle
+from onnxfuse.files.folders import weights_of
 from onnxfuse.files.scratch import is_scratch, missing_folders, scratch_folder, writing
 from onnxfuse.files.weights import real_path
 
@@ -23,23 +24,28 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class StagedTree:
     """Files are written below `path`, where they will lie below the destination."""
 
-    def __init__(self, scratch: Path, destination: Path) -> None:
+    def __init__(self, scratch: Path, destination: Path, files: Collection[Path]) -> None:
         self.path, self._scratch, self._destination = scratch / "new", scratch, destination
+        self._taken = set(files)
         self.path.mkdir()
 
-    def copy(self, source: Path, name: Path) -> Path | None:
-        """If another file of that name would be lost, it is kept, and its new name is returned."""
+    def copy(self, source: Path, name: Path) -> None:
         old, new = self._destination / name, self.path / name
         with writing(old):
             new.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, new)
             new.chmod(new.stat().st_mode | source.stat().st_mode & 0o111)
             settle(new, like=old)
-            if not old.is_file() or filecmp.cmp(old, new, shallow=False):
+
+    def keep_earlier(self, name: Path) -> Path | None:
+        """If publishing would replace a different file, that gets the name which is returned."""
+        old, new = self._destination / name, self.path / name
+        with writing(old):
+            if not (old.is_file() and new.exists()) or filecmp.cmp(old, new, shallow=False):
                 return None
             spare = (name.with_name(f"{name.name}.old{n or ''}") for n in count())
-            places = self._destination, self.path
-            kept = next(n for n in spare if not any(os.path.lexists(top / n) for top in places))
+            free = (each for each in spare if not os.path.lexists(self._destination / each))
+            self._taken.add(kept := next(each for each in free if each not in self._taken))
             shutil.copy2(old, self.path / kept)
             return kept
 
@@ -79,16 +85,31 @@ class StagedTree:
 
 
 @contextmanager
-def stage_tree(destination: Path, files: Iterable[Path]) -> Iterator[StagedTree]:
+def stage_tree(destination: Path, files: Collection[Path]) -> Iterator[StagedTree]:
     """Refuses now, before the work, if one of `files` could not be put in place."""
     real = real_path(destination)
     if os.path.lexists(destination) and not real.is_dir():
         raise InputError(f"cannot write {destination}: it is a file, and the input is a folder")
     for name in files:
         check_replaceable(destination / name)
+    _require_no_other_reader(destination, set(files))
     is_inside = real.exists() and not _can_swap(real)
     with scratch_folder(real / "file" if is_inside else real) as scratch:
-        yield StagedTree(scratch, real)
+        yield StagedTree(scratch, real, files)
+
+
+def _require_no_other_reader(destination: Path, files: set[Path]) -> None:
+    """A model that stays in the destination must not be left with another model's weights."""
+    for model in sorted(destination.rglob("*.onnx")):
+        name = model.relative_to(destination)
+        if name in files or any(map(is_scratch, name.parents)):
+            continue
+        try:
+            shared = files.intersection(weights_of(destination, name))
+        except InputError:  # It is broken already.
+            continue
+        if shared:
+            raise InputError(f"cannot write {destination / min(shared)}: {model} needs it")
 
 
 def _can_swap(folder: Path) -> bool:

@@ -38,12 +38,12 @@ class Adviser:
     def __init__(self, source: StrPath | onnx.ModelProto, plan: Plan, model: ir.Model) -> None:
         self._source, self._plan = source, plan
         self._has_defaults = any(value.const_value is not None for value in model.graph.inputs)
-        self._is_decoder = has_cache(model) and bool(scores_by_position(model))
+        self._logits = {v.name for v in scores_by_position(model)} if has_cache(model) else set()
 
     def advice(self, workspace: Workspace) -> Iterator[str]:
         options, journal = self._plan.options, workspace.journal
         yield from self._fewer_outputs(workspace)
-        if self._is_decoder and not options.last_token:
+        if any(v.name in self._logits for v in workspace.graph.outputs) and not options.last_token:
             yield "--last-token makes a prompt faster, and gives all that generating reads."
         yield from journal.suggestions
         may_freeze = self._has_defaults and not options.freeze_initializers

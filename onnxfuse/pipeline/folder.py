@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxfuse.errors import NotApplicableError, OnnxFuseError
-from onnxfuse.files import Folder, StagedTree, read_folder, stage_tree
+from onnxfuse.errors import InputError, NotApplicableError, OnnxFuseError
+from onnxfuse.files import Folder, StagedTree, read_folder, real_path, stage_tree
 from onnxfuse.options import Options, StrPath, about
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
 from onnxfuse.pipeline.optimize import optimize_file, verdict
@@ -50,6 +50,8 @@ class _FolderJob:
     def run(self) -> None:
         report, options = self._report, self._options
         make_plan(options)
+        if report.output == "":
+            raise InputError("the name of the output folder is empty")
         options.progress("Loading")
         folder = read_folder(Path(report.input), [report.output] if report.output else [])
         flags = flags_by_model([folder.root / name for name in folder.models], options)
@@ -68,7 +70,7 @@ class _FolderJob:
             report.gates = list(self._gates())
             require_passed(report.gates)
             if tree:
-                self._publish(folder, tree)
+                self._publish(folder, tree, names)
 
     def _weights_names(self, folder: Folder) -> dict[Path, list[Path]]:
         """For each model, where its weights go, from its own folder."""
@@ -128,9 +130,15 @@ class _FolderJob:
         if (most := self._options.max_size) is not None:
             yield size_gate(most, sum(each.after.bytes for each in reports if each.after))
 
-    def _publish(self, folder: Folder, tree: StagedTree) -> None:
+    def _publish(self, folder: Folder, tree: StagedTree, written: list[Path]) -> None:
         self._options.progress("Copying the other files")
-        kept = {name: tree.copy(folder.root / name, name) for name in folder.others}
+        for name in folder.others:
+            tree.copy(folder.root / name, name)
+        # Unless that was asked for, a model that lies below the input is not ours to replace.
+        root, output = real_path(folder.root), Path(self._report.output or "")
+        places = () if real_path(output) == root else written
+        precious = [n for n in places if real_path((output / n).parent).is_relative_to(root)]
+        kept = {n: tree.keep_earlier(n) for n in dict.fromkeys([*folder.others, *precious])}
         tree.publish()
         report = self._report
         report.written = True

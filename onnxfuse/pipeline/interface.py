@@ -15,8 +15,9 @@ from onnxfuse.verify import matching, require_scores
 _SLICE_INPUTS_SINCE = 10
 
 
-def narrow_interface(model: ir.Model, options: Options) -> None:
-    graph = model.graph
+def narrow_interface(model: ir.Model, options: Options) -> list[str]:
+    """Returns the notes for the summary."""
+    graph, notes = model.graph, []
     if options.freeze_initializers:
         kept = [value for value in graph.inputs if value.const_value is None]
         graph.inputs.clear()
@@ -25,9 +26,14 @@ def narrow_interface(model: ir.Model, options: Options) -> None:
         _keep_outputs(graph, options.outputs)
     if options.last_token:
         for value in require_scores(model):
+            axis = list(value.shape or ())[1]
+            notes.append(
+                f"{value.name} has only the last position along '{axis}'; pad on the left."
+            )
             _keep_last_position(value, model.opset_imports.get("", 0))
     if options.fix_dims:
         _fix_dims(graph, options.fix_dims)
+    return notes
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -81,8 +81,9 @@ def rewrite(
     Without `strict` it stops before the steps that refuse a model which does not fit the target.
     """
     options = plan.options
-    narrow_interface(model, options)
+    notes = narrow_interface(model, options)
     workspace = _open(model, plan, recorder)
+    workspace.journal.notes += notes
 
     if not _is_known(model):
         workspace.journal.notes.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from onnxfuse.verify.inputs.geometry import cache_axis
 from onnxfuse.verify.inputs.invent import Trial
 from onnxfuse.verify.inputs.survey import Input
 from onnxfuse.verify.interface import Interface, read_interface
+from onnxfuse.verify.outputs.agreement import has_rows
 from onnxfuse.verify.runner import Feed, Outputs
 from onnxfuse.verify.stepping import next_cache
 
@@ -23,17 +24,26 @@ STEPS = 8
 _TENSES = re.compile("past_key_values?|present_key_values?|past|present")
 
 
+def is_named_as_cache(name: str) -> bool:
+    return bool(_TENSES.search(name))
+
+
 def has_cache(model: ir.Model) -> bool:
     ports = read_interface(model).inputs
     fed = ((value, ports.get(value.name or "")) for value in model.graph.inputs)
-    return any(port and cache_axis(value, port.shape or ()) for value, port in fed)
+    is_extended = any(port and cache_axis(value, port.shape or ()) for value, port in fed)
+    return is_extended or bool(_named_pairs(ports, read_interface(model).outputs))
+
+
+def _named_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
+    by_stem = {_TENSES.sub("", name): name for name in outputs if is_named_as_cache(name)}
+    stems = {name: _TENSES.sub("", name) for name in inputs if is_named_as_cache(name)}
+    return {name: by_stem[stem] for name, stem in stems.items() if stem in by_stem}
 
 
 def cache_pairs(inputs: Sequence[Input], interface: Interface) -> dict[str, str]:
     """The output that renews each input of the cache. A wrong pair only weakens the check."""
-    by_stem = {_TENSES.sub("", name): name for name in interface.outputs if _TENSES.search(name)}
-    stems = {item.name: _TENSES.sub("", item.name) for item in inputs if _TENSES.search(item.name)}
-    if pairs := {name: by_stem[stem] for name, stem in stems.items() if stem in by_stem}:
+    if pairs := _named_pairs((item.name for item in inputs), interface.outputs):
         return pairs
     caches = [item for item in inputs if item.cache_axis]
     ends = {(*item.shape[-1:], len(item.shape)) for item in caches if item.shape}
@@ -46,13 +56,19 @@ def cache_pairs(inputs: Sequence[Input], interface: Interface) -> dict[str, str]
     )
 
 
+def _best_tokens(scores: Array) -> Array:
+    return np.asarray(scores.reshape(len(scores), -1, scores.shape[-1])[:, -1:].argmax(axis=-1))
+
+
 class Generation:
     """Every model is given the original's tokens, so the comparison goes on if one differs."""
 
     def __init__(
         self, inputs: Sequence[Input], interface: Interface, scores: Sequence[str]
     ) -> None:
-        self._inputs, self._pairs, self._scores = inputs, cache_pairs(inputs, interface), scores
+        self._inputs, self._pairs = inputs, cache_pairs(inputs, interface)
+        self._scores = [name for name in scores if name not in self._pairs.values()]
+        self.is_for_a_decoder = bool(self._pairs and self._scores)
         indices = (i for i in inputs if i.role.kind == "index" and len(i.shape or ()) == 2)
         self._tokens = max(indices, key=lambda item: item.role.limit or 0, default=None)
         # A mask over the encoder's positions does not grow.
@@ -70,13 +86,15 @@ class Generation:
             # It has no branch for a prompt, so it goes on from the cache that it was given.
             result = execute(feed := dict(start.feed))
         for step in range(STEPS + 1):
-            if isinstance(result, Failure) or not np.size(scores := result[self._scores[0]]):
+            if isinstance(result, Failure):
+                return
+            if not (has_rows(scores := result[self._scores[0]]) and scores.size):
                 return
             label = f"step {step} of generating" if step else "a prompt"
             before = Case(f"{label} from {start.label}", feed, after=before, cache=self._pairs)
             yield before, result
             if step < STEPS:
-                best = scores.reshape(len(scores), -1, scores.shape[-1])[:, -1:].argmax(axis=-1)
+                best = _best_tokens(scores)
                 feed = {**feed, **next_cache(self._pairs, feed, result)}
                 feed = self._fed(feed, best % (self._tokens.role.limit or 1), is_step=True)
                 result = execute(feed)

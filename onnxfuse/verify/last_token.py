@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,8 +11,12 @@ import onnx_ir as ir
 
 from onnxfuse.errors import NoScoresError
 from onnxfuse.files import load_model, stage_model
+from onnxfuse.verify.generation import is_named_as_cache
 from onnxfuse.verify.graphs import append_node, inline_functions
+from onnxfuse.verify.inputs.roles import find_role
+from onnxfuse.verify.interface import Interface, read_interface
 from onnxfuse.verify.outputs.survey import survey_outputs
+from onnxfuse.verify.runner import Outputs
 
 
 def scores_by_position(model: ir.Model) -> list[ir.Value]:
@@ -21,20 +25,28 @@ def scores_by_position(model: ir.Model) -> list[ir.Value]:
 
 
 def _scores(model: ir.Model) -> list[ir.Value]:
+    """Many outputs end in a product. Logits are named so, or are as wide as a vocabulary."""
     inlined = model.clone() if model.functions else model
     inline_functions(inlined)
-    traits = survey_outputs(inlined, [])
-    return [
-        value
-        for value in model.graph.outputs
-        if traits[value.name or ""].kind == "scores" and len(value.shape or ()) == 3
-        if value.producer()
-    ]
+    ports, traits = read_interface(model).inputs, survey_outputs(inlined, [])
+    fed = (value for value in inlined.graph.inputs if value.name in ports)
+    vocabularies = {find_role(value, ports[value.name or ""]).limit for value in fed} - {None}
+
+    def are_logits(name: str, shape: list[int | ir.SymbolicDim]) -> bool:
+        if len(shape) != 3 or "batch" in str(shape[1]).lower() or is_named_as_cache(name):
+            return False
+        is_wide = traits[name].kind == "scores" and isinstance(shape[2], int)
+        return "logit" in name.lower() or (is_wide and shape[2] in vocabularies)
+
+    outputs = (value for value in model.graph.outputs if value.producer())
+    return [v for v in outputs if are_logits(v.name or "", list(v.shape or ()))]
 
 
 def require_scores(model: ir.Model) -> list[ir.Value]:
     if not _scores(model):
-        raise NoScoresError("--last-token: no output holds logits as [batch, positions, scores]")
+        raise NoScoresError(
+            "--last-token: no output holds logits that are declared as [batch, positions, scores]"
+        )
     return scores_by_position(model)
 
 
@@ -55,3 +67,11 @@ def at_last_token(path: Path) -> Iterator[Path]:
         graph.outputs[graph.outputs.index(whole)] = last
     with stage_model(model, None) as staged:
         yield staged.path
+
+
+def keep_last_token(expected: Iterable[Outputs], cut: Interface) -> None:
+    """The source framework gave every position."""
+    for outputs in expected:
+        for name in outputs.keys() & cut.outputs.keys():
+            if np.ndim(outputs[name]) == 3 and (cut.outputs[name].shape or ())[1:2] == (1,):
+                outputs[name] = outputs[name][:, -1:]

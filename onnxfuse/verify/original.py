@@ -20,7 +20,7 @@ from onnxfuse.verify.generation import Generation
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.beside import read_settings
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
-from onnxfuse.verify.inputs.given import given_cases, is_complete
+from onnxfuse.verify.inputs.given import bound_dims, given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor, Trial
 from onnxfuse.verify.inputs.landmarks import find_landmarks, unequal_rows
 from onnxfuse.verify.inputs.probes import length_probes, row_probes, search_recipes, value_probes
@@ -65,6 +65,7 @@ class Original:
         if isinstance(options, Options) and options.freeze_initializers:
             inputs = {name: p for name, p in self.interface.inputs.items() if not p.has_default}
             self.interface = replace(self.interface, inputs=inputs)
+        self._fixed_dims = fixed_dims
         self._options = replace(options, dims={**options.dims, **fixed_dims})
         self.random_ops = seed_random_ops(model, options.seed)
         if any(has_branches(body.all_nodes()) for body in model.functions.values()):
@@ -126,17 +127,28 @@ class Original:
             return Accepted(failure=failure)
         found = Accepted()
         trials = self._run_given(found) if self.given else self._invent(found)
-        trials += self._generate(trials[0][0]) if trials and not self.random_ops else []
+        trials += self._generate(trials[0][0], found) if trials else []
         found.cases = [case for case, _ in trials]
         self._results.update(trials)
         return found
 
-    def _generate(self, start: Case) -> list[Trial]:
+    def _generate(self, start: Case, found: Accepted) -> list[Trial]:
+        def execute(feed: Feed) -> Outputs | Failure:
+            sizes = (bound_dims([port], feed) for port in self.interface.inputs.values())
+            if any(self._fixed_dims.get(dim, n) != n for own in sizes for dim, n in own.items()):
+                return Failure("run", "error", "a dimension is fixed")
+            return self._execute(feed)
+
         ports = self.interface.outputs
         scores = [n for n, each in self.outputs.items() if each.kind == "scores"]
-        scores = [name for name in scores if len(ports[name].shape or ()) in (2, 3)]
+        scores = [name for name in scores if len(ports[name].shape or ()) in (0, 2, 3)]
         generation = Generation(self._survey.inputs, self.interface, scores)
-        trials = list(generation.trials(start, self._execute))
+        trials = [] if self.random_ops else list(generation.trials(start, execute))
+        if len(trials) < 2 and generation.is_for_a_decoder:
+            found.notes.append(
+                "Parity did not generate, which needs token ids, a cache that can grow and no "
+                "random op."
+            )
         return trials if len(trials) > 1 else []
 
     def probes(self, candidate: ir.Model) -> list[Case]:

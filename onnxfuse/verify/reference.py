@@ -33,6 +33,7 @@ from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.storage import save_case
 from onnxfuse.verify.interface import Interface, differences, list_names, matching, read_interface
 from onnxfuse.verify.judge import Judge
+from onnxfuse.verify.last_token import keep_last_token
 from onnxfuse.verify.locate import locate_breakdown, locate_mismatch
 from onnxfuse.verify.opening import Opener
 from onnxfuse.verify.original import Original
@@ -166,6 +167,8 @@ class Reference:
             cases = [*original.accepted.cases, *original.probes(loaded)]
             self._expected = from_function(expect, cases, original.interface)
         truth = self._expected
+        if getattr(self._options, "last_token", False):
+            keep_last_token(truth.results.values(), original.interface)
         outputs = {
             name: original.outputs[name].rounded_to(truth.narrow_types.get(name))
             for name in truth.names

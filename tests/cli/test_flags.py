@@ -12,7 +12,8 @@ from tests.render import records
 EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python py
     --opset 17 --disable gelu --disable layernorm,attention
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
-    --precision int8 --max-error 0.05 --strip --external-data --inputs x.npz --inputs ids=i.npy
+    --precision int8 --max-error 0.05 --min-top1 0.9 --min-cosine 0.99 --last-token
+    --strip --external-data --inputs x.npz --inputs ids=i.npy
     --tokenizer t.json --preprocessor p.json --expect y.npz
     --dim past=0 --range x=-1:2.5 --seed 7 --provider cuda --custom-op-library ops.so --timeout 9
     --rtol 1e-3 --atol 1e-5 --atol a=b=0.1 --save-failing bad.npz --no-verify
@@ -45,6 +46,9 @@ def test_every_flag_reaches_its_field(options_of):
         tune=True,
         precision="int8",
         max_error=0.05,
+        min_top1=0.9,
+        min_cosine=0.99,
+        last_token=True,
         strip=True,
         external_data=True,
         inputs=("x.npz", "ids=i.npy"),

@@ -90,6 +90,7 @@ def test_no_file_of_the_user_is_lost(cli, folder, monkeypatch, from_inside):
         (lambda: None, "--outputs b,nothing*", 2, "no model in the folder has an output"),
         (lambda: None, "--fix-dim M=2", 2, "no model in the folder has a dimension"),
         (lambda: None, "--last-token", 2, "no output holds logits"),
+        (lambda: None, "--report in/config.json", 2, "would take the place of in/config.json"),
         (lambda: None, "--require attention", 4, "--require attention"),
         (lambda: None, "--max-size 8kB", 4, "--max-size"),
         (lambda: np.savez("x.npz", z=np.ones(2)), "--inputs x.npz", 2, "takes these --inputs"),
@@ -205,3 +206,32 @@ def test_a_folder_without_models_and_an_output_that_is_a_file(cli, folder):
     Path("empty").mkdir()
     assert "no .onnx file" in cli("optimize empty out").output
     assert "it is a file" in cli("optimize in in.onnx").output
+
+
+def test_an_earlier_file_gets_a_name_that_nothing_else_takes(cli, folder):
+    earlier_output()
+    Path("out/config.json").write_text("edited")
+    Path("in/config.json.old").write_text("older")
+    assert cli("optimize in out --report out/report.md").exit_code == 0
+    assert Path("out/config.json.old1").read_text() == "edited"
+    assert cli("optimize in out --report out/report.md").exit_code == 0
+    assert cli("optimize in fresh --report fresh/config.json").exit_code == 2
+
+
+def test_weights_that_another_model_in_the_output_needs_are_not_replaced(cli, folder):
+    mine = save(weighted(seed=3), Path("out/onnx/mine.onnx"), "first.onnx_data")
+    done = cli("optimize in out")
+    assert done.exit_code == 2 and "mine.onnx needs it" in done.output
+    assert computes(mine, weighted(seed=3))
+
+
+def test_a_model_below_the_input_is_not_lost_to_an_output_there(cli, folder):
+    save(weighted(seed=3), Path("in/onnx/second.onnx"))
+    before = Path("in/onnx/second.onnx").read_bytes()
+    assert cli("optimize in in/onnx").exit_code == 0
+    assert Path("in/onnx/second.onnx.old").read_bytes() == before
+
+
+def test_a_mistyped_name_is_named(cli, folder):
+    assert "no folder nope" in cli("verify in nope").output
+    assert cli("optimize in ''").exit_code == 2 and not Path("config.json").exists()

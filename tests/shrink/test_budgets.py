@@ -33,9 +33,10 @@ def speeds(monkeypatch):
     """Sets the speed of the exact output and of each result, in place of the clock."""
 
     def fix(exact, narrow, spread=0.01):
-        def timings(_original, models, _case, _options):
+        def timings(_original, models, cases, _options):
             found = [exact, *[narrow] * (len(models) - 1)]
-            return [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
+            timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
+            return [timed] * len(cases)
 
         monkeypatch.setattr(narrowing, "time_beside", timings)
 

@@ -31,6 +31,8 @@ def _sweep(workspace: Workspace, even_opaque: bool) -> bool:
             continue
         inner = dict.fromkeys(each for body in subgraphs(node) for each in walk(body))
         opaque = [] if even_opaque else [n for n in inner if not workspace.is_understood(n)]
+        # Before opset 11, a Loop must carry a value.
+        read += [0] if kind(node) == "Loop" and workspace.facts.opset < 11 else []
         kept = _with_carried(node, read, opaque) if kind(node) == "Loop" else read
         if len(kept) < len(node.outputs):
             producers = [each for value in operands(node) if (each := value.producer())]

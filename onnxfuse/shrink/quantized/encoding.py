@@ -50,7 +50,7 @@ class Encoding(ABC):
 
     @classmethod
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
-        return not cls.mixes or (sample is not None and height % mixing.BLOCK == 0)
+        return not cls.mixes or (sample is not None and mixing.suits(height))
 
     @classmethod
     def mixed(cls, rows: Array) -> Array:

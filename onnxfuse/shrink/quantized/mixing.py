@@ -19,6 +19,11 @@ BLOCK = 32
 _HADAMARD = (BLOCK**-0.5 * reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5)).astype(np.float32)
 
 
+def suits(width: int) -> bool:
+    """On a narrower input, mixing costs about as much as the product."""
+    return width % BLOCK == 0 and width >= 4 * BLOCK
+
+
 def mixed_rows(rows: Array) -> Array:
     return np.asarray((rows.reshape(-1, BLOCK) @ _HADAMARD).reshape(rows.shape))
 

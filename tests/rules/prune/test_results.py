@@ -63,3 +63,9 @@ def test_a_loop_keeps_only_what_its_read_outputs_need(outputs, condition, kept):
     constants = {"count": np.array(3), "yes": np.array(True), "low": np.array(0.1)}
     result, _ = optimized(parse(LOOP.format(outputs=outputs, condition=condition), **constants))
     assert {op for op in ("Add", "Tanh", "Sin", "Cos") if op_counts(result)[op]} == kept
+
+
+def test_an_old_loop_keeps_one_carried_value():
+    text = LOOP.format(outputs="trail", condition="on = Identity(go)").replace("Cos(p)", "Cos(x)")
+    result, _ = optimized(parse(text, 10, count=np.array(3), yes=np.array(True)))
+    assert not op_counts(result)["Sin"]
