@@ -21,7 +21,7 @@ from onnxfuse.verify.runner import Feed, Outputs
 from onnxfuse.verify.stepping import next_cache
 
 STEPS = 8
-_TENSES = re.compile("past_key_values?|present_key_values?|past|present")
+_TENSES = re.compile("(?<![a-z])(past|present)(_key_values?)?(?![a-z])")
 
 
 def is_named_as_cache(name: str) -> bool:
@@ -49,11 +49,9 @@ def cache_pairs(inputs: Sequence[Input], interface: Interface) -> dict[str, str]
     ends = {(*item.shape[-1:], len(item.shape)) for item in caches if item.shape}
     ports = interface.outputs.values()
     outputs = [p.name for p in ports if p.shape and (*p.shape[-1:], len(p.shape)) in ends]
-    return (
-        dict(zip((item.name for item in caches), outputs, strict=False))
-        if len(outputs) == len(caches)
-        else {}
-    )
+    if len(outputs) != len(caches):
+        return {}
+    return dict(zip((item.name for item in caches), outputs, strict=True))
 
 
 def _best_tokens(scores: Array) -> Array:
@@ -81,6 +79,8 @@ class Generation:
         """Nothing, if the model is no such decoder. It ends where the model refuses a step."""
         if not (self._pairs and self._tokens and self._scores):
             return
+        if any(start.feed.get(n) is None for n in (self._tokens.name, *self._masks, *self._pairs)):
+            return  # It is optional, and this case does without it.
         before, feed = None, self._prompt(start.feed)
         if isinstance(result := execute(feed), Failure):
             # It has no branch for a prompt, so it goes on from the cache that it was given.
