@@ -63,7 +63,7 @@ def main(deployed: Path, work: Path) -> None:
             figures = [
                 new,
                 cached,
-                f"{1000 * statistics.median(times[ORIGINAL]):.1f}",
+                f"{statistics.median(times[ORIGINAL]):.1f}",
                 f"{speed:.2f}",
             ]
             lines.append(table_row([name.partition("/")[0], f"`{flags}`", *map(str, figures)]))

@@ -162,3 +162,16 @@ def test_expected_logits_of_every_position_are_cut_too():
     expect = dict(zip(("logits", "present"), run(merged(), feed), strict=True))
     report = onnxfuse.optimize(merged(), last_token=True, inputs=feed, expect=expect).report
     assert report.expected.status == "passed"
+
+
+@pytest.mark.parametrize(("keys", "scale"), [("past", 1), ("own", 0.5)])
+def test_a_query_is_scaled_beforehand_where_the_keys_are_fed(keys, scale):
+    text = f"""(float[B, S, 8] x, float[B, 2, P, 4] past) => (float[B, 2, S, 4] y) {{
+        p = MatMul(x, w)  r = Reshape(p, heads)  q = Transpose<perm = [0, 2, 1, 3]>(r)
+        own = Tanh(past)  k = Transpose<perm = [0, 1, 3, 2]>({keys})
+        s = MatMul(q, k)  t = Mul(s, half)  a = Softmax<axis = -1>(t)  y = MatMul(a, {keys}) }}"""
+    model = parse(text, w=HEAD[:8, :8], heads=np.array([0, 0, 2, 4]), half=np.array(0.5))
+    result = onnxfuse.optimize(model, target="ort").model
+    (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
+    assert onnx.helper.get_node_attr_value(kernel, "scale") == scale
+    assert onnxfuse.optimize(result, target="ort").model == result
