@@ -50,6 +50,10 @@ class PaddingMask:
             real = build.op("Not", build.op("Equal", values, pad))
         if queries := range(1, len(build.shape(real)) - 1):
             real = build.reduce("ReduceMax", build.cast(real, _FLOAT), *queries, keep=False)
+        if build.shape(real) != self.tokens and build.facts.opset >= 10:
+            # A model that looks its mask up by position also takes one that is too large.
+            zeros, ends = build.const([0, 0]), build.dims(self.tokens, self.input)
+            real = build.op("Slice", real, zeros, ends)
         return build.cast(real, _BOOL)
 
 

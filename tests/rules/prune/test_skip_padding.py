@@ -262,3 +262,14 @@ def test_a_fault_in_padding_removal_is_caught_by_its_own_check(fault, monkeypatc
     assert faults() == []
     fault(monkeypatch)
     assert faults() == ["padding"]
+
+
+def test_a_mask_that_is_looked_up_by_row_may_have_more_rows_than_the_tokens():
+    g = Graph()
+    ids, mask = given(g, IDS), given(g, REAL.astype(np.int64))
+    own_rows = g.Gather(mask, g.Range(0, g.size(ids, 0), 1))
+    model = g.model(encoded(g, ids, added_padding(g, own_rows)), sizes=[SIZES])
+    result = onnxfuse.optimize(model, skip_padding=True).model
+    feeds = [{ids.name: IDS[:2], mask.name: REAL.astype(np.int64)}]
+    ((wanted,), (found,)) = (runtime.run(each, feeds)[0].values() for each in (model, result))
+    np.testing.assert_allclose(found, wanted * REAL[:2, :, None], atol=1e-5)
