@@ -14,7 +14,7 @@ SIMPLIFY = simplify.RULES
 RECOGNISE = (
     (*norm.RULES, *activation.RULES, *rotary.RULES),
     attention.RULES,
-    (*weights.RULES, conv.fold_pad),
+    (speed.query_scale, *weights.RULES, conv.fold_pad),
 )
 # These run once the unread work is gone.
 SCHEDULE = (speed.RULES, (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)

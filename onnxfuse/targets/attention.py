@@ -185,31 +185,6 @@ def _has_cache(key: ir.Value, build: Builder) -> bool:
     return joined is not None and attribute(joined, "axis") % rank == rank - 2
 
 
-def _layout_chain(x: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    """What a value was before it was reshaped and transposed, and those nodes in order."""
-    chain: list[ir.Node] = []
-    while node := made_by(x, *LAYOUT):
-        chain.insert(0, node)
-        x = operands(node)[0]
-    return x, chain
-
-
-def _scaled_beforehand(parts: _Operands, build: Builder) -> _Operands:
-    """In a decode step there is one query, for which the CPU has a faster kernel if the scale is 1.
-
-    The sign of a step is that the keys are fed, while the query is computed.
-    """
-    (query, chain), key = _layout_chain(parts.query), _layout_chain(parts.key)[0]
-    key = operands(joined)[0] if (joined := made_by(key, "Concat")) else key
-    is_step = key.is_graph_input() and query.producer() is not None
-    if not is_step or parts.scale == 1 or build.facts.dtype(query) != ir.DataType.FLOAT:
-        return parts
-    query = build.op("Mul", query, build.like(parts.scale, query))
-    for node in chain:
-        query = build.copy(node, [query, *node.inputs[1:]]).outputs[0]
-    return replace(parts, query=query, scale=1.0)
-
-
 def _call(parts: _Operands, build: Builder) -> ir.Value:
     # Outside the function, all layers share one copy of the mask.
     mask = parts.mask and _unshared(parts.mask, build.shape(parts.query)[:-2], build, parts.query)
@@ -270,8 +245,6 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         and target.runs("Attention", build.facts.dtype(query))
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
-    if target.is_tuned_for_cpu and groups == 1 and not standard:
-        parts = _scaled_beforehand(parts, build)
     parts = _spread(parts, build, whole_query=bool(attribute(node, "whole_query")))
     _warn_of_empty_inputs(parts, build, standard=standard)
     if target.functions and not standard and groups == 1 and not _has_cache(key, build):
