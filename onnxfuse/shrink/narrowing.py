@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, UnverifiableError
 from onnxfuse.files import stage_model
+from onnxfuse.ops import DeclinedError
 from onnxfuse.options import PRECISIONS, Options
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.runtimes.target import Target
@@ -57,6 +58,17 @@ def narrow(
 
     Without a reference, everything is narrowed that the mode's policy allows.
     """
+    try:
+        return _narrow(model, options, reference, target)
+    except DeclinedError as reason:  # A runtime has the mode's ops, but not in the form it needs.
+        raise InputError(
+            f"--precision {options.precision} cannot be written, since {reason}"
+        ) from reason
+
+
+def _narrow(
+    model: ir.Model, options: Options, reference: Reference | None, target: Target
+) -> Narrowed:
     precision = check_request(options)
     budget = given_budget(options) or (precision.max_error and Budget(precision.max_error)) or None
     if reference is not None:
@@ -121,7 +133,7 @@ class _Run:
         for mode in auto.mixes(self._open, calibrates=self._cases.given):
             try:
                 results += [self._searched(mode)] if mode.items else []
-            except ParityError as miss:
+            except (ParityError, DeclinedError) as miss:
                 self._notes.append(f"In one mix, {miss}.")
         return self._timed(results)
 

@@ -117,7 +117,9 @@ def test_int4_takes_more_bits_where_the_budget_needs_them():
     assert sizes[0] + 1500 < sizes[1] < 0.5 * proto.ByteSize()
 
 
-@pytest.mark.parametrize("options", [{"target": "onnx"}, {"runtimes": ["openvino"]}])
+@pytest.mark.parametrize(
+    "options", [{"target": "onnx"}, {"runtimes": ["openvino"]}, {"runtimes": ["onnxruntime:1.16"]}]
+)
 def test_int4_is_refused_where_its_kernel_may_not_be_written(options):
     with pytest.raises(InputError, match="--precision int4"):
         onnxfuse.optimize(parse(PRODUCT, w=normal(64, 64)), precision="int4", **options)
