@@ -29,10 +29,11 @@ def is_named_as_cache(name: str) -> bool:
 
 
 def has_cache(model: ir.Model) -> bool:
-    ports = read_interface(model).inputs
+    interface = read_interface(model)
+    ports = interface.inputs
     fed = ((value, ports.get(value.name or "")) for value in model.graph.inputs)
     is_extended = any(port and cache_axis(value, port.shape or ()) for value, port in fed)
-    return is_extended or bool(_named_pairs(ports, read_interface(model).outputs))
+    return is_extended or bool(_named_pairs(ports, interface.outputs))
 
 
 def _named_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:

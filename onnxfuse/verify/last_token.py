@@ -21,7 +21,11 @@ from onnxfuse.verify.runner import Outputs
 
 def scores_by_position(model: ir.Model) -> list[ir.Value]:
     """The outputs that hold [batch, positions, scores], unless they have but one position."""
-    return [value for value in _scores(model) if list(value.shape or ())[1] != 1]
+    return _not_yet_cut(_scores(model))
+
+
+def _not_yet_cut(scores: Iterable[ir.Value]) -> list[ir.Value]:
+    return [value for value in scores if list(value.shape or ())[1] != 1]
 
 
 def _scores(model: ir.Model) -> list[ir.Value]:
@@ -43,11 +47,11 @@ def _scores(model: ir.Model) -> list[ir.Value]:
 
 
 def require_scores(model: ir.Model) -> list[ir.Value]:
-    if not _scores(model):
+    if not (scores := _scores(model)):
         raise NoScoresError(
             "--last-token: no output holds logits that are declared as [batch, positions, scores]"
         )
-    return scores_by_position(model)
+    return _not_yet_cut(scores)
 
 
 @contextmanager

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import MutableSequence, Sequence
 
 import onnx_ir as ir
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import kind, operands, subgraphs, walk
+from onnxfuse.graph.nodes import captured, kind, operands, subgraphs, walk
 from onnxfuse.ops import unhandled_part
 
 
@@ -47,7 +47,8 @@ def _with_carried(loop: ir.Node, read: Sequence[int], opaque: Sequence[ir.Node])
     (body,) = subgraphs(loop)
     carried = {value: index for index, value in enumerate(body.inputs[2:])}
     kept, seen = set(read), set[ir.Value]()
-    pending = [body.outputs[0], *(body.outputs[1 + index] for index in read), *_read_by(opaque)]
+    pending = [body.outputs[0], *(body.outputs[1 + index] for index in read)]
+    pending += (value for node in opaque for value in operands(node))
     while pending:
         if (value := pending.pop()) in seen:
             continue
@@ -56,12 +57,8 @@ def _with_carried(loop: ir.Node, read: Sequence[int], opaque: Sequence[ir.Node])
             kept.add(carried[value])
             pending.append(body.outputs[1 + carried[value]])
         elif (node := value.producer()) and node.graph is body:
-            pending += _read_by([node, *(n for each in subgraphs(node) for n in walk(each))])
+            pending += [*operands(node), *captured(node)]
     return sorted(kept)
-
-
-def _read_by(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    return [value for node in nodes for value in operands(node)]
 
 
 def _keep(node: ir.Node, kept: Sequence[int], workspace: Workspace) -> None:

@@ -33,7 +33,7 @@ def _root(rows: Array) -> Array:
     gram = (rows.T @ rows).astype(np.float64) / count
     power = np.diag(gram) + 1e-3 * np.median(np.diag(gram)) + 1e-30
     # Few rows show correlations that are mere chance, so the fewer, the less they are believed.
-    # More trust did better on the sample's own kind of text, and worse than none on other text.
+    # Trusting them more would fit the sample, and make other kinds of input less exact.
     doubt = 0.02 + min(1.3 * width / (width + count), 0.7)
     gram *= 1 - doubt
     np.fill_diagonal(gram, power)
