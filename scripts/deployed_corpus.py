@@ -20,7 +20,7 @@ import onnx
 import skimage.data
 import torch
 import transformers as hf
-from corpus import MINILM, RNG, Feed, Positional, cached_decoder, export, floats
+from corpus import MINILM, RNG, Axes, Feed, Positional, cached_decoder, export, floats
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from PIL import Image
@@ -178,18 +178,19 @@ def detector(folder: Path) -> None:
     save_feed(folder, feed)
 
 
-def untrained(folder: Path, module: torch.nn.Module, feed: Feed, axes: dict[int, str]) -> None:
+def untrained(folder: Path, module: torch.nn.Module, feed: Feed, axes: Axes) -> None:
     for weight in module.parameters():
         if weight.ndim == 1:
             weight.data += torch.randn_like(weight) * 0.1
-    export(folder / "model.onnx", module, feed, dict.fromkeys(feed, axes), 14, dynamo=False)
+    export(folder / "model.onnx", module, feed, axes, 14, dynamo=False)
     save_feed(folder, feed)
 
 
 def swin(folder: Path) -> None:
     config = hf.SwinConfig(image_size=112, embed_dim=48, depths=[2, 2, 2], num_heads=[3, 6, 12])
     feed = floats("pixel_values", 2, 3, 112, 112)
-    untrained(folder, Positional(hf.SwinForImageClassification(config), list(feed)), feed, BATCH)
+    module = Positional(hf.SwinForImageClassification(config), list(feed))
+    untrained(folder, module, feed, {"pixel_values": BATCH})
 
 
 def vae(folder: Path) -> None:
@@ -200,7 +201,7 @@ def vae(folder: Path) -> None:
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
     )
-    axes = {0: "batch", 2: "height", 3: "width"}
+    axes = {"latent": {0: "batch", 2: "height", 3: "width"}}
     untrained(folder, model.decoder, floats("latent", 1, 4, 16, 16), axes)
 
 

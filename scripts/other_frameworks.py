@@ -1,9 +1,12 @@
-"""Export one transformer block from Keras or from JAX, beside those of architectures.py.
+"""Export models from Keras or from JAX.
 
     python scripts/other_frameworks.py OUT_DIR keras    # needs tensorflow-cpu and tf2onnx
     python scripts/other_frameworks.py OUT_DIR jax      # needs jax2onnx
+    python scripts/other_frameworks.py OUT_DIR keras-vision
 
-The two pin their dependencies differently, so give each an environment of its own.
+The first two write one transformer block, beside those of architectures.py. The third writes two
+image classifiers, beside those of vision_corpus.py. The two frameworks pin their dependencies
+differently, so give each an environment of its own.
 """
 
 import sys
@@ -47,6 +50,27 @@ def keras_block() -> onnx.ModelProto:
     return exported
 
 
+def keras_classifier(folder: Path, design: str) -> None:
+    import keras
+    import tensorflow as tf
+    import tf2onnx
+
+    keras.utils.set_random_seed(0)
+    model = getattr(keras.applications, design)(weights=None, classifier_activation=None)
+    # With their first statistics, the norms would let the signal die out within a few layers.
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.0
+            layer.beta.assign(perturbed(layer.beta.numpy()) + 1)
+    images = RNG.standard_normal((4, 224, 224, 3), np.float32)
+    model(images, training=True)
+    signature = [tf.TensorSpec((None, 224, 224, 3), tf.float32, name="images")]
+    function = tf.function(lambda x: model(x))
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(tf2onnx.convert.from_function(function, signature, opset=17)[0], folder / "model.onnx")
+    np.savez(folder.with_name(f"{folder.name}.model.npz"), images=images[:1])
+
+
 def jax_block() -> onnx.ModelProto:
     import jax
     from flax import nnx
@@ -87,9 +111,14 @@ def save(model: onnx.ModelProto, path: Path) -> None:
 
 
 FRAMEWORKS = {"keras": (keras_block, "keras-block-tf17"), "jax": (jax_block, "flax-block-jax21")}
+CLASSIFIERS = {"keras-mobilenet": "MobileNetV2", "keras-efficientnet": "EfficientNetB0"}
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[2] not in FRAMEWORKS:
+    if len(sys.argv) != 3 or sys.argv[2] not in (*FRAMEWORKS, "keras-vision"):
         sys.exit(__doc__)
-    export, name = FRAMEWORKS[sys.argv[2]]
-    save(export(), Path(sys.argv[1], f"{name}.onnx"))
+    if sys.argv[2] in FRAMEWORKS:
+        export, name = FRAMEWORKS[sys.argv[2]]
+        save(export(), Path(sys.argv[1], f"{name}.onnx"))
+    else:
+        for name, design in CLASSIFIERS.items():
+            keras_classifier(Path(sys.argv[1], name), design)
