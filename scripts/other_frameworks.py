@@ -67,7 +67,9 @@ def keras_classifier(folder: Path, design: str) -> None:
     signature = [tf.TensorSpec((None, 224, 224, 3), tf.float32, name="images")]
     function = tf.function(lambda x: model(x))
     folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(tf2onnx.convert.from_function(function, signature, opset=17)[0], folder / "model.onnx")
+    onnx.save(
+        tf2onnx.convert.from_function(function, signature, opset=17)[0], folder / "model.onnx"
+    )
     np.savez(folder.with_name(f"{folder.name}.model.npz"), images=images[:1])
 
 

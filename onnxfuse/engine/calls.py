@@ -51,11 +51,9 @@ def _saturate(node: ir.Node, _facts: Facts) -> Reading | None:
         return Reading(node.inputs[0], gain=gain, offset=offset)
     low = attribute(node, "min", scalar_of(operand(node, 1)))
     high = attribute(node, "max", scalar_of(operand(node, 2)))
-    relu = made_by(node.inputs[0], "Relu") if low in (None, 0) else None
-    if (low != 0 and relu is None) or high is None or not 0 < high < math.inf:
+    if low != 0 or high is None or not 0 < high < math.inf:
         return None
-    helpers = () if relu is None else (relu,)
-    return Reading((relu or node).inputs[0], scale=high, gain=1 / high, helpers=helpers)
+    return Reading(node.inputs[0], scale=high, gain=1 / high)
 
 
 def _positive(node: ir.Node, _facts: Facts) -> Reading | None:

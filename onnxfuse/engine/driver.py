@@ -41,9 +41,14 @@ def run(workspace: Workspace, rules: Sequence[Rule], cleanup: Sequence[Rule] = (
     if not everywhere.rules:
         return False
     # The worklist revisits neighbours only. Another sweep finds what a far change made possible.
-    for sweeps in range(_MAX_SWEEPS):
-        if (last := _sweep(workspace, everywhere, nearby)) is None:
-            return sweeps > 0
+    # Nor can a rule look ahead in a sweep that is still inferring the facts.
+    is_inferred = all(n.outputs[0] in workspace.facts for n in workspace.graph if n.outputs)
+    has_changed = False
+    for _ in range(_MAX_SWEEPS):
+        last = _sweep(workspace, everywhere, nearby)
+        if last is None and is_inferred:
+            return has_changed
+        is_inferred, has_changed = True, has_changed or last is not None
     raise RuntimeError(f"rule '{last}' never reaches a fixed point")
 
 

@@ -107,6 +107,8 @@ class Journal:
         ]
         origin = Origin(rule if role == "fusion" else inherited[0].rule, tuple(names))
         main = max(reversed(new), key=_prominence)
+        if role == "simplification" and main in self.origins:
+            return  # It is a copy, which keeps its own.
         self.origins[main] = origin
         main.doc_string = str(origin)
 

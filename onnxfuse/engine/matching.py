@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import permutations
 
 import onnx_ir as ir
@@ -68,9 +69,12 @@ class Match:
         )
 
 
+@dataclass(frozen=True)
 class _Matcher:
-    def __init__(self, facts: Facts, tolerance: float, *, scalar_variables: bool) -> None:
-        self.facts, self.tolerance, self.scalar_variables = facts, tolerance, scalar_variables
+    facts: Facts
+    tolerance: float
+    scalar_variables: bool
+    casts: bool
 
     def call(self, wanted: Call, node: ir.Node, match: Match) -> Iterator[Match]:
         ops, read = CALLS[wanted.function]
@@ -88,14 +92,14 @@ class _Matcher:
         unbound = [factor for factor in wanted.factors if factor not in match.values]
         calls = sorted((factor for factor in unbound if isinstance(factor, Call)), key=_simplest)
         if calls:
-            for candidate in _upstream(value):
+            for candidate in self._upstream(value):
                 for inner in (
                     self.call(calls[0], node, match) if (node := candidate.producer()) else ()
                 ):
                     yield from self.formula(wanted, value, inner)
         elif not match.stops:
             first = next(factor for factor in unbound if isinstance(factor, Variable))
-            for candidate in _upstream(value):
+            for candidate in self._upstream(value):
                 if scalar_of(candidate) is None:
                     yield from self.formula(
                         wanted, value, match.bind(first, candidate, Formula.of(first))
@@ -152,7 +156,7 @@ class _Matcher:
         """The polynomial of `value`, or None if it does not depend on any stop."""
         if value in stops or value in seen:
             return stops.get(value) or seen[value]
-        node = _arithmetic_producer(value)
+        node = self._arithmetic_producer(value)
         seen[value] = None
         if node is None or depth > _MAX_DEPTH:
             return None
@@ -175,17 +179,47 @@ class _Matcher:
             return Formula.of(value)
         return formula(constant)
 
+    def _arithmetic_producer(self, value: ir.Value) -> ir.Node | None:
+        node = value.producer()
+        if node is not None and self.casts and kind(node) == "Cast":
+            return (
+                node if {self.facts.dtype(v) for v in (value, *node.inputs)} <= {*FLOATS} else None
+            )
+        if node is None or kind(node) not in _ARITHMETIC or len(node.inputs) > 3:
+            return None
+        return (
+            None if kind(node) == "Pow" and scalar_of(node.inputs[1]) not in (-1, 1, 2, 3) else node
+        )
+
+    def _upstream(self, value: ir.Value) -> list[ir.Value]:
+        """The value and what arithmetic made it from, nearest first."""
+        found = [value]
+        for each in found:
+            node = self._arithmetic_producer(each)
+            if node is not None and len(found) < _MAX_CANDIDATES:
+                found += [v for v in dict.fromkeys(operands(node)) if v not in found]
+        return found
+
+    def downstream(self, start: ir.Node) -> list[ir.Value]:
+        """What arithmetic makes of a node's output, farthest first."""
+        found = [start.outputs[0]]
+        for each in found:
+            for reader in links.readers(each):
+                if len(found) >= _MAX_CANDIDATES:
+                    break
+                result = reader.outputs[0]
+                if (
+                    reader.graph is start.graph
+                    and result not in found
+                    and self._arithmetic_producer(result)
+                ):
+                    found.append(result)
+        return found[:0:-1]
+
 
 def _simplest(wanted: Call) -> tuple[int, int]:
     powers = (abs(power) for term in wanted.argument.terms for _, power in term)
     return max(powers, default=0), len(wanted.argument.terms)
-
-
-def _arithmetic_producer(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    if node is None or kind(node) not in _ARITHMETIC or len(node.inputs) > 3:
-        return None
-    return None if kind(node) == "Pow" and scalar_of(node.inputs[1]) not in (-1, 1, 2, 3) else node
 
 
 def _apply(node: ir.Node, terms: list[Formula]) -> Formula:
@@ -205,53 +239,36 @@ def _apply(node: ir.Node, terms: list[Formula]) -> Formula:
     return sum(terms[1:], terms[0])
 
 
-def _upstream(value: ir.Value) -> list[ir.Value]:
-    """The value and what arithmetic made it from, nearest first."""
-    found = [value]
-    for each in found:
-        node = _arithmetic_producer(each)
-        if node is not None and len(found) < _MAX_CANDIDATES:
-            found += [v for v in dict.fromkeys(operands(node)) if v not in found]
-    return found
-
-
-def _downstream(start: ir.Node) -> list[ir.Value]:
-    """What arithmetic makes of a node's output, farthest first."""
-    found = [start.outputs[0]]
-    for each in found:
-        for reader in links.readers(each):
-            if len(found) >= _MAX_CANDIDATES:
-                break
-            result = reader.outputs[0]
-            if reader.graph is start.graph and result not in found and _arithmetic_producer(result):
-                found.append(result)
-    return found[:0:-1]
-
-
 def find(
-    anchor: Formula, choices: Sequence[Formula], node: ir.Node, facts: Facts, *, scalars: bool
+    anchor: Formula,
+    choices: Sequence[Formula],
+    node: ir.Node,
+    facts: Facts,
+    *,
+    scalars: bool,
+    casts: bool,
 ) -> Iterator[Match]:
     """Every match, longest first, of one of `choices` in which `node` spells the `anchor` call."""
     wanted, dtype = anchor.factors[0], facts.dtype(node.outputs[0])
     assert isinstance(wanted, Call)
     if dtype not in FLOATS:
         return
-    matcher = _Matcher(facts, TOLERANCE[dtype], scalar_variables=scalars)
+    matcher = _Matcher(facts, TOLERANCE[dtype], scalars, casts)
     for inner in matcher.call(wanted, node, Match()):
-        for value in _downstream(node):
+        for value in matcher.downstream(node):
             yield from matcher.compare(choices, value, inner)
 
 
-Replace = Callable[[Match, Builder], ir.Value | None]
+Replace = Callable[[Match, Builder], Replacement]
 
 
 def formula_rule(
-    name: str, *forms: tuple[Formula, Sequence[Formula]], scalars: bool = False
+    name: str, *forms: tuple[Formula, Sequence[Formula]], scalars: bool = False, casts: bool = False
 ) -> Callable[[Replace], Rule]:
     """Make a fusion of a function that builds the replacement for a match.
 
     Each form is a call to start from, and the formulas around it. With `scalars`, a variable may
-    be a constant of one element.
+    be a constant of one element. With `casts`, a Cast between float types counts as no step.
     """
 
     def define(build_replacement: Replace) -> Rule:
@@ -260,12 +277,13 @@ def formula_rule(
             new = build_replacement(match, build)
             if new is None or match.result is None:
                 return None
-            replaced = {match.result: new}
+            replaced = {match.result: new} if isinstance(new, ir.Value) else dict(new)
             guards.release_interior(build, replaced)
             return replaced
 
         def rewrite(node: ir.Node, build: Builder) -> Replacement:
-            found = (m for form in forms for m in find(*form, node, build.facts, scalars=scalars))
+            search = partial(find, node=node, facts=build.facts, scalars=scalars, casts=casts)
+            found = (m for form in forms for m in search(*form))
             return first_that_fits(found, replace_match, build)
 
         calls = [anchor.factors[0] for anchor, _ in forms]

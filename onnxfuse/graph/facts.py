@@ -20,6 +20,8 @@ FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataT
 INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 # The most elements that are followed symbolically.
 MAX_DATA = 64
+# Below this, float32 holds every whole number.
+WHOLE_FLOATS = 1 << 24
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64}
 
 

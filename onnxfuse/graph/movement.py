@@ -25,6 +25,10 @@ def permutation(node: ir.Node, rank: int) -> list[int]:
     return [axis % rank for axis in attribute(node, "perm", range(rank)[::-1])]
 
 
+def swaps_last_axes(node: ir.Node, rank: int) -> bool:
+    return rank > 1 and permutation(node, rank) == [*range(rank - 2), rank - 1, rank - 2]
+
+
 def slices(node: ir.Node, facts: Facts) -> Cuts | None:
     """Start, end and step of a Slice for each axis. A bound that is not known is None."""
     rank = facts.rank(node.inputs[0])

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 MICROSOFT = "com.microsoft"
+STANDARD_DOMAINS = ("", "ai.onnx.ml")
 # Ops that say what a region computes. They never reach a file.
 PRIVATE = "onnxfuse.private"
 # Our functions that have no counterpart in another runtime.

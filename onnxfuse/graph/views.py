@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 
 import onnx_ir as ir
 
-from onnxfuse.graph.dims import Dim, Shape, divide, product
+from onnxfuse.graph.dims import Dim, Shape, divide, padded, product
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import permutation
 from onnxfuse.graph.nodes import kind
@@ -27,6 +28,16 @@ class View:
     @property
     def moves_data(self) -> bool:
         return len(self.order) > 1
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def moves_data(shape: Shape, order: Sequence[int]) -> bool:
+    """Whether a Transpose is more than a Reshape."""
+    long = [axis for axis in order if padded(shape, len(order))[axis] != 1]
+    return long != sorted(long)
 
 
 class _Factors:
@@ -117,7 +128,9 @@ def transposition(view: View, source: Shape, result: Shape) -> tuple[Shape, list
     if groups is None:
         return view.split, list(view.order)
     origin = [axis for index in range(len(groups)) for axis in groups[view.order.index(index)]]
-    return tuple(result[axis] for axis in origin), [origin.index(axis) for axis in sorted(origin)]
+    if result[0] == 1:  # A batch of one stays in front, where the kernels look for it.
+        origin.sort(key=bool)
+    return tuple(result[axis] for axis in origin), inverse(origin)
 
 
 def _axes_of(factors: Shape, shape: Shape) -> list[list[int]] | None:

@@ -33,6 +33,9 @@ class Trait(Flag):
     NONE = 0
     UNARY = auto()  # the result at a position depends only on the first input there
     BROADCASTING = auto()  # the same, for all inputs once they are broadcast
+    ROW_BIAS = auto()  # but its second input must be a vector
+    ALONG_AXIS = auto()  # it works along the axis that `axis` names, and treats all others alike
+    BY_AXIS = auto()  # it treats each axis as its settings for that axis say
     ACTIVATION = auto()
     REDUCTION = auto()
     NORM = auto()  # it normalises each row of its first input
@@ -60,6 +63,8 @@ class Op:
     expansion: Expansion | None
     mask: int | None  # the input that holds an additive attention mask
     flops: int  # for each element of the first input
+    axes: int | None  # the input that names the axes which the settings are for
+    per_axis: tuple[int, ...]  # the inputs that otherwise list one or two numbers for every axis
 
     def lists(self, node: ir.Node) -> bool:
         """Whether the node has no attribute that came after this definition was written."""
@@ -83,10 +88,13 @@ def define(
     expansion: Expansion | None = None,
     mask: int | None = None,
     flops: int = 0,
+    axes: int | None = None,
+    per_axis: tuple[int, ...] = (),
 ) -> None:
     """Ops and attributes are separated by spaces, and ops are named as `kind` names them."""
     known = frozenset(attributes.split())
-    op = Op(shape, traits, known, values or {}, opsets, inputs, outputs, expansion, mask, flops)
+    parts = inputs, outputs, expansion, mask, flops, axes, per_axis
+    op = Op(shape, traits, known, values or {}, opsets, *parts)
     for name in names.split():
         assert name not in OPS, f"{name} is defined twice"
         OPS[name] = op

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from onnxfuse.graph.bounds import COMPARISONS
 from onnxfuse.graph.facts import Fact, Facts
-from onnxfuse.graph.nodes import attribute, operands
-from onnxfuse.ops.definition import Results, Trait, define, need, same_shape
-from onnxfuse.ops.spelling import Speller
+from onnxfuse.graph.nodes import attribute, operand, operands
+from onnxfuse.ops.definition import Results, Trait, define, like_input, need, same_shape, shape_of
+from onnxfuse.ops.spelling import DeclinedError, Speller
 
 UNARY, BROADCASTING, HALF_SAFE = Trait.UNARY, Trait.BROADCASTING, Trait.HALF_SAFE
 ACTIVATION = UNARY | Trait.ACTIVATION
@@ -71,6 +72,32 @@ def contrib_gelu(node: ir.Node, build: Speller) -> Results:
     return build.op("private.Gelu", x, approximate="tanh" if node.op_type == "FastGelu" else "none")
 
 
+def halved(node: ir.Node, facts: Facts) -> Fact:
+    """Unless it is given both halves, it cuts the last axis in two."""
+    shape = shape_of(node, facts)
+    if node.op_type == "SwiGLU" and operand(node, 1) is not None:
+        return like_input(node, facts, shape)
+    return like_input(node, facts, (*shape[:-1], facts.symbols.floor_divide(shape[-1], 2)))
+
+
+def _halves(x: ir.Value, build: Speller) -> Sequence[ir.Value]:
+    if not isinstance(width := build.shape(x)[-1], int):
+        raise DeclinedError("the width of its input is not fixed")
+    return build.split(x, -1, [width // 2] * 2)
+
+
+def split_gelu(node: ir.Node, build: Speller) -> Results:
+    value, gate = _halves(build.op("Add", *node.inputs), build)
+    return build.op("Mul", value, build.op("private.Gelu", gate, approximate="none"))
+
+
+def swiglu(node: ir.Node, build: Speller) -> Results:
+    inputs = operands(node)
+    gate, value = inputs if len(inputs) == 2 else _halves(inputs[0], build)
+    alpha = attribute(node, "activation_alpha", attribute(node, "alpha", 1.0))
+    return build.op("Mul", build.op("private.QuickGelu", gate, alpha=alpha), value)
+
+
 define("Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Floor", same_shape, UNARY)
 define("Not Round Sign Sin Sinh Tan", same_shape, UNARY)
 define("Abs Neg Identity", same_shape, UNARY | Trait.MOVEMENT)
@@ -111,9 +138,20 @@ define("ms.QuickGelu", same_shape, ACTIVATION | HALF_SAFE, "alpha", expansion=co
 define(
     "ms.BiasGelu ms.FastGelu",
     broadcasting,
-    BROADCASTING | Trait.ACTIVATION | HALF_SAFE,
+    BROADCASTING | Trait.ROW_BIAS | Trait.ACTIVATION | HALF_SAFE,
     inputs=2,
     expansion=contrib_gelu,
+)
+define("ms.BiasSplitGelu", halved, HALF_SAFE, inputs=2, expansion=split_gelu)
+define("SwiGLU", halved, HALF_SAFE, "alpha", expansion=swiglu)
+define(
+    "ms.SwiGLU",
+    halved,
+    HALF_SAFE,
+    "activation_alpha round_activation",
+    values={"activation_beta": (0,), "limit": (0,)},
+    inputs=2,
+    expansion=swiglu,
 )
 
 define("RandomNormal RandomNormalLike", None, Trait.RANDOM, "shape dtype seed mean scale")

@@ -14,7 +14,7 @@ from onnxfuse.graph.dims import (
     nonnegative,
     product,
 )
-from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, as_data, fixed
+from onnxfuse.graph.facts import MAX_DATA, WHOLE_FLOATS, Fact, Facts, as_data, fixed, scalar_of
 from onnxfuse.graph.movement import permutation, slice_range, slices
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.ops.definition import Trait, define, like_input, need, same_shape, shape_of
@@ -22,7 +22,7 @@ from onnxfuse.ops.definition import Trait, define, like_input, need, same_shape,
 INT64 = ir.DataType.INT64
 
 
-def _target(value: ir.Value | None, facts: Facts) -> list[Dim]:
+def sizes_in(value: ir.Value | None, facts: Facts) -> list[Dim]:
     """The elements of a shape tensor, with a symbol for each that is not known."""
     dims = facts.dims(value)
     if dims is not None:
@@ -67,7 +67,7 @@ def _unless_zero(size: int, copied: int) -> int:
 
 def reshape(node: ir.Node, facts: Facts) -> Fact:
     source, symbols = facts.shape(node.inputs[0]), facts.symbols
-    dims = _target(node.inputs[1], facts)
+    dims = sizes_in(node.inputs[1], facts)
     if symbols.leaders:
         # Exporters read a size from whichever input has its name. It means the source's own.
         own = {symbols.nominal(dim): dim for dim in source or ()}
@@ -152,7 +152,7 @@ def split(node: ir.Node, facts: Facts) -> list[Fact]:
     axis = range(len(dims))[attribute(node, "axis", 0)]
     sizes = attribute(node, "split")
     if operand(node, 1) is not None:
-        sizes = _target(node.inputs[1], facts)
+        sizes = sizes_in(node.inputs[1], facts)
     if not sizes:
         uneven = count - 1 if "num_outputs" in node.attributes else 0
         each = facts.symbols.floor_divide(dims[axis] + uneven, count)
@@ -202,12 +202,12 @@ def slice_(node: ir.Node, facts: Facts) -> Fact:
 
 
 def expand(node: ir.Node, facts: Facts) -> Fact:
-    target = tuple(_target(node.inputs[1], facts))
+    target = tuple(sizes_in(node.inputs[1], facts))
     return like_input(node, facts, facts.symbols.broadcast_shapes(shape_of(node, facts), target))
 
 
 def tile(node: ir.Node, facts: Facts) -> Fact:
-    pairs = zip(shape_of(node, facts), _target(node.inputs[1], facts), strict=True)
+    pairs = zip(shape_of(node, facts), sizes_in(node.inputs[1], facts), strict=True)
     return like_input(node, facts, (dim * repeats for dim, repeats in pairs))
 
 
@@ -223,7 +223,7 @@ def pad(node: ir.Node, facts: Facts) -> Fact:
 def constant_of_shape(node: ir.Node, facts: Facts) -> Fact:
     fill = attribute(node, "value")
     dtype = ir.DataType.FLOAT if fill is None else fill.dtype
-    return Fact(dtype, tuple(_target(node.inputs[0], facts)))
+    return Fact(dtype, tuple(sizes_in(node.inputs[0], facts)))
 
 
 def _range_length(start: int, limit: int, delta: int) -> int:
@@ -231,9 +231,10 @@ def _range_length(start: int, limit: int, delta: int) -> int:
 
 
 def range_(node: ir.Node, facts: Facts) -> Fact:
-    if all(array_of(value) is not None for value in node.inputs):
-        need(facts.dims(node.inputs[0]))
     known = [facts.dims(value) for value in node.inputs]
+    numbers = [scalar_of(value) for value in node.inputs]
+    if all(each is not None and each.is_integer() and abs(each) < WHOLE_FLOATS for each in numbers):
+        known = [[int(need(each))] for each in numbers]
     if None in known or known[2] == [0]:
         return like_input(node, facts, (facts.symbols.unknown(("Range", *node.inputs)),))
     start, limit, delta = (need(dims)[0] for dims in known)
@@ -242,7 +243,7 @@ def range_(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, (facts.symbols.derived(_range_length, start, limit, delta),))
 
 
-MOVEMENT = Trait.MOVEMENT
+MOVEMENT, ALONG_AXIS, BY_AXIS = Trait.MOVEMENT, Trait.ALONG_AXIS, Trait.BY_AXIS
 define("Shape", shape, attributes="start end")
 define("Size", size)
 define("Reshape", reshape, MOVEMENT, "allowzero")
@@ -250,18 +251,24 @@ define("Flatten", flatten, MOVEMENT, "axis")
 define("Squeeze", squeeze, MOVEMENT, "axes", inputs=2)
 define("Unsqueeze", unsqueeze, MOVEMENT, "axes")
 define("Transpose", transpose, MOVEMENT, "perm")
-define("Concat", concat, MOVEMENT, "axis")
-define("Split", split, MOVEMENT, "axis split num_outputs", inputs=2)
+define("Concat", concat, MOVEMENT | ALONG_AXIS, "axis")
+define("Split", split, MOVEMENT | ALONG_AXIS, "axis split num_outputs", inputs=2)
 define("Gather", gather, MOVEMENT, "axis")
 define("GatherElements", gather_elements, MOVEMENT, "axis")
 define("GatherND", gather_nd, MOVEMENT, "batch_dims")
 define("ScatterND", same_shape, MOVEMENT, "reduction")
 define("ScatterElements", same_shape, attributes="axis reduction")
-define("Slice", slice_, MOVEMENT, "starts ends axes", inputs=5)
+define("Slice", slice_, MOVEMENT | BY_AXIS, "starts ends axes", inputs=5, axes=3)
 define("Expand", expand, MOVEMENT)
-define("Tile", tile, MOVEMENT)
-define("Pad", pad, MOVEMENT, "mode pads value", inputs=4)
+define("Tile", tile, MOVEMENT | BY_AXIS, per_axis=(1,))
+define("Pad", pad, MOVEMENT | BY_AXIS, "mode pads value", inputs=4, axes=3, per_axis=(1,))
 define("Trilu", same_shape, MOVEMENT, "upper", inputs=2)
 define("Compress DepthToSpace SpaceToDepth", None, MOVEMENT, "axis blocksize mode")
 define("ConstantOfShape", constant_of_shape, attributes="value")
+define("SequenceEmpty", attributes="dtype")
+define("SequenceConstruct SequenceAt SequenceLength")
+define("SequenceInsert", inputs=3)
+define("SequenceErase", inputs=2)
+define("SplitToSequence", attributes="axis keepdims", inputs=2)
+define("ConcatFromSequence", attributes="axis new_axis")
 define("Range", range_, attributes="stash_type")

@@ -9,6 +9,7 @@ from onnxfuse.graph.nodes import operands
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops.definition import Results, define, same_shape
 from onnxfuse.ops.layout import gather_nd
+from onnxfuse.ops.norms import GROUP_NORM_SINCE
 from onnxfuse.ops.spelling import ALLOWZERO_SINCE, Speller
 
 _TYPES = ir.DataType
@@ -25,6 +26,8 @@ def opset_for(node: ir.Node, facts: Facts) -> int:
             return _PER_AXIS_SINCE
     if node.op_type == "Reshape" and "allowzero" in node.attributes:
         return ALLOWZERO_SINCE
+    if node.op_type == "GroupNormalization":
+        return GROUP_NORM_SINCE  # A node of the older meaning holds the opset below this.
     return first_opset(node.op_type, 1) or 0
 
 

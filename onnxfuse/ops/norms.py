@@ -18,10 +18,11 @@ from onnxfuse.ops.definition import (
     same_shape,
     shape_of,
 )
-from onnxfuse.ops.spelling import Speller
+from onnxfuse.ops.spelling import DeclinedError, Speller
 
 NORM = Trait.NORM | Trait.HALF_SAFE
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
+GROUP_NORM_SINCE = 21
 _STASH = {"stash_type": (FLOAT, DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)}
 
 
@@ -167,6 +168,20 @@ def embedding(node: ir.Node, build: Speller) -> Results:
     return normed, lengths, total
 
 
+def by_instances(node: ir.Node, build: Speller) -> Results:
+    """As PyTorch exports it, which runtimes know best."""
+    (x, *parameters), groups = operands(node), attribute(node, "num_groups")
+    if attribute(node, "stash_type") == DOUBLE and build.facts.dtype(x) != DOUBLE:
+        raise DeclinedError("InstanceNormalization cannot take its statistics in float64")
+    grouped = build.op("Reshape", x, build.const([0, groups, -1]))
+    ones, zeros = (build.like([number] * groups, x) for number in (1, 0))
+    epsilon = attribute(node, "epsilon", 1e-5)
+    y = build.op("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon)
+    y = build.op("Reshape", y, build.op("Shape", x))
+    scale, bias = (build.unsqueeze(p, *range(1, len(build.shape(x)) - 1)) for p in parameters)
+    return build.op("Add", build.op("Mul", y, scale), bias)
+
+
 define(
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum ReduceSumSquare""",
@@ -179,7 +194,8 @@ define(
 define("GlobalAveragePool", None, Trait.STATISTIC, flops=1)
 define("GlobalMaxPool", flops=1)
 define("CumSum", same_shape, Trait.STATISTIC, "exclusive reverse", flops=1)
-define("Softmax LogSoftmax", same_shape, Trait.STATISTIC, "axis", flops=5)
+define("Softmax LogSoftmax", same_shape, Trait.STATISTIC | Trait.ALONG_AXIS, "axis", flops=5)
+define("ArgMax ArgMin", None, Trait.ALONG_AXIS, "axis keepdims select_last_index")
 define("Hardmax", attributes="axis")
 define("LpNormalization", None, Trait.STATISTIC, "axis p")
 define(
@@ -193,13 +209,15 @@ define(
 define("InstanceNormalization", same_shape, Trait.STATISTIC, "epsilon", flops=7)
 define(
     "GroupNormalization",
-    None,
+    same_shape,
     Trait.STATISTIC,
     "epsilon num_groups",
     values=_STASH,
-    opsets=range(21, KNOWN_OPSETS.stop),  # Before, it has one scale for each group.
+    opsets=range(GROUP_NORM_SINCE, KNOWN_OPSETS.stop),  # Before, it has one scale for each group.
+    expansion=by_instances,
     flops=7,
 )
+define("private.GroupNorm", same_shape, attributes="epsilon num_groups", expansion=by_instances)
 
 define(
     "private.LayerNorm private.RMSNorm", same_shape, NORM, "axes epsilon", expansion=private_norm

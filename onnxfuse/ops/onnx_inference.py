@@ -6,8 +6,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim
-from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, array_of, fixed, tensor_of
-from onnxfuse.graph.nodes import attribute, operand, subgraphs
+from onnxfuse.graph.facts import MAX_DATA, Fact, Facts, fixed, tensor_of
+from onnxfuse.graph.nodes import subgraphs
 from onnxfuse.graph.schemas import first_opset, schema_at
 from onnxfuse.ops.definition import need
 
@@ -58,15 +58,7 @@ _LEADING_TRUSTED = frozenset({"MaxPool", "AveragePool", "LpPool", "ConvTranspose
 DISPUTED = _LEADING_TRUSTED | {"Resize", "Upsample", "STFT", "DFT", "QLinearMatMul"}
 
 
-def _is_trusted(node: ir.Node, axis: int, facts: Facts) -> bool:
-    if node.op_type in ("Resize", "Upsample"):
-        # The runtime multiplies by a scale in float32, which is exact for 1.
-        scales = attribute(node, "scales")
-        if scales is None:
-            scales = array_of(operand(node, 1 if facts.opset < 11 else 2))
-        if scales is not None and len(scales):
-            return "axes" not in node.attributes and bool(scales[axis] == 1)
-        return axis < 2 and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+def _is_trusted(node: ir.Node, axis: int) -> bool:
     return node.op_type in TRUSTED or (node.op_type in _LEADING_TRUSTED and axis < 2)
 
 
@@ -99,7 +91,7 @@ def infer_standard(node: ir.Node, facts: Facts, *, trusting: bool = False) -> li
         return []
 
     def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if not (trusting or _is_trusted(node, axis, facts)):
+        if not (trusting or _is_trusted(node, axis)):
             return facts.symbols.unknown()
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return dim.dim_value

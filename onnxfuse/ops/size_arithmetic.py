@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -9,12 +10,24 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import ENDLESS, Dim, divide, nonnegative, product, terms_of, unwieldy
-from onnxfuse.graph.facts import Array, Fact, Facts, as_data, fixed
+from onnxfuse.graph.facts import (
+    MAX_DATA,
+    WHOLE_FLOATS,
+    Array,
+    Fact,
+    Facts,
+    array_of,
+    as_data,
+    fixed,
+)
 from onnxfuse.graph.movement import MOVING, move
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops.definition import need
 
 _LONG_AXIS = 1 << 16
+_EXACT_FOR_SIZES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_KEEPING_WHOLE = MOVING | {"Cast", "Floor", "Ceil", "Round", "Add", "Sub", "Mul"}
+_MAX_FLOAT_STEPS = 8
 
 
 def _less(a: Dim, b: Dim) -> int:
@@ -64,10 +77,31 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
     return table.get(op)
 
 
+def _whole(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
+    """The data of a value, also of floats that hold sizes. No size is taken to reach 2²⁴ there."""
+    node, fact, array = value.producer(), facts[value], array_of(value)
+    shape = fixed(fact.shape)
+    if fact.dtype not in _EXACT_FOR_SIZES or shape is None or math.prod(shape) > MAX_DATA:
+        return fact.data
+    if array is not None:
+        is_whole = np.all((np.abs(array) < WHOLE_FLOATS) & (array == np.floor(array)))
+        return array.astype(np.int64).astype(object) if is_whole else None
+    if node is None or depth > _MAX_FLOAT_STEPS or kind(node) not in _KEEPING_WHOLE:
+        return None
+    op, arrays = kind(node), [need(_whole(each, facts, depth + 1)) for each in operands(node)]
+    if op in MOVING:
+        shapes = [need(fixed(facts.shape(each))) for each in node.outputs]
+        return move(node, arrays, shapes, facts)[value.index() or 0]
+    function = _arithmetic(op, facts)
+    data = _each(function, arrays) if function else arrays[0]
+    factors = (sum(abs(factor) for _, factor in terms_of(dim)) for dim in data.flat)
+    return data if max(factors, default=0) < _LONG_AXIS else None
+
+
 def follow(node: ir.Node, results: list[Fact], facts: Facts) -> list[Array] | None:
     """The data of a node's outputs, whose shapes are small and fixed."""
     op, values = kind(node), operands(node)
-    known = [facts[value].data for value in values]
+    known = [_whole(value, facts) if op == "Cast" else facts[value].data for value in values]
     shapes = [need(fixed(result.shape)) for result in results]
     arrays = [need(data) for data in known]
     if op in MOVING:

@@ -188,6 +188,10 @@ class Speller(ABC):
         for value in near:
             if self.facts.shape(value) == dims:
                 return self.op("Shape", value)
+        for value in near if len(dims) > 1 else ():
+            if (own := self.facts.shape(value)) and own[: len(dims)] == dims:
+                axes = self.const(range(len(dims)))
+                return self.op("Gather", self.op("Shape", value), axes, axis=0)
         if len(dims) == 1:
             assert isinstance(dims[0], Poly)
             return self._size(dims[0], near)

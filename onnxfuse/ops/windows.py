@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Dim, Shape, divide, nonnegative
-from onnxfuse.graph.facts import Fact, Facts, fixed
+from onnxfuse.graph.facts import Fact, Facts, array_of, fixed
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.ops.definition import Results, Trait, define, like_input, need, shape_of
+from onnxfuse.ops.layout import sizes_in
 from onnxfuse.ops.spelling import Speller
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
+_RESIZE_WITH_SIZES_SINCE = 11
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 
 
@@ -34,9 +38,19 @@ def _windows(node: ir.Node, facts: Facts, kernel: Shape) -> list[Dim]:
             # onnxruntime pads as if there were no dilation, and the spec does not.
             plain = facts.symbols.floor_divide(size + strides[i] - 1, strides[i])
             result.append(plain if dilations[i] == 1 else facts.symbols.unknown())
+        elif attribute(node, "ceil_mode"):
+            result.append(_rounded_up(size, reach, strides[i], pads[i], facts))
         else:
             result.append(_steps(size - reach, strides[i], facts, pooled="Pool" in node.op_type))
     return result
+
+
+def _rounded_up(size: Dim, reach: int, stride: int, before: int, facts: Facts) -> Dim:
+    """Runtimes differ on whether a last window counts that starts after the input."""
+    if not isinstance(size, int) or size < reach:
+        return facts.symbols.unknown()
+    steps = -((reach - size) // stride)
+    return steps + 1 if steps * stride < size + before else facts.symbols.unknown()
 
 
 def _pool_steps(room: int, stride: int) -> int:
@@ -61,10 +75,41 @@ def convolution(node: ir.Node, facts: Facts) -> Fact:
     return like_input(node, facts, (shape_of(node, facts)[0], channels, *spatial))
 
 
-def pool(node: ir.Node, facts: Facts) -> Fact:
-    need((not attribute(node, "ceil_mode") and len(node.outputs) == 1) or None)
+def pool(node: ir.Node, facts: Facts) -> list[Fact]:
+    is_padded_by_rule = attribute(node, "auto_pad", "NOTSET") != "NOTSET"
+    need(not (attribute(node, "ceil_mode") and is_padded_by_rule) or None)
     spatial = _windows(node, facts, tuple(attribute(node, "kernel_shape")))
-    return like_input(node, facts, (*shape_of(node, facts)[:2], *spatial))
+    result = like_input(node, facts, (*shape_of(node, facts)[:2], *spatial))
+    return [result, Fact(ir.DataType.INT64, result.shape)]
+
+
+def scales_of(node: ir.Node, facts: Facts) -> Sequence[float] | None:
+    """The factors of a Resize or an Upsample. None if they are computed, and none with sizes."""
+    given = operand(node, 1 if facts.opset < _RESIZE_WITH_SIZES_SINCE else 2)
+    if given is None:
+        return list(attribute(node, "scales", ()))
+    array = array_of(given)
+    return None if array is None else list(array.flat)
+
+
+def _scaled(size: Dim, scale: float, facts: Facts) -> Dim:
+    """Runtimes multiply in float32 or in float64, so a size is known only where both agree."""
+    if float(scale).is_integer():
+        return size * int(scale)
+    if isinstance(size, int) and int(size * float(scale)) == int(np.float32(size) * scale):
+        return int(size * float(scale))
+    return facts.symbols.unknown()
+
+
+def resize(node: ir.Node, facts: Facts) -> Fact:
+    dims, scales = list(shape_of(node, facts)), need(scales_of(node, facts))
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    need((not crops if scales else stretches) or None)
+    axes = attribute(node, "axes", range(len(dims)))
+    for axis, setting in zip(axes, scales or sizes_in(operand(node, 3), facts), strict=True):
+        dims[axis] = _scaled(dims[axis], setting, facts) if scales else setting  # type: ignore[arg-type,assignment]
+    return like_input(node, facts, dims)
 
 
 def activated_convolution(node: ir.Node, build: Speller) -> Results:
@@ -107,12 +152,13 @@ define(
 )
 define("MaxPool", pool, Trait.MOVEMENT, f"{_WINDOW} ceil_mode storage_order")
 define("AveragePool", pool, Trait.HALF_SAFE, f"{_WINDOW} ceil_mode count_include_pad")
-define("Upsample", attributes="mode scales")
+define("Upsample", resize, attributes="mode scales")
 define(
     "Resize",
-    None,
-    Trait.HALF_SAFE,
+    resize,
+    Trait.HALF_SAFE | Trait.BY_AXIS,
     """mode nearest_mode coordinate_transformation_mode cubic_coeff_a exclude_outside
     extrapolation_value antialias axes keep_aspect_ratio_policy""",
     inputs=4,
+    per_axis=(1, 2, 3),
 )

@@ -16,9 +16,11 @@ from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
 from onnxfuse.pipeline.advice import Adviser
+from onnxfuse.pipeline.interface import declare_output_sizes
 from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
+from onnxfuse.rules.simplify.grids import has_fixed_sizes
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.finish import finish
 from onnxfuse.verify import Padding
@@ -68,7 +70,10 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
     adviser = Adviser(source, plan, model) if plan.budget is None else None
     recorder = Recorder(everything=options.verify and plan.budget is None)
     workspace, padding = rewrite(model, plan, recorder)
-    workspace.journal.saved_bytes.update(shrink.compact(workspace))
+    if plan.sets_sizes:
+        declare_output_sizes(workspace)
+    fills = not (plan.sets_sizes and has_fixed_sizes(workspace))
+    workspace.journal.saved_bytes.update(shrink.compact(workspace, fills=fills))
     finish(workspace, SIMPLIFY)
 
     # Fused ops are taken apart and put together again, which gives the same graph other names.
@@ -76,12 +81,18 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
         original = load_model(source).model
         if fingerprint(original) == fingerprint(model) and original.ir_version <= model.ir_version:
             declines = workspace.journal.declined
-            model, recorder, workspace.journal = original, Recorder(), Journal(declined=declines)
+            recorder, workspace.journal = Recorder(), Journal(declined=declines)
+            gains_shapes = not options.strip and _inner_shapes(model) > _inner_shapes(original)
+            model = model if gains_shapes else original
     if options.strip:
         workspace.journal.saved_bytes["metadata"] += shrink.strip(model)
     if adviser:
         workspace.journal.suggestions = list(adviser.advice(workspace))
     return Candidate(model, plan, workspace, recorder, padding)
+
+
+def _inner_shapes(model: ir.Model) -> int:
+    return sum(value.shape is not None for node in model.graph for value in node.outputs)
 
 
 def _examples(recorder: Recorder) -> Iterator[Example]:

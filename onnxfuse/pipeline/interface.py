@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import ENDLESS
 from onnxfuse.graph.nodes import kind, subgraphs
@@ -34,6 +35,15 @@ def narrow_interface(model: ir.Model, options: Options) -> list[str]:
     if options.fix_dims:
         _fix_dims(graph, options.fix_dims)
     return notes
+
+
+def declare_output_sizes(workspace: Workspace) -> None:
+    """Each size of an output that has become a number is declared as that."""
+    for value in workspace.graph.outputs:
+        known = workspace.facts.shape(value)
+        if known is not None and value.shape is not None and len(known) == len(value.shape):
+            pairs = zip(known, value.shape, strict=True)
+            value.shape = ir.Shape([new if isinstance(new, int) else old for new, old in pairs])
 
 
 def _listed(names: Iterable[object]) -> str:

@@ -97,6 +97,8 @@ class Job:
             )
             model, report.shrink = narrowed.model, narrowed.record
             report.notes += narrowed.notes
+            if options.strip:
+                shrink.strip(model)
             report.saved_bytes[options.precision] = wide - narrow
         needs = needs_of(model, target.deployed)
         require_met(needs, target.binding)

@@ -22,6 +22,7 @@ from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.results import remove_unread_results
 from onnxfuse.rules.prune.rows import remove_unread_rows
+from onnxfuse.rules.simplify.grids import fold_grids
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
 from onnxfuse.verify import Padding, Runner, installed_version, resolve_provider
@@ -40,6 +41,12 @@ class Plan:
     budget: int | None = None
     # The rule and the node of each rewrite that failed a check.
     left_out: frozenset[tuple[str, str]] = frozenset()
+    # Whether the source has had the sizes of its inputs set already.
+    is_resized: bool = False
+
+    @property
+    def sets_sizes(self) -> bool:
+        return bool(self.options.fix_dims) or self.is_resized
 
     @property
     def rule_names(self) -> list[str]:
@@ -99,6 +106,7 @@ def rewrite(
         # What follows an If was inferred for both its branches.
         workspace.forget()
         driver.run(workspace, rules.SIMPLIFY)
+    _fold_grids(workspace, plan)
     opset.hold(workspace)
 
     options.progress("Recognising")
@@ -122,11 +130,18 @@ def rewrite(
     if not strict:
         return workspace, padding
     opset.fit(workspace)
+    _fold_grids(workspace, plan)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
     if options.outputs:
         _remove_dead(workspace, options)
     _require_fit(workspace)
     return workspace, padding
+
+
+def _fold_grids(workspace: Workspace, plan: Plan) -> None:
+    while fold_grids(workspace, asked=plan.sets_sizes):
+        workspace.forget()
+        driver.run(workspace, rules.SIMPLIFY)
 
 
 def _is_known(model: ir.Model) -> bool:

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxfuse.rules import activation, attention, conv, gemm, norm, rotary, simplify, speed, weights
+from onnxfuse.rules import (
+    activation,
+    attention,
+    conv,
+    gated,
+    gemm,
+    group_norm,
+    norm,
+    rotary,
+    simplify,
+    speed,
+    weights,
+)
 from onnxfuse.rules.prune import padding, rows
 from onnxfuse.rules.simplify import redundant
 from onnxfuse.targets import expand
@@ -12,15 +24,15 @@ from onnxfuse.targets import expand
 SIMPLIFY = simplify.RULES
 # Each stage runs to a fixed point before the next, which builds on it.
 RECOGNISE = (
-    (*norm.RULES, *activation.RULES, *rotary.RULES),
+    (*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES),
     attention.RULES,
-    (speed.query_scale, *weights.RULES, conv.fold_pad),
+    (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool),
 )
 # These run once the unread work is gone.
-SCHEDULE = (speed.RULES, (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
+SCHEDULE = ((*speed.RULES, *gated.RULES), (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
 SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
-FINAL = (redundant.neutral_parameter, *weights.RULES, speed.residual_sum)
+FINAL = (redundant.neutral_parameter, *weights.RULES, speed.residual_sum, gemm.transposed_operands)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Padding before a convolution, and the activation after it."""
+"""Padding before a convolution or a pool, and the activation after a convolution."""
 
 from __future__ import annotations
 
@@ -6,30 +6,39 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.graph.bounds import lowest
-from onnxfuse.graph.facts import scalar_of
-from onnxfuse.graph.nodes import attribute, made_by, operand
+from onnxfuse.graph.bounds import bounds, lowest
+from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
+from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.rules.simplify.clamps import clamp_of
+
+
+def _spatial_pads(pad: ir.Node, rank: int, facts: Facts) -> list[int] | None:
+    """As a window's `pads` list them, if the Pad only adds, and not to the batch or channels."""
+    written, axes = facts.setting(pad, "pads", 1), facts.setting(pad, "axes", 3)
+    if not written or axes is None or min(written) < 0:
+        return None
+    axes = [axis % rank for axis in axes or range(rank)]
+    sides = [dict(zip(axes, written[start:], strict=False)) for start in (0, len(axes))]
+    if len(written) != 2 * len(axes) or any(side.get(axis) for side in sides for axis in (0, 1)):
+        return None
+    return [side.get(axis, 0) for side in sides for axis in range(2, rank)]
+
+
+def _fill(pad: ir.Node) -> float | None:
+    if attribute(pad, "mode", "constant") != "constant":
+        return None
+    return attribute(pad, "value", 0) if operand(pad, 2) is None else scalar_of(pad.inputs[2])
 
 
 @rule("fold-pad", "Conv ConvTranspose")
 def fold_pad(conv: ir.Node, build: Builder) -> Replacement:
-    """A Pad with zeros goes into the pads of the convolution that reads it."""
+    """A Pad goes into the pads of the convolution or the pool that reads it."""
     pad, rank = made_by(conv.inputs[0], "Pad"), build.facts.rank(conv.inputs[1])
-    if pad is None or rank is None or attribute(pad, "mode", "constant") != "constant":
-        return None
-    fill = attribute(pad, "value", 0) if operand(pad, 2) is None else scalar_of(pad.inputs[2])
-    written, axes = build.facts.setting(pad, "pads", 1), build.facts.setting(pad, "axes", 3)
-    if fill != 0 or not written or axes is None or min(written) < 0:
+    extra = _spatial_pads(pad, rank, build.facts) if pad and rank else None
+    if pad is None or rank is None or extra is None or _fill(pad) != 0:
         return None
     if "SAME" in attribute(conv, "auto_pad", "") or "output_shape" in conv.attributes:
         return None
-    axes = [axis % rank for axis in axes or range(rank)]
-    if len(written) != 2 * len(axes):
-        return None
-    sides = [dict(zip(axes, written[start:], strict=False)) for start in (0, len(axes))]
-    if any(side.get(axis) for side in sides for axis in (0, 1)):
-        return None
-    extra = [side.get(axis, 0) for side in sides for axis in range(2, rank)]
     if conv.op_type == "ConvTranspose":
         # Its pads crop the output, which each added zero lengthens by one stride.
         strides = attribute(conv, "strides", [1] * (rank - 2))
@@ -39,6 +48,40 @@ def fold_pad(conv: ir.Node, build: Builder) -> Replacement:
         return None
     build.claim(conv)
     return build.copy(conv, [pad.inputs[0], *conv.inputs[1:]], pads=pads, auto_pad=None).outputs[0]
+
+
+def _never_wins(pad: ir.Node, facts: Facts) -> bool:
+    """Whether no added element exceeds all the real ones of its window."""
+    x, fill = operands(pad)[0], _fill(pad)
+    clamp = clamp_of(x.producer(), facts)
+    floor = clamp.low if clamp else bounds(x, facts)[0]
+    if (dtype := facts.dtype(x)) in FLOATS and dtype:
+        floor = max(floor, lowest(dtype))  # Activations are finite.
+    return attribute(pad, "mode") == "edge" or (fill is not None and fill <= floor)
+
+
+@rule("fold-pad", "AveragePool MaxPool")
+def fold_pad_into_pool(pool: ir.Node, build: Builder) -> Replacement:
+    """A pool's own padding can count as zeros in an average, and never as a maximum."""
+    pad, kernel = made_by(pool.inputs[0], "Pad"), attribute(pool, "kernel_shape")
+    extra = _spatial_pads(pad, len(kernel) + 2, build.facts) if pad else None
+    if pad is None or extra is None or "SAME" in attribute(pool, "auto_pad", ""):
+        return None
+    own, is_average = attribute(pool, "pads", [0] * len(extra)), pool.op_type == "AveragePool"
+    pads = [a + b for a, b in zip(own, extra, strict=True)]
+    # Each window must hold a real element, and with ceil_mode the last one depends on the pads.
+    if any(count >= width for count, width in zip(pads, [*kernel, *kernel], strict=True)):
+        return None
+    if attribute(pool, "ceil_mode") or max(attribute(pool, "dilations", [1])) > 1:
+        return None
+    if is_average and (_fill(pad) != 0 or (any(own) and not attribute(pool, "count_include_pad"))):
+        return None
+    if not is_average and not _never_wins(pad, build.facts):
+        return None
+    build.claim(pool)
+    build.rely_on(pad, *filter(None, [operands(pad)[0].producer()]))
+    settings = {"pads": pads, "auto_pad": None, "count_include_pad": 1 if is_average else None}
+    return build.copy(pool, pad.inputs[:1], **settings).outputs[0]
 
 
 def _parameters(node: ir.Node) -> list[float | None]:

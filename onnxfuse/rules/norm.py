@@ -15,7 +15,7 @@ from onnxfuse.engine.structure import anything, exactly, first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import attribute, made_by
+from onnxfuse.graph.nodes import attribute, kind, made_by
 from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.spelling import ALLOWZERO_SINCE
 from onnxfuse.targets.norm import check_kernel
@@ -37,6 +37,7 @@ DEVIATIONS = [
 ]
 RMS = call("sqrt", MEAN_SQUARE + EPSILON)
 
+_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _ROWS, _PARAMETER = anything(), anything()
 _CENTRED = result_of("Sub", _ROWS, result_of("ReduceMean GlobalAveragePool", _ROWS))
 
@@ -141,6 +142,29 @@ def rmsnorm(match: Match, build: Builder) -> ir.Value | None:
     return _norm("private.RMSNorm", match, build)
 
 
+def _in_float32(op: str, match: Match, build: Builder) -> ir.Value | None:
+    """The kernels keep all their statistics in float32, wherever the Casts stood."""
+    facts, x = build.facts, match[X]
+    if facts.dtype(x) not in _NARROW or all(kind(node) != "Cast" for node in match.nodes):
+        return None
+    if any(facts.dtype(node.outputs[0]) == ir.DataType.DOUBLE for node in match.nodes):
+        return None
+    wide = match.bind(X.factors[0], build.cast(x, ir.DataType.FLOAT), X)
+    return build.cast(_norm(op, wide, build), facts.dtype(match.result))
+
+
+@formula_rule("layernorm", *((each, [(X - MEAN) / each]) for each in DEVIATIONS), casts=True)
+def widening_layernorm(match: Match, build: Builder) -> ir.Value | None:
+    """The same, where it changes between float16 and float32 on the way."""
+    return _in_float32("private.LayerNorm", match, build)
+
+
+@formula_rule("rmsnorm", (RMS, [X / RMS]), casts=True)
+def widening_rmsnorm(match: Match, build: Builder) -> ir.Value | None:
+    """The same, where it changes between float16 and float32 on the way."""
+    return None if first_match(_CENTRED, match[X]) else _in_float32("private.RMSNorm", match, build)
+
+
 def _without_casts(name: str, op: str, kernel: str, steps: tuple[str, ...]) -> Rule:
     normed = result_of(op, result_of("Cast", _ROWS))
 
@@ -155,7 +179,7 @@ def _without_casts(name: str, op: str, kernel: str, steps: tuple[str, ...]) -> R
         narrow = facts.dtype(x)
         if facts.dtype(node.outputs[0]) != ir.DataType.FLOAT or facts.dtype(result) != narrow:
             return None
-        if narrow not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        if narrow not in _NARROW:
             return None
         if not build.target.runs(kernel, narrow) or fixed(build.shape(x)[-1:]) is None:
             return None
@@ -182,7 +206,9 @@ def _without_casts(name: str, op: str, kernel: str, steps: tuple[str, ...]) -> R
 
 RULES = (
     layernorm,
+    widening_layernorm,
     rmsnorm,
+    widening_rmsnorm,
     _without_casts("layernorm", "private.LayerNorm", "LayerNormalization", ("Mul", "Add")),
     _without_casts("rmsnorm", "private.RMSNorm", "RMSNormalization", ("Mul",)),
 )

@@ -92,7 +92,7 @@ class Deployment:
             # No release that is too old for the input's opset is owed the output.
             own = min(opset, self.opset or opset)
             needed = min(runtime.first_to_read("opsets", own), runtime.newest)
-            first = release or max(runtime.default, needed)
+            first = release or max(runtime.default_for(self.opset), needed)
             yield self._profile(runtime, first)
             if not self.named and self.style != "ort" and self.provider == CPU:
                 yield Profile(runtime, first, "cuda")

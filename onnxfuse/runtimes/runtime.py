@@ -54,6 +54,13 @@ class Runtime:
         reading = (parse_release(at) for at, n in self._data[table].items() if n >= number)
         return min(reading, default=NEVER)
 
+    def default_for(self, opset: int | None) -> Release:
+        """The first release that a user means who names none, but asks for this opset."""
+        table = self._data.get("default_for_opset", {})
+        return max(
+            [self.default, *(parse_release(at) for at, n in table.items() if n <= (opset or 0))]
+        )
+
     def first_with(self, feature: Feature, provider: str = CPU) -> Release:
         name, lacking = feature.name.lower(), self._data.get("provider_lacks", {})
         since = self._data["features"].get(name)

@@ -32,13 +32,14 @@ _FILLABLE = {*FLOATS, *INDEX_TYPES} - {ir.DataType.BFLOAT16}
 Weight = tuple[ir.Value, ir.TensorProtocol]
 
 
-def compact(workspace: Workspace) -> dict[str, int]:
-    """Returns the bytes saved by cause."""
+def compact(workspace: Workspace, *, fills: bool = True) -> dict[str, int]:
+    """Returns the bytes saved by cause. With `fills`, a weight of one value is made at load."""
     saved = Counter[str]()
     for group in _lookalikes(workspace.graph):
         distinct = _merge_equal(group, workspace, saved)
         if workspace.target.allows(Feature.COMPUTED_WEIGHTS):
-            _merge_transposed(_fill_uniform(distinct, workspace, saved), workspace, saved)
+            stored = _fill_uniform(distinct, workspace, saved) if fills else distinct
+            _merge_transposed(stored, workspace, saved)
     workspace.tidy(reorder=bool(saved))
     return dict(saved)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxfuse.graph.nodes import graphs_in, root_graphs
+from onnxfuse.graph.nodes import STANDARD_DOMAINS, graphs_in, root_graphs
 from onnxfuse.targets.bodies import SIGNATURE
 
 
 def strip(model: ir.Model) -> int:
-    """Drop doc strings and metadata in place, and return the bytes of text that went.
+    """Drop doc strings, metadata and inner shapes in place, and return the bytes that went.
 
     The model's own metadata stays, since programs keep labels and sample rates there.
     """
@@ -20,6 +20,17 @@ def strip(model: ir.Model) -> int:
     for root in root_graphs(model):
         for graph in graphs_in(root):
             saved += sum(map(_drop_notes, _parts(graph)))
+    return saved + _drop_shapes(model.graph)
+
+
+def _drop_shapes(graph: ir.Graph) -> int:
+    """onnx infers these again. It cannot after a contrib op, so there they stay."""
+    standard = (node for node in graph if node.domain in STANDARD_DOMAINS)
+    saved = 0
+    for value in (each for node in standard for each in node.outputs):
+        if isinstance(value.type, ir.TensorType) and not value.is_graph_output():
+            saved += ir.serde.serialize_value(value).ByteSize()
+            value.type = value.shape = None
     return saved
 
 

@@ -10,6 +10,7 @@ LOWERINGS = (
     conv.lower,
     gemm.lower,
     norm.lower,
+    norm.lower_group_norm,
     rotary.lower,
     expand.namesake,
     expand.private,

@@ -11,7 +11,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.bounds import bounds, lowest
 from onnxfuse.graph.dims import Shape, nonnegative, padded, product
-from onnxfuse.graph.movement import LAYOUT, permutation
+from onnxfuse.graph.movement import LAYOUT, swaps_last_axes
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.ops.definition import Results
 from onnxfuse.runtimes.features import Feature
@@ -200,7 +200,7 @@ def absorb_swap(call: ir.Node, build: Builder) -> Replacement:
     if (
         attribute(call, "k_transposed")
         or swap is None
-        or permutation(swap, rank) != [*range(rank - 2), rank - 1, rank - 2]
+        or not swaps_last_axes(swap, rank)
         or made_by(swap.inputs[0], *LAYOUT)
     ):
         return None

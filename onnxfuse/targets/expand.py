@@ -13,6 +13,7 @@ from onnxfuse.graph.nodes import kind
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.ops import FUNCTIONS, OPS, DeclinedError, unhandled_part
 from onnxfuse.ops.namesakes import opset_for
+from onnxfuse.ops.norms import GROUP_NORM_SINCE
 
 _EXPANDABLE = [name for name, op in OPS.items() if op.expansion]
 _NAMESAKES = "ms.QuantizeLinear ms.DequantizeLinear ms.Trilu ms.GatherND"
@@ -73,6 +74,10 @@ def unwanted(node: ir.Node, build: Builder) -> Replacement:
     elif op == "LayerNormalization":
         # onnxruntime runs it below opset 17, but no checker or other runtime accepts that.
         goes = schema_at(op, facts.opset) is None
+    elif op == "GroupNormalization":
+        goes = target.ceiling < GROUP_NORM_SINCE or target.is_tuned_for_cpu
+        if facts.opset < GROUP_NORM_SINCE:
+            return None
     else:
         goes = op in _SLOW and target.is_tuned_for_cpu
     return parts_of(node, build) if goes or target.misfit(node, facts) else None

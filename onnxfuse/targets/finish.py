@@ -11,12 +11,11 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.rule import Rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.files.names import reads_names
-from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, captured, subgraphs, walk
+from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, walk
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset
+from onnxfuse.targets.shapes import restate_shapes
 
 # Below this, every weight must also be a graph input.
 _IR_WITH_CONSTANTS = 4
@@ -41,7 +40,7 @@ def finish(workspace: Workspace, cleanup: Sequence[Rule] = ()) -> ir.Model:
     model = workspace.model
     opset.fit(workspace)
     defined = functions.define(workspace, cleanup)
-    _restate_shapes(workspace)
+    restate_shapes(workspace)
     defined += chains.define(workspace)
     model.functions.update({function.identifier(): function for function in defined})
     if not model.functions:
@@ -66,39 +65,6 @@ def finished(workspace: Workspace) -> ir.Model:
     workspace.tidy(reorder=True)
     driver.run(workspace, LOWERINGS)
     return finish(workspace)
-
-
-def _restate_shapes(workspace: Workspace) -> None:
-    """Stored shapes may be stale, and runtimes derive their own.
-
-    onnx's inference stops at a contrib op, so there the type is written. Opaque ops keep theirs.
-    """
-    for node in walk(workspace.graph):
-        _declare_results(node, workspace.facts)
-        for value in captured(node) if reads_names(node) else ():
-            if value.type is None and (dtype := workspace.facts.dtype(value)):
-                value.type = ir.TensorType(dtype)
-        for value in node.outputs if workspace.is_understood(node) else ():
-            fact = workspace.facts[value]
-            if value.is_graph_output() or not isinstance(value.type, ir.TensorType | None):
-                continue
-            if node.domain in ("", "ai.onnx.ml"):
-                value.type = value.shape = None
-            elif fact.dtype is not None:
-                sizes = [dim if isinstance(dim, int) else None for dim in fact.shape or ()]
-                value.type = ir.TensorType(fact.dtype)
-                value.shape = None if fact.shape is None else ir.Shape(sizes)
-
-
-def _declare_results(node: ir.Node, facts: Facts) -> None:
-    """A subgraph need not declare its results' types, but onnx cannot infer past a contrib op."""
-    for body in subgraphs(node):
-        for index, value in enumerate(body.outputs):
-            dtype = facts.dtype(value) or (
-                node.op_type == "If" and facts.dtype(node.outputs[index])
-            )
-            if value.type is None and dtype:
-                value.type = ir.TensorType(dtype)
 
 
 def _raise_ir_version(workspace: Workspace, defined: list[ir.Function]) -> None:

@@ -1,6 +1,8 @@
-"""Lowers LayerNorm and RMSNorm."""
+"""Lowers LayerNorm, RMSNorm and GroupNorm."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +12,8 @@ from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.ops.definition import Results
-from onnxfuse.ops.norms import in_arithmetic
+from onnxfuse.ops.norms import GROUP_NORM_SINCE, in_arithmetic
+from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.target import Target
 
 KERNELS = {"LayerNorm": "LayerNormalization", "RMSNorm": "RMSNormalization"}
@@ -55,6 +58,25 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     if not has_kernel:
         build.workspace.journal.only_wrapped(node)
     return build.transpose(y, [order.index(axis) for axis in range(len(order))])
+
+
+def lacking_group_norm(dtype: ir.DataType | None, target: Target) -> str | None:
+    """Why GroupNormalization is not to be written. Without a kernel, runtimes only expand it."""
+    # The installed onnxruntime can check it without one.
+    deployed = replace(target, profiles=tuple(target.deployed))
+    if target.ceiling < GROUP_NORM_SINCE:
+        held = f"{target.ceiling_cause} holds it at {target.ceiling}"
+        reason: str | None = f"GroupNormalization needs opset {GROUP_NORM_SINCE}, and {held}"
+    else:
+        reason = deployed.obstacle("GroupNormalization", dtype)
+    if reason and target.on_cpu and any(p.has(Feature.TUNED_FOR_CPU) for p in deployed.profiles):
+        return "onnxruntime has no GroupNormalization kernel on the CPU, and runs that op slower"
+    return reason
+
+
+@rule("lower-norm", "private.GroupNorm", role="lowering")
+def lower_group_norm(node: ir.Node, build: Builder) -> Replacement:
+    return build.node("GroupNormalization", node.inputs, node.attributes.values()).outputs[0]
 
 
 def _kernel(

@@ -15,8 +15,10 @@ from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.movement import RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, operand, operands
 from onnxfuse.ops import MASK_INPUTS, WEIGHT_PRODUCTS, DeclinedError
+from onnxfuse.rules.attention.obstacles import obstacle
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
+from onnxfuse.rules.attention.weak_fill import attend_beside_fill
 from onnxfuse.targets.attention import kernel_type
 
 # A mask as `_attend` leaves it for a guarded attention.
@@ -29,13 +31,16 @@ _SCORE_STEPS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Cast", "Tanh", *RES
 def attention(softmax: ir.Node, build: Builder) -> Replacement:
     """softmax(Q·Kᵀ·scale + mask)·V → FusedAttention, MultiHeadAttention or Attention."""
     facts = build.facts
-    head, tail = to_product(operands(softmax)[0], facts), to_values(softmax.outputs[0])
+    head, tail = to_product(operands(softmax)[0], facts), to_values(softmax.outputs[0], facts)
     if head is None or tail is None:
+        if reason := obstacle(softmax, facts, has_scores=head is not None):
+            raise DeclinedError(reason)
         return None
     product, steps = head
-    result, value = tail[-1].outputs[0], operands(tail[-1])[1]
+    is_flipped = any(kind(node) == "Transpose" for node in tail)
+    result, value = tail[-1].outputs[0], operands(tail[-1])[not is_flipped]
     if tensor_of(product.inputs[1]) is not None and tensor_of(value) is not None:
-        return None  # Two dense layers with a Softmax between them.
+        raise DeclinedError("both its products have weights, so they are dense layers")
     build.claim(product, *(step.node for step in steps), softmax, *tail)
     _check_probabilities([softmax, *tail[:-1]], build)
     shape = build.shape(softmax.outputs[0])
@@ -64,8 +69,10 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
         scores.scale = 1.0
 
     # The probabilities may be regrouped once more. The values then take the Softmax's grouping.
-    weights = build.shape(tail[-1].inputs[0])
+    weights = build.shape(tail[-1 - is_flipped].inputs[0])
     values, result_shape = build.cast(value, dtype), build.shape(result)
+    if is_flipped:
+        values, result_shape = build.swap(values), (*result_shape[:-2], *result_shape[:-3:-1])
     if any(kind(node) in RESHAPES for node in tail):
         if weights[-2:] != shape[-2:] or result_shape[:-2] != weights[:-2]:
             raise DeclinedError("its probabilities are reshaped by more than their leading axes")
@@ -78,7 +85,8 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     attended = _attend(scores, values, guarded=guarded)
     attended = build.cast(attended, facts.dtype(result))
     regroups = build.shape(attended) != result_shape and weights != shape
-    return {result: build.reshape(attended, result_shape, value) if regroups else attended}
+    attended = build.reshape(attended, result_shape, value) if regroups else attended
+    return {result: build.swap(attended) if is_flipped else attended}
 
 
 def _check_probabilities(nodes: list[ir.Node], build: Builder) -> None:
@@ -143,7 +151,11 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
             best = build.reduce("ReduceMax", known, -1)
             visible = build.op("Less", build.op("Abs", best), infinity)
             mask = build.op("Where", visible, mask, build.like(0, mask))
-    attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
+    if scores.weak_keep is None or mask is None:
+        attended = build.op("private.Attention", query, key, values, mask, scale=scores.scale)
+    else:
+        inputs = query, key, values, mask
+        attended = attend_beside_fill(inputs, scores.weak_keep, scores.scale, build)
     return (
         attended
         if visible is None

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.structure import anything, constant, exactly, first_match, matches, result_of
 from onnxfuse.graph import links
-from onnxfuse.graph.bounds import ANYTHING, bounds, bounds_given
+from onnxfuse.graph.bounds import ANYTHING, Interval, bounds, bounds_given
 from onnxfuse.graph.dims import Shape
-from onnxfuse.graph.facts import scalar_of
+from onnxfuse.graph.facts import Facts, array_of, scalar_of, tensor_of
 from onnxfuse.graph.movement import LAYOUT, RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, leading_to, made_by, operands
 from onnxfuse.ops import DeclinedError
-from onnxfuse.rules.attention.trace import ScoreStep, switch
+from onnxfuse.rules.attention.trace import ScoreStep, is_by_row_or_key
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
 # distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
@@ -24,6 +25,8 @@ HIDING = -(2.0**27)
 # Added to any real score, a number below this is left exactly as it is.
 _ABSORBING = -1e30
 FLOAT16_HIDING = -6e4
+_WEAKEST_FILL = -1000
+_MAX_SOURCES = 64
 
 _OTHER, _FACTOR = anything(), constant()
 _SCALED = result_of("Mul Div", _OTHER, _FACTOR)
@@ -60,6 +63,8 @@ class Scores:
         self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
         self.scale = a * b
         self.mask: ir.Value | None = None
+        # Ones and zeros that the product is still to be multiplied by, where the fill is weak.
+        self.weak_keep: ir.Value | None = None
         # How much further the scores may be scaled down before a fill stops hiding them.
         self._slack = math.inf
         # The highest fill that real scores show through, and the last condition that brought one.
@@ -71,12 +76,12 @@ class Scores:
         self._added: list[float] = []
 
     def apply(self, step: ScoreStep) -> None:
-        op = kind(step.node)
+        op = kind(step.node).replace("Sum", "Add")
         if op in RESHAPES:
             before, after = map(self.build.shape, (step.node.inputs[0], step.node.outputs[0]))
             self.regroup(before, after, *operands(step.node)[1:])
-        elif op == "Mul" and (condition := switch(step.other, self.build.facts)):
-            self._switch(condition, step)
+        elif op == "Mul" and not is_by_row_or_key(step.other, self.build.facts):
+            self._switch(step)
         elif op in ("Mul", "Div"):
             self._rescale(op, step.other)
         elif op == "Where":
@@ -101,9 +106,9 @@ class Scores:
         self.query, self.key = (
             regrouped(value, before, after, self.build, *near) for value in (self.query, self.key)
         )
-        self.mask, self._keep = (
+        self.mask, self._keep, self.weak_keep = (
             x and _regrouped_mask(x, before, after, self.build, *near)
-            for x in (self.mask, self._keep)
+            for x in (self.mask, self._keep, self.weak_keep)
         )
 
     def _rescale(self, op: str, factor: ir.Value) -> None:
@@ -121,24 +126,36 @@ class Scores:
         elif self._slack < math.inf:
             raise DeclinedError("its masked scores are scaled by a factor that may not be positive")
         else:
-            self.query = build.op(op, self.query, factor)
+            if build.shape(factor)[-1:] in ((), (1,)):
+                self.query = build.op(op, self.query, factor)
+            else:
+                self.key = build.op(op, self.key, build.swap(build.with_rank(factor, 2)))
             self._added = [math.nan for _ in self._added]
         if self.mask is not None:
             self.mask = build.op(op, self.mask, factor)
 
-    def _switch(self, condition: ir.Value, step: ScoreStep) -> None:
+    def _switch(self, step: ScoreStep) -> None:
         """keep·scores + (1 − keep)·fill is how some exporters write Where."""
-        build, added = self.build, links.only_reader(step.node.outputs[0])
-        filled = result_of("Add", exactly(step.node.outputs[0]), _OTHER)
+        build, keep, added = self.build, step.other, links.only_reader(step.node.outputs[0])
+        filled = result_of("Add Sub", exactly(step.node.outputs[0]), _OTHER)
         found = first_match(filled, added.outputs[0] if added else None)
         if found is None or (fill := found[_OTHER]) is step.node.outputs[0]:
             raise DeclinedError(f"'{label(step.node)}' zeroes scores, and adds no fill")
-        build.rely_on(*filter(None, [step.other.producer()]), *leading_to(fill, condition))
+        cast = made_by(keep, "Cast")
+        condition = operands(cast)[0] if cast else keep
+        build.rely_on(*filter(None, [keep.producer()]), *leading_to(fill, condition))
         if self.mask is not None:
-            self.mask = build.op("Mul", self.mask, build.cast(step.other, self.dtype))
-        highest = bounds_given([fill], {condition: 0}, build.facts)[0][1]
+            self.mask = build.op("Mul", self.mask, build.cast(keep, self.dtype))
+        low, high = _where_hidden(fill, condition, build.facts)
+        highest = high if kind(found.node(filled)) == "Add" else -low
         self._fills.append(fill)
-        self._drop_scores(condition, highest, step)
+        is_square = build.shape(self.query)[-2] == build.shape(self.key)[-2]
+        # A mask that follows the data may hide whole rows, which would take the slow way.
+        is_pattern = is_square and self.weak_keep is None and _follows_sizes_alone(keep)
+        if HIDING < highest <= _WEAKEST_FILL and is_pattern:
+            self.weak_keep = build.with_rank(keep, 2)
+        else:
+            self._drop_scores(condition, highest, step)
 
     def _is_row_maximum(self, step: ScoreStep) -> bool:
         """Subtracting each row's maximum changes nothing, where the Softmax comes next."""
@@ -214,6 +231,26 @@ class Scores:
             best = build.reduce("ReduceMax", build.with_rank(self.mask, 2), -1)
             open_rows = build.cast(build.op("Greater", best, build.like(level, best)), self.dtype)
         self.query = build.op("Mul", self.query, open_rows)
+
+
+def _where_hidden(fill: ir.Value, keep: ir.Value, facts: Facts) -> Interval:
+    """The bounds of `fill` at the positions where `keep` is 0."""
+    numbers, kept = array_of(fill), array_of(keep)
+    if numbers is None or kept is None or kept.all():
+        return bounds_given([fill], {keep: 0}, facts)[0]
+    numbers, kept = np.broadcast_arrays(numbers, kept)
+    return float(numbers[kept == 0].min()), float(numbers[kept == 0].max())
+
+
+def _follows_sizes_alone(value: ir.Value) -> bool:
+    sources = [value]
+    for each in sources:
+        node = each.producer()
+        if len(sources) > _MAX_SOURCES or (node is None and tensor_of(each) is None):
+            return False
+        if node is not None and kind(node) != "Shape":
+            sources += (source for source in operands(node) if source not in sources)
+    return True
 
 
 def _regrouped_mask(

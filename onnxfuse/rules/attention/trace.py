@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.structure import constant, exactly, first_match, result_of
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, Facts
-from onnxfuse.graph.movement import RESHAPES
-from onnxfuse.graph.nodes import attribute, kind, made_by, operands
+from onnxfuse.graph.bounds import uniform
+from onnxfuse.graph.dims import padded
+from onnxfuse.graph.facts import FLOATS, Facts, array_of, scalar_of
+from onnxfuse.graph.movement import MOVING, RESHAPES, swaps_last_axes
+from onnxfuse.graph.nodes import attribute, kind, operands
 
 _MAX_STEPS = 10
 
@@ -27,15 +30,15 @@ class ScoreStep:
         return operands(self.node)[3 - self.entry if kind(self.node) == "Where" else 1 - self.entry]
 
 
-def _entries(node: ir.Node, facts: Facts) -> list[int]:
+def score_entries(node: ir.Node, facts: Facts) -> list[int]:
     op, inputs = kind(node), node.inputs
-    if op in ("Add", "Max") and len(inputs) == 2:
+    if op in ("Add", "Sum", "Max") and len(inputs) == 2:
         return [0, 1]
     if op == "Mul":
         return [
             index
             for index in (0, 1)
-            if _is_single(inputs[1 - index], facts) or switch(inputs[1 - index], facts)
+            if is_by_row_or_key(inputs[1 - index], facts) or is_switch(inputs[1 - index], facts)
         ]
     if op == "Where":
         return [1, 2]
@@ -46,10 +49,26 @@ def _entries(node: ir.Node, facts: Facts) -> list[int]:
     return [0] if op in RESHAPES and _regroups_leading_axes(node, facts) else []
 
 
-def switch(factor: ir.Value | None, facts: Facts) -> ir.Value | None:
-    """The condition behind a factor of ones and zeros."""
-    cast = made_by(factor, "Cast")
-    return cast.inputs[0] if cast and facts.dtype(cast.inputs[0]) == ir.DataType.BOOL else None
+def is_switch(factor: ir.Value | None, facts: Facts, depth: int = 0) -> bool:
+    """Whether it is sure to hold only ones and zeros."""
+    if factor is None or facts.dtype(factor) == ir.DataType.BOOL:
+        return factor is not None
+    if (numbers := array_of(factor)) is not None:
+        return bool(np.all((numbers == 0) | (numbers == 1)))
+    node = factor.producer()
+    if node is None or depth > _MAX_STEPS:
+        return False
+    if kind(node) == "ConstantOfShape":
+        return uniform(factor, facts) in (0, 1)
+    is_complement = kind(node) == "Sub" and scalar_of(node.inputs[0]) == 1
+    keeps = kind(node) in (MOVING | {"Cast", "Trilu"}) - {"Concat"}
+    return (keeps or is_complement) and is_switch(node.inputs[is_complement], facts, depth + 1)
+
+
+def is_by_row_or_key(factor: ir.Value | None, facts: Facts) -> bool:
+    """Such a factor can go into the queries or into the keys."""
+    shape = facts.shape(factor)
+    return shape is not None and 1 in padded(shape, 2)[-2:]
 
 
 def _is_single(value: ir.Value | None, facts: Facts) -> bool:
@@ -72,7 +91,7 @@ def to_product(scores: ir.Value, facts: Facts) -> tuple[ir.Node, list[ScoreStep]
             continue
         if kind(node) == "MatMul" and (not steps or _is_wide_enough(value, scores, facts)):
             return node, steps
-        for entry in _entries(node, facts) if len(steps) < _MAX_STEPS else ():
+        for entry in score_entries(node, facts) if len(steps) < _MAX_STEPS else ():
             if (source := operands(node)[entry]) not in seen:
                 seen.add(source)
                 paths.append((source, [ScoreStep(node, entry), *steps]))
@@ -94,12 +113,23 @@ def is_nan_guard(node: ir.Node, probabilities: ir.Value) -> bool:
     return first_match(guard, node.outputs[0]) is not None
 
 
-def to_values(probabilities: ir.Value, depth: int = 0) -> list[ir.Node] | None:
+def _as_right_operand(swap: ir.Node, facts: Facts) -> ir.Node | None:
+    """The MatMul of V·Pᵀ, as models with their channels first write it."""
+    rank = facts.rank(swap.inputs[0]) or 0
+    if kind(swap) != "Transpose" or not swaps_last_axes(swap, rank):
+        return None
+    readers = (each for each in links.readers(swap.outputs[0]) if kind(each) == "MatMul")
+    return next((each for each in readers if each.inputs[0] is not swap.outputs[0]), None)
+
+
+def to_values(probabilities: ir.Value, facts: Facts, depth: int = 0) -> list[ir.Node] | None:
     """The nodes from the Softmax's output to the MatMul that weights the values, which is last."""
     for reader in links.readers(probabilities) if depth < _MAX_STEPS else ():
         op = kind(reader)
         if op == "MatMul" and reader.inputs[0] is probabilities:
             return [reader]
+        if last := _as_right_operand(reader, facts):
+            return [reader, last]
         passed = [reader]
         if is_nan_guard(reader, probabilities):
             passed.insert(0, reader.inputs[0].producer())  # type: ignore[union-attr,arg-type]
@@ -108,6 +138,6 @@ def to_values(probabilities: ir.Value, depth: int = 0) -> list[ir.Node] | None:
                 continue
         elif op not in RESHAPES or reader.inputs[0] is not probabilities:
             continue
-        if rest := to_values(reader.outputs[0], depth + 1):
+        if rest := to_values(reader.outputs[0], facts, depth + 1):
             return passed + rest
     return None

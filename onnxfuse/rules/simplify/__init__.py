@@ -1,6 +1,15 @@
 """Brings equal spellings to one form, and folds constants and shape arithmetic."""
 
-from onnxfuse.rules.simplify import constants, layout, products, redundant
+from onnxfuse.rules.simplify import (
+    clamps,
+    constants,
+    indexing,
+    layout,
+    products,
+    redundant,
+    sequences,
+    transposes,
+)
 
 # At one node, the first rule that applies wins.
 RULES = (
@@ -13,8 +22,12 @@ RULES = (
     redundant.cast_chain,
     redundant.implicit_broadcast,
     redundant.common_subexpression,
+    clamps.clip_chain,
+    sequences.known_sequence,
+    indexing.resize_scales,
+    indexing.whole_scatter,
     layout.layout_chain,
-    layout.undone_transpose,
+    transposes.undone_transpose,
     layout.kept_axes,
     layout.backward_slice,
     products.einsum,

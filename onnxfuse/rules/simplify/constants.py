@@ -53,7 +53,7 @@ def _has_constant_inputs(node: ir.Node) -> bool:
     return all(value is None or tensor_of(value) is not None for value in node.inputs)
 
 
-def _output_bytes(node: ir.Node, facts: Facts) -> int | None:
+def output_bytes(node: ir.Node, facts: Facts) -> int | None:
     sizes = [facts.nbytes(value) for value in node.outputs]
     return None if None in sizes else sum(size or 0 for size in sizes)
 
@@ -73,7 +73,7 @@ def _freed_bytes(value: ir.Value, node: ir.Node, build: Builder) -> int:
         return 0
     for each in siblings:
         build.workspace.ensure_facts(each)
-    parts = [_output_bytes(each, build.facts) for each in siblings]
+    parts = [output_bytes(each, build.facts) for each in siblings]
     return size if None not in parts and sum(part or 0 for part in parts) <= size else 0
 
 
@@ -88,22 +88,30 @@ def _would_round_midway(node: ir.Node, facts: Facts) -> bool:
     )
 
 
+def may_be_folded(node: ir.Node, facts: Facts) -> bool:
+    """Whether the node can be computed here and quickly, once its inputs are constant."""
+    if node.domain or node.op_type in _NEVER_FOLDED or subgraphs(node):
+        return False
+    sizes = [facts.nbytes(value) for value in dict.fromkeys(operands(node))]
+    if not sizes or None in sizes or output_bytes(node, facts) is None:
+        return False
+    if node.op_type in _COSTLY and sum(each or 0 for each in sizes) > _MAX_COSTLY_BYTES:
+        return False
+    return node.op_type != "Identity" or not node.outputs[0].is_graph_output()
+
+
 @rule("constant-folding", ANY_OP)
 def constant_folding(node: ir.Node, build: Builder) -> Replacement:
     """A node with constant inputs becomes a constant, unless the file would grow."""
-    if node.domain or node.op_type in _NEVER_FOLDED or not _has_constant_inputs(node):
+    if not _has_constant_inputs(node) or not may_be_folded(node, build.facts):
         return None
-    inputs, size = dict.fromkeys(operands(node)), _output_bytes(node, build.facts)
-    sizes = [build.facts.nbytes(value) for value in inputs]
-    if size is None or not inputs or None in sizes or subgraphs(node):
-        return None
-    if node.op_type in _COSTLY and sum(each or 0 for each in sizes) > _MAX_COSTLY_BYTES:
-        return None
-    if node.op_type == "Identity" and node.outputs[0].is_graph_output():
-        return None
-    if size > _NODE_BYTES + sum(_freed_bytes(value, node, build) for value in inputs):
-        return None
-    if _would_round_midway(node, build.facts):
+    freed = sum(_freed_bytes(value, node, build) for value in dict.fromkeys(operands(node)))
+    grows = (output_bytes(node, build.facts) or 0) > _NODE_BYTES + freed
+    return None if grows else folded(node, build)
+
+
+def folded(node: ir.Node, build: Builder) -> Replacement:
+    if not _has_constant_inputs(node) or _would_round_midway(node, build.facts):
         return None
     tensors = evaluate(node, build.facts)
     if tensors is None:

@@ -11,8 +11,9 @@ from onnxfuse.graph.dims import Dim, Shape, copies_another_size, nonnegative
 from onnxfuse.graph.facts import scalar_of, tensor_of
 from onnxfuse.graph.movement import LARGEST_INDICES, LAYOUT, RESHAPES, permutation
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
-from onnxfuse.graph.views import compose, transposition
+from onnxfuse.graph.views import compose, moves_data, transposition
 from onnxfuse.ops import BROADCASTING, REDUCTIONS, UNARY, DeclinedError
+from onnxfuse.rules.simplify.transposes import may_meet_another
 
 _MAX_CHAIN = 8
 
@@ -104,6 +105,15 @@ def _two_transposes(chain: list[ir.Node], build: Builder) -> ir.Value | None:
     return build.transpose(operands(chain[0])[0], [orders[0][axis] for axis in orders[1]])
 
 
+def _is_kept_for_the_runtime(node: ir.Node, build: Builder) -> bool:
+    """As a Reshape, a Transpose that moves no data would no longer cancel another at load."""
+    shape = build.facts.shape(node.inputs[0])
+    if kind(node) != "Transpose" or not shape or shape == build.facts.shape(node.outputs[0]):
+        return False
+    is_reshape = not moves_data(shape, permutation(node, len(shape)))
+    return is_reshape and may_meet_another(node, build.facts)
+
+
 @rule("layout-chain", LAYOUT)
 def layout_chain(node: ir.Node, build: Builder) -> Replacement:
     """Reshape, Transpose, Squeeze and Unsqueeze chains merge, and get constant targets."""
@@ -112,6 +122,8 @@ def layout_chain(node: ir.Node, build: Builder) -> Replacement:
         dying += dying == len(chain) and links.only_reader(previous.outputs[0]) is chain[0]
         chain.insert(0, previous)
     for start in range(len(chain)):
+        if chain[start] is node and _is_kept_for_the_runtime(node, build):
+            break
         freed = chain[start:][-dying:]
         cost = sum(kind(each) == "Transpose" for each in freed), len(freed)
         try:
@@ -120,32 +132,6 @@ def layout_chain(node: ir.Node, build: Builder) -> Replacement:
         except DeclinedError:
             build.abandon()
     return None
-
-
-@rule("undone-transpose", "Transpose")
-def undone_transpose(node: ir.Node, build: Builder) -> Replacement:
-    """A Transpose that is undone after an elementwise op is removed."""
-    middle = made_by(node.inputs[0], *UNARY, "Mul", "Add")
-    rank = build.facts.rank(node.outputs[0])
-    if middle is None or rank is None or links.only_reader(middle.outputs[0]) is not node:
-        return None
-    order, inputs, undone = permutation(node, rank), [], False
-    for value in middle.inputs:
-        first = made_by(value, "Transpose")
-        if first and build.facts.rank(value) == rank and links.only_reader(first.outputs[0]):
-            inner = permutation(first, rank)
-            if [inner[axis] for axis in order] == sorted(order):
-                inputs.append(first.inputs[0])
-                undone = True
-                continue
-        if value is None or scalar_of(value) is not None:
-            inputs.append(value)
-        elif build.shape(value)[-1:] == (1,) and len(build.shape(value)) == rank:
-            # One number for each row is cheap to transpose in place of the whole tensor.
-            inputs.append(build.transpose(value, order))
-        else:
-            return None
-    return build.copy(middle, inputs).outputs[0] if undone else None
 
 
 @rule("kept-axes", RESHAPES)

@@ -1,0 +1,67 @@
+"""Ops that are handed sizes or indices which say no more than a constant would."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph.dims import Shape, divide
+from onnxfuse.graph.facts import Facts, array_of, fixed, tensor_of
+from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+
+_REDUCED_BY = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_MAX_INDICES = 1 << 24
+
+
+@rule("resize-scales", "Resize")
+def resize_scales(node: ir.Node, build: Builder) -> Replacement:
+    """A Resize to computed multiples of its input's sizes gets constant scales."""
+    x, sizes = operands(node)[0], operand(node, 3)
+    wanted, shape = build.facts.dims(sizes), build.shape(x)
+    if wanted is None or tensor_of(sizes) is not None:
+        return None
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    own = [shape[axis] for axis in attribute(node, "axes", range(len(shape)))]
+    factors = [divide(new, old) for new, old in zip(wanted, own, strict=False)]
+    if len(wanted) != len(own) or not all(isinstance(each, int) and each > 0 for each in factors):
+        return None
+    scales = build.const(factors, ir.DataType.FLOAT)
+    return build.copy(node, [x, node.inputs[1], scales]).outputs[0]
+
+
+def _lists_every_position(indices: ir.Value, axes: Shape, facts: Facts) -> bool:
+    """Whether its rows are the positions of a tensor with these axes, in order."""
+    tensor, sizes = tensor_of(indices), fixed(axes)
+    if tensor is not None:
+        if not sizes or not 0 < tensor.size == math.prod(sizes) * len(sizes) <= _MAX_INDICES:
+            return False
+        rows = np.asarray(array_of(indices)).reshape(-1, len(sizes))
+        rows = np.where(rows < 0, rows + sizes, rows)
+        return np.array_equal(rows.T, np.indices(sizes).reshape(len(sizes), -1))
+    while reshape := made_by(indices, *RESHAPES):
+        indices = operands(reshape)[0]
+    counter = made_by(indices, "Range")
+    return counter is not None and [*map(facts.dims, counter.inputs)] == [[0], [*axes], [1]]
+
+
+@rule("whole-scatter", "ScatterND")
+def whole_scatter(node: ir.Node, build: Builder) -> Replacement:
+    """A ScatterND that writes every position, in order, becomes its updates."""
+    data, indices, updates = operands(node)
+    shape, (depth,) = build.shape(data), fixed(build.shape(indices)[-1:]) or (0,)
+    if not depth or not _lists_every_position(indices, shape[:depth], build.facts):
+        return None
+    if depth > 1 or len(build.shape(indices)) != 2:
+        updates = build.reshape(updates, shape, data)
+    reduction = attribute(node, "reduction", "none")
+    if reduction == "none":
+        return updates
+    is_known = reduction in _REDUCED_BY and build.facts.dtype(data) == ir.DataType.FLOAT
+    return build.op(_REDUCED_BY[reduction], data, updates) if is_known else None
