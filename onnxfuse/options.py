@@ -12,6 +12,7 @@ Progress = Callable[[str], None]
 
 TARGETS = ("fused", "ort", "onnx")
 RUNTIMES = ("onnxruntime", "onnxruntime-web", "openvino", "opencv", "nxrt", "tensorrt")
+IO_TYPES = ("float16", "float32", "float64", "int32", "int64")
 PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mixed-fp16")
 
 
@@ -42,9 +43,8 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         # One name, path or feed needs no list around it.
-        lists = (
-            "inputs expect custom_op_libraries runtime_pythons runtimes disable patterns outputs"
-        )
+        lists = """inputs expect custom_op_libraries runtime_pythons runtimes disable patterns
+            outputs start_at"""
         for name in lists.split():
             given = getattr(self, name, ())
             if isinstance(given, str | os.PathLike | Mapping):
@@ -74,6 +74,11 @@ class Options(RunOptions):
     # Each is a FusionPattern, a CustomOp or the path of a patterns file.
     patterns: Sequence[Any] = ()
     outputs: Sequence[str] = ()
+    start_at: Sequence[str] = ()
+    # A name in place of a size makes an axis dynamic.
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)
+    io_types: Mapping[str, str] = field(default_factory=dict)
     fix_dims: Mapping[str, int] = field(default_factory=dict)
     freeze_initializers: bool = False
     skip_padding: bool = False

@@ -56,7 +56,11 @@ def keras_classifier(folder: Path, design: str) -> None:
     import tf2onnx
 
     keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, design)(weights=None, classifier_activation=None)
+    # tf2onnx would take the constants of a preprocessing layer for inputs.
+    settings = {} if design == "MobileNetV2" else {"include_preprocessing": False}
+    model = getattr(keras.applications, design)(
+        weights=None, classifier_activation=None, **settings
+    )
     # With their first statistics, the norms would let the signal die out within a few layers.
     for layer in model.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -113,7 +117,7 @@ def save(model: onnx.ModelProto, path: Path) -> None:
 
 
 FRAMEWORKS = {"keras": (keras_block, "keras-block-tf17"), "jax": (jax_block, "flax-block-jax21")}
-CLASSIFIERS = {"keras-mobilenet": "MobileNetV2", "keras-efficientnet": "EfficientNetB0"}
+CLASSIFIERS = {"keras-mobilenet": "MobileNetV2", "keras-efficientnet": "EfficientNetV2B0"}
 
 if __name__ == "__main__":
     if len(sys.argv) != 3 or sys.argv[2] not in (*FRAMEWORKS, "keras-vision"):

@@ -12,9 +12,10 @@ from onnxfuse.cli.flags import FILE, PARITY, REPORTING, RULES, flag
 from onnxfuse.cli.outcome import Outcome
 from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import OnnxFuseError
-from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.options import IO_TYPES, PRECISIONS, Options
 from onnxfuse.render.optimization import optimization_report, optimization_summary
 
+PORTS = "Inputs and outputs"
 SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 
 
@@ -30,21 +31,37 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 )
 @flag(RULES, "--disable RULE ...", "Switch off a rule of `onnxfuse rules`.", values.names)
 @flags.patterns
+@flag(RULES, "--tune", "Time the alternative lowerings here, and keep the fastest.")
 @flag(
-    RULES,
+    PORTS,
     "--outputs NAME,... ...",
-    "Keep only these outputs; a * in a name stands for any text.",
+    "Keep only these outputs, or end at these inner tensors; a * in a name stands for any text.",
     values.names,
 )
-@flag(RULES, "--fix-dim NAME=N ...", "Freeze a dimension.", values.lengths, field="fix_dims")
-@flag(RULES, "--freeze-initializers", "Treat weights that are listed as inputs as constants.")
-@flag(RULES, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
-@flag(RULES, "--last-token", "Give a decoder's logits for the last position only.")
-@flag(RULES, "--tune", "Time the alternative lowerings here, and keep the fastest.")
+@flag(PORTS, "--start-at NAME,... ...", "Make these inner tensors the inputs.", values.names)
+@flag(
+    PORTS,
+    "--input-shape NAME=SHAPE ...",
+    "Set an input's shape, such as images=1,3,320,320; a name makes an axis dynamic.",
+    values.shapes,
+    field="input_shapes",
+)
+@flag(PORTS, "--fix-dim NAME=N ...", "Freeze a dimension.", values.lengths, field="fix_dims")
+@flag(PORTS, "--rename OLD=NEW ...", "Rename an input or output.", values.renames, field="renames")
+@flag(
+    PORTS,
+    "--io-type NAME=TYPE ...",
+    f"Give an input or output another type: {', '.join(IO_TYPES)}.",
+    values.types,
+    field="io_types",
+)
+@flag(PORTS, "--freeze-initializers", "Treat weights that are listed as inputs as constants.")
+@flag(PORTS, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
+@flag(PORTS, "--last-token", "Give a decoder's logits for the last position only.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
 @flag(SIZE, "--max-error E", "The relative L2 error that --precision may cost.", values.positive)
 @flags.agreement(SIZE)
-@flag(SIZE, "--strip", "Drop doc strings, stack traces and other debugging metadata.")
+@flag(SIZE, "--strip", "Drop doc strings, inner shapes and other debugging metadata.")
 @flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
 @flags.running
 @flags.comparing

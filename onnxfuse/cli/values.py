@@ -45,6 +45,31 @@ def lengths(texts: Sequence[str]) -> dict[str, int]:
     return {name: _count(value) for name, value in (_pair(text, "NAME=N") for text in texts)}
 
 
+def shapes(texts: Sequence[str]) -> dict[str, list[int | str]]:
+    found = {}
+    for name, value in _table(texts, "NAME=1,3,320,320").items():
+        value = value.removeprefix("[").removesuffix("]")
+        dims = value.split("x" if re.fullmatch(r"[-\dx]+", value) and value != "x" else ",")
+        found[name] = [int(d) if re.fullmatch(r"\s*-?\d+\s*", d) else d.strip() for d in dims]
+    return found
+
+
+def renames(texts: Sequence[str]) -> dict[str, str]:
+    return _table(texts, "OLD=NEW")
+
+
+def types(texts: Sequence[str]) -> dict[str, str]:
+    return {name: value.lower() for name, value in _table(texts, "NAME=TYPE").items()}
+
+
+def _table(texts: Sequence[str], form: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, value in (map(str.strip, _pair(text, form)) for text in texts):
+        if found.setdefault(name, value) != value:
+            raise ValueError(f"{name!r} is given both {found[name]!r} and {value!r}")
+    return found
+
+
 def requirements(texts: Sequence[str]) -> dict[str, int]:
     return lengths([text if "=" in text else f"{text}=1" for text in texts])
 

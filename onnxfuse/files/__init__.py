@@ -2,7 +2,7 @@
 
 from onnxfuse.files.destination import check_destination, write_atomically
 from onnxfuse.files.folders import Folder, read_folder
-from onnxfuse.files.load import LoadedModel, load_model
+from onnxfuse.files.load import LoadedModel, SourceFiles, load_model, source_files
 from onnxfuse.files.names import reads_names
 from onnxfuse.files.opening import read_proto
 from onnxfuse.files.original import runnable
@@ -18,6 +18,7 @@ __all__ = [
     "FileTensor",
     "Folder",
     "LoadedModel",
+    "SourceFiles",
     "Staged",
     "StagedTree",
     "check_destination",
@@ -30,6 +31,7 @@ __all__ = [
     "real_path",
     "relax_interface",
     "runnable",
+    "source_files",
     "stage_model",
     "stage_tree",
     "tensor_head",

@@ -75,6 +75,7 @@ def stage_model(
     *,
     external_data: bool = False,
     weights_names: Sequence[Path] = (),
+    sources: SourceFiles | None = None,
 ) -> Iterator[Staged]:
     """Writes `model` where it can be run, and removes it again unless it is published.
 
@@ -88,4 +89,5 @@ def stage_model(
         with writing(destination or f"to {folder.parent}"):
             name = destination.name if destination else _STAGED_NAME
             weights = write_model(model, path, name, external=external_data, names=weights_names)
-        yield Staged(path, weights, destination and destination.absolute(), source_files(model))
+        sources = sources or source_files(model)
+        yield Staged(path, weights, destination and destination.absolute(), sources)

@@ -32,8 +32,7 @@ def narrow_interface(model: ir.Model, options: Options) -> list[str]:
                 f"{value.name} has only the last position along '{axis}'; pad on the left."
             )
             _keep_last_position(value, model.opset_imports.get("", 0))
-    if options.fix_dims:
-        _fix_dims(graph, options.fix_dims)
+    fix_dims(graph, options.fix_dims)
     return notes
 
 
@@ -91,7 +90,9 @@ def _name(dim: int | ir.SymbolicDim) -> str | None:
     return None if isinstance(dim, int) else dim.value
 
 
-def _fix_dims(graph: ir.Graph, sizes: Mapping[str, int]) -> None:
+def fix_dims(graph: ir.Graph, sizes: Mapping[str, int]) -> None:
+    if not sizes:
+        return
     present = dict.fromkeys(filter(None, (_name(d) for v in graph.inputs for d in v.shape or ())))
     for name, size in sizes.items():
         if name not in present:

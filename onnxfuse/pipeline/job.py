@@ -13,7 +13,15 @@ import onnx_ir as ir
 
 from onnxfuse import shrink
 from onnxfuse.errors import InputError, ParityError, UnverifiableError
-from onnxfuse.files import Staged, full_check, load_model, model_stats, relax_interface, stage_model
+from onnxfuse.files import (
+    SourceFiles,
+    Staged,
+    full_check,
+    load_model,
+    model_stats,
+    relax_interface,
+    stage_model,
+)
 from onnxfuse.pipeline import recovery
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met
@@ -46,6 +54,8 @@ class Job:
     external_data: bool
     reference: Reference | None
     weights_names: Sequence[Path] = ()
+    # The user's files, where `source` is an edited copy of them.
+    sources: SourceFiles | None = None
 
     @contextmanager
     def first_sound_result(self, candidate: Candidate, report: Report) -> Iterator[Staged]:
@@ -117,6 +127,7 @@ class Job:
             self.destination,
             external_data=self.external_data,
             weights_names=self.weights_names,
+            sources=self.sources,
         )
         staged = stack.enter_context(staging)
         report.after = model_stats(model, staged.size)

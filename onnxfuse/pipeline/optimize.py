@@ -11,12 +11,21 @@ from typing import Any, NamedTuple
 import onnx
 
 from onnxfuse.errors import InputError, OnnxFuseError
-from onnxfuse.files import Staged, check_destination, load_model, model_stats, read_proto, runnable
+from onnxfuse.files import (
+    Staged,
+    check_destination,
+    load_model,
+    model_stats,
+    read_proto,
+    runnable,
+    source_files,
+)
 from onnxfuse.options import TARGETS, Options, StrPath
 from onnxfuse.pipeline.candidate import Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates, require_passed
 from onnxfuse.pipeline.job import Job, require_expected
 from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.surgery import operated
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
 from onnxfuse.verify import Reference, at_last_token, home_of
@@ -90,7 +99,12 @@ def _checked_result(
     if destination is not None:
         check_destination(destination, loaded)
     report.before = model_stats(loaded.model, loaded.size)
-    candidate = make_candidate(source, plan, loaded.model)
+    home, sources = home_of(source), source_files(loaded.model)
+    edited = stack.enter_context(operated(source, loaded.model, plan))
+    model = loaded.model if edited.source is source else None
+    source, plan, options = edited.source, edited.plan, edited.plan.options
+    report.notes += edited.notes
+    candidate = make_candidate(source, plan, model)
 
     # Zeroing outputs rests on what the original confirms, so it runs under --no-verify too.
     referenced = options.verify or candidate.padding is not None
@@ -102,7 +116,7 @@ def _checked_result(
             "outputs": options.outputs,
             "fixed_dims": options.fix_dims,
             "padding": candidate.padding,
-            "home": home_of(source),
+            "home": home,
         }
         wanted = stack.enter_context(at_last_token(original)) if options.last_token else original
         reference = stack.enter_context(Reference(wanted, options, **changes))  # type: ignore[arg-type]
@@ -113,7 +127,7 @@ def _checked_result(
     if options.tune:
         candidate, report.tuning = tune(source, candidate, reference)
     external = options.external_data or loaded.external
-    job = Job(source, destination, external, reference, weights_names)
+    job = Job(source, destination, external, reference, weights_names, sources)
     staged = stack.enter_context(job.first_sound_result(candidate, report))
 
     report.gates = list(evaluate_gates(report, options, original, staged.path))

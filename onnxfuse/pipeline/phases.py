@@ -138,6 +138,15 @@ def rewrite(
     return workspace, padding
 
 
+def simplified(model: ir.Model, plan: Plan) -> Workspace:
+    """Only the first phase, for the facts that it shows. The interface stays as it is."""
+    workspace = _open(model, Plan(Options(), Deployment(), plan.extensions), None)
+    if _is_known(model):
+        driver.run(workspace, rules.SIMPLIFY)
+    workspace.refresh()
+    return workspace
+
+
 def _fold_grids(workspace: Workspace, plan: Plan) -> None:
     while fold_grids(workspace, asked=plan.sets_sizes):
         workspace.forget()

@@ -8,11 +8,12 @@ from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.folder_flags import flags_by_model
 from onnxfuse.verify.generation import has_cache
 from onnxfuse.verify.inputs.case import Case
-from onnxfuse.verify.interface import matching
+from onnxfuse.verify.interface import Port, list_names, matching, read_interface
 from onnxfuse.verify.last_token import at_last_token, require_scores, scores_by_position
 from onnxfuse.verify.providers import installed_version, resolve_provider
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Runner
+from onnxfuse.verify.surgery import confirm_surgery, first_failure
 from onnxfuse.verify.tolerance import Budget
 
 __all__ = [
@@ -21,16 +22,21 @@ __all__ = [
     "Difference",
     "Failure",
     "Padding",
+    "Port",
     "Reference",
     "Runner",
     "at_last_token",
     "bench",
     "compare",
+    "confirm_surgery",
+    "first_failure",
     "flags_by_model",
     "has_cache",
     "home_of",
     "installed_version",
+    "list_names",
     "matching",
+    "read_interface",
     "require_scores",
     "resolve_provider",
     "scores_by_position",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from onnxfuse.files import load_model
 from onnxfuse.options import RunOptions
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.given import given_cases
-from onnxfuse.verify.inputs.shapes import axis_key
+from onnxfuse.verify.inputs.shapes import has_dimension
 from onnxfuse.verify.inputs.survey import survey_inputs
 from onnxfuse.verify.interface import Interface, matching, read_interface
 from onnxfuse.verify.outputs.decisions import find_decisions
@@ -23,28 +23,60 @@ from onnxfuse.verify.outputs.survey import survey_outputs
 Flags = TypeVar("Flags", bound=RunOptions)
 
 
-def _has_dimension(interface: Interface, name: str) -> bool:
-    return any(
-        name in (dim, axis_key(port.name, axis))
-        for port in interface.inputs.values()
-        for axis, dim in enumerate(port.shape or ())
-        if not isinstance(dim, int)
-    )
+@dataclass(frozen=True)
+class _Names:
+    """What a flag can name in one model."""
 
+    interface: Interface
+    inner: list[str]
+    # The inner tensors that a cut makes inputs or outputs of.
+    laid_open: list[str]
 
-def _has_output(interface: Interface, name: str) -> bool:
-    return name == "*" or name in interface.outputs
+    @classmethod
+    def of(cls, path: Path, options: RunOptions) -> _Names:
+        model = load_model(path).model
+        inner = [value.name for node in model.graph for value in node.outputs if value.name]
+        cuts = (*getattr(options, "outputs", ()), *getattr(options, "start_at", ()))
+        return cls(read_interface(model), inner, [n for cut in cuts for n in matching(cut, inner)])
+
+    def has_input(self, name: str) -> bool:
+        return name in self.interface.inputs or name in self.laid_open
+
+    def has_output(self, name: str) -> bool:
+        return name == "*" or name in self.interface.outputs or name in self.laid_open
+
+    def has_port(self, name: str) -> bool:
+        ports = (*self.interface.inputs, *self.interface.outputs, *self.laid_open)
+        return bool(matching(name, ports))
+
+    def has_dimension(self, name: str) -> bool:
+        return has_dimension(self.interface, name)
 
 
 # For each field: its flag, what it names, and whether a model has that.
-_NAMING: dict[str, tuple[str, str, Callable[[Interface, str], object]]] = {
-    "outputs": ("--outputs", "an output", lambda own, name: matching(name, own.outputs)),
-    "fix_dims": ("--fix-dim", "a dimension", _has_dimension),
-    "dims": ("--dim", "a dimension", _has_dimension),
-    "ranges": ("--range", "an input", lambda own, name: name in own.inputs),
-    "rtol": ("--rtol", "an output", _has_output),
-    "atol": ("--atol", "an output", _has_output),
+_NAMING: dict[str, tuple[str, str, Callable[[_Names, str], object]]] = {
+    "outputs": ("--outputs", "an output", lambda own, name: matching(name, own.interface.outputs)),
+    "start_at": ("--start-at", "a tensor", lambda own, name: matching(name, own.inner)),
+    "input_shapes": ("--input-shape", "an input", _Names.has_input),
+    "renames": ("--rename", "an input or output", _Names.has_port),
+    "io_types": ("--io-type", "an input or output", _Names.has_port),
+    "fix_dims": ("--fix-dim", "a dimension", _Names.has_dimension),
+    "dims": ("--dim", "a dimension", _Names.has_dimension),
+    "ranges": ("--range", "an input", _Names.has_input),
+    "rtol": ("--rtol", "an output", _Names.has_output),
+    "atol": ("--atol", "an output", _Names.has_output),
 }
+
+
+def _having(field: str, key: str, names: Mapping[Path, _Names]) -> list[Path]:
+    """The models that a name is meant for. An inner tensor counts if no output has the name."""
+    flag, what, has = _NAMING[field]
+    found = [path for path, own in names.items() if has(own, key)]
+    if not found and field == "outputs":
+        found = [path for path, own in names.items() if matching(key, own.inner)]
+    if not found:
+        raise InputError(f"{flag}: no model in the folder has {what} '{key}'")
+    return found
 
 
 # The kind of output that each budget speaks of.
@@ -66,17 +98,15 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
     """Raises InputError for a name or an input that no model has a use for."""
     if options.expect:
         raise InputError("--expect holds the outputs of one model, so it cannot take a folder")
-    interfaces = {path: read_interface(load_model(path).model) for path in models}
+    names = {path: _Names.of(path, options) for path in models}
     changes: dict[Path, dict[str, Any]] = {path: {} for path in models}
-    for name, (flag, what, has) in _NAMING.items():
+    for name in _NAMING:
         given = getattr(options, name, None)
         if not isinstance(given, Collection):
             continue
-        for key in given:
-            if not any(has(each, key) for each in interfaces.values()):
-                raise InputError(f"{flag}: no model in the folder has {what} '{key}'")
-        for path, interface in interfaces.items():
-            own = [key for key in given if has(interface, key)]
+        meant = {key: _having(name, key, names) for key in given}
+        for path in models:
+            own = [key for key in given if path in meant[key]]
             is_table = isinstance(given, Mapping)
             changes[path][name] = ({k: given[k] for k in own} or _empty(name)) if is_table else own  # type: ignore[index]
     for name, kind in _BUDGETS.items():

@@ -132,6 +132,12 @@ class Original:
         self._results.update(trials)
         return found
 
+    def first_failure(self) -> Failure | None:
+        """Why it does not run on the first kind of invented input, if it does not."""
+        inventor = self._main_inventor
+        failure = self._runner.load(self.runnable_path)
+        return failure or (None if inventor.follow(PARITY_RECIPES[0]) else inventor.refusal)
+
     def _generate(self, start: Case, found: Accepted) -> list[Trial]:
         def execute(feed: Feed) -> Outputs | Failure:
             sizes = (bound_dims([port], feed) for port in self.interface.inputs.values())

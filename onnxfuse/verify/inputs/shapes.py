@@ -10,7 +10,7 @@ from typing import Literal
 from onnxfuse.verify.comparison import is_float
 from onnxfuse.verify.inputs.case import Recipe
 from onnxfuse.verify.inputs.survey import Input
-from onnxfuse.verify.interface import Dim
+from onnxfuse.verify.interface import Dim, Interface
 
 Meaning = Literal["batch", "length", "past", "total"]
 # Which dimensions get the same size: only those of one name; all of one meaning; or all.
@@ -106,6 +106,15 @@ def unequal_shapes(
 def axis_key(input_name: str, axis: int) -> str:
     """How a user names an axis that the model has not named."""
     return f"{input_name}:{axis}"
+
+
+def has_dimension(interface: Interface, name: str) -> bool:
+    return any(
+        name in (dim, axis_key(port.name, axis))
+        for port in interface.inputs.values()
+        for axis, dim in enumerate(port.shape or ())
+        if not isinstance(dim, int)
+    )
 
 
 def _symbols(
