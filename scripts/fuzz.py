@@ -43,13 +43,14 @@ def print_counts(title: str, counts: Counter[str]) -> None:
 @click.option("--seed", default=0, show_default=True, help="The seed of the first model.")
 @click.option("--save", default="build/fuzz", type=Path, show_default=True, help="For failures.")
 @click.option("--rotate", is_flag=True, help="Give each model one target, in turn, not all three.")
-def main(count: int, seed: int, save: Path, rotate: bool) -> None:
+@click.option("--vision", is_flag=True, help="Add Transposes and the blocks of vision models.")
+def main(count: int, seed: int, save: Path, rotate: bool, vision: bool) -> None:
     outcomes: Counter[str] = Counter()
     rewrites: Counter[str] = Counter()
     failed, runner = False, Runner()
     for number in range(seed, seed + count):
         try:
-            original, flags = generate(Random(number))
+            original, flags = generate(Random(number), for_vision=vision)
         except Exception as error:
             outcomes["the original does not run"] += 1
             print(f"{number}: the original does not run: {str(error)[:300]}", flush=True)

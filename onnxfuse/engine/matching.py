@@ -246,7 +246,7 @@ def find(
     facts: Facts,
     *,
     scalars: bool,
-    casts: bool,
+    casts: bool = False,
 ) -> Iterator[Match]:
     """Every match, longest first, of one of `choices` in which `node` spells the `anchor` call."""
     wanted, dtype = anchor.factors[0], facts.dtype(node.outputs[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 import onnx_ir as ir
@@ -49,13 +49,13 @@ def replacing(results: Callable[[ir.Node, Builder], Results]) -> Rewrite:
 
 
 def first_that_fits(
-    candidates: Iterable[T], replace: Callable[[T, Builder], Replacement], build: Builder
+    candidates: Iterable[T], attempt: Callable[[T, Builder], Replacement], build: Builder
 ) -> Replacement:
     """The replacement for the first candidate that has one. Else the last decline is raised."""
     declined = None
     for candidate in candidates:
         try:
-            if (replacement := replace(candidate, build)) is not None:
+            if (replacement := attempt(candidate, build)) is not None:
                 return replacement
         except DeclinedError as reason:
             declined = reason
@@ -63,6 +63,15 @@ def first_that_fits(
     if declined is not None:
         raise declined
     return None
+
+
+def one_of(*rules: Rule) -> Rule:
+    """Several ways to the same rewrite as one rule, so that none forgets why another declined."""
+
+    def rewrite(node: ir.Node, build: Builder) -> Replacement:
+        return first_that_fits(rules, lambda each, build: each.rewrite(node, build), build)
+
+    return replace(rules[0], rewrite=rewrite)
 
 
 def rule(

@@ -22,6 +22,7 @@ from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.results import remove_unread_results
 from onnxfuse.rules.prune.rows import remove_unread_rows
+from onnxfuse.rules.simplify import transposes
 from onnxfuse.rules.simplify.grids import fold_grids
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
@@ -101,15 +102,18 @@ def rewrite(
     options.progress("Simplifying")
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
     driver.run(workspace, plan.extensions.rules)
-    driver.run(workspace, rules.SIMPLIFY)
+    driver.run(workspace, rules.FIRST_SIMPLIFY)
     if workspace.journal.simplifications["constant-if"]:
         # What follows an If was inferred for both its branches.
         workspace.forget()
-        driver.run(workspace, rules.SIMPLIFY)
+        driver.run(workspace, rules.FIRST_SIMPLIFY)
     _fold_grids(workspace, plan)
     opset.hold(workspace)
 
     options.progress("Recognising")
+    for stage in (plan.extensions.rules, *rules.PATTERNS):
+        driver.run(workspace, stage, rules.FIRST_SIMPLIFY)
+    driver.run(workspace, [transposes.undone_transpose], rules.SIMPLIFY)
     _recognise(workspace, plan)
 
     options.progress("Removing unread work")
@@ -150,7 +154,7 @@ def simplified(model: ir.Model, plan: Plan) -> Workspace:
 def _fold_grids(workspace: Workspace, plan: Plan) -> None:
     while fold_grids(workspace, asked=plan.sets_sizes):
         workspace.forget()
-        driver.run(workspace, rules.SIMPLIFY)
+        driver.run(workspace, rules.FIRST_SIMPLIFY)
 
 
 def _is_known(model: ir.Model) -> bool:
@@ -177,7 +181,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
             driver.run(workspace, expand.OPENING)
             # Simplifying may uncover the shapes that the remaining ones need.
             if workspace.journal.declines:
-                driver.run(workspace, (*expand.OPENING, *rules.SIMPLIFY))
+                driver.run(workspace, (*expand.OPENING, *rules.FIRST_SIMPLIFY))
             workspace.forget()
         # A call whose shapes are not known cannot be taken by its name, so its body is used.
         left = {node.op_identifier() for node in nodes if workspace.is_alive(node)}

@@ -12,27 +12,36 @@ from onnxfuse.rules import (
     gemm,
     group_norm,
     norm,
+    product_flags,
     rotary,
     simplify,
     speed,
     weights,
 )
 from onnxfuse.rules.prune import padding, rows
-from onnxfuse.rules.simplify import redundant
+from onnxfuse.rules.simplify import redundant, transposes
 from onnxfuse.targets import expand
 
 SIMPLIFY = simplify.RULES
+# A Transpose that moves into the middle of a pattern would hide it, so matching comes first.
+FIRST_SIMPLIFY = tuple(each for each in SIMPLIFY if each is not transposes.undone_transpose)
 # Each stage runs to a fixed point before the next, which builds on it.
-RECOGNISE = (
-    (*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES),
-    attention.RULES,
-    (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool),
-)
+PATTERNS = ((*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES), attention.RULES)
+RECOGNISE = (*PATTERNS, (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool))
 # These run once the unread work is gone.
-SCHEDULE = ((*speed.RULES, *gated.RULES), (*gemm.EPILOGUES, conv.conv_activation), gemm.RULES)
+SCHEDULE = (
+    (*speed.RULES, *gated.RULES, product_flags.of_gemm),
+    (*gemm.EPILOGUES, conv.conv_activation),
+    gemm.RULES,
+)
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
 SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
-FINAL = (redundant.neutral_parameter, *weights.RULES, speed.residual_sum, gemm.transposed_operands)
+FINAL = (
+    redundant.neutral_parameter,
+    *weights.RULES,
+    speed.residual_sum,
+    product_flags.transposed_operands,
+)
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,12 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, Rule, rule
 from onnxfuse.engine.structure import anything, matches, result_of
 from onnxfuse.graph import links
-from onnxfuse.graph.facts import FLOATS, Facts, tensor_of
-from onnxfuse.graph.movement import swaps_last_axes
+from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.ops import DeclinedError, Trait, having
 from onnxfuse.ops.products import Linear
-from onnxfuse.rules.attention.obstacles import feeds_a_softmax
 from onnxfuse.targets.gemm import check_kernel
 
-_GEMM_WITHOUT_BIAS_SINCE = 11
 _GELUS = "private.Gelu Gelu ms.Gelu ms.BiasGelu ms.FastGelu"
 _LISTED = ("Relu", "Sigmoid", "Tanh")
 _UNLISTED = having(Trait.ACTIVATION) - {*_LISTED, *_GELUS.split()}
@@ -129,41 +126,6 @@ def unlisted_activation(node: ir.Node, build: Builder) -> Replacement:
     if _biased_product(node.inputs[0], build.facts) is not None:
         raise DeclinedError(f"the catalog has no entry for the activation {node.op_type}")
     return None
-
-
-def _unswapped(value: ir.Value, reader: ir.Node, facts: Facts) -> ir.Value:
-    """What a Transpose of the last two axes was given, if nothing else needs its result."""
-    swap, rank = made_by(value, "Transpose"), facts.rank(value) or 0
-    if swap is None or links.only_reader(value) is not reader:
-        return value
-    return (
-        operands(swap)[0] if swaps_last_axes(swap, rank) and swap.graph is reader.graph else value
-    )
-
-
-@rule("transposed-operands", "MatMul Gemm ms.FusedMatMul")
-def transposed_operands(node: ir.Node, build: Builder) -> Replacement:
-    """A Transpose of a product's operand goes into the flags of Gemm or FusedMatMul."""
-    facts, given = build.facts, operands(node)[:2]
-    sources, ranks = [_unswapped(x, node, facts) for x in given], [*map(facts.rank, given)]
-    # Attention that was declined stays in the form in which other flags may let it fuse.
-    if sources == given or min(rank or 0 for rank in ranks) < 2 or feeds_a_softmax(node):
-        return None
-    flags = {
-        name: int(bool(attribute(node, name)) != (source is not x)) or None
-        for name, source, x in zip(("transA", "transB"), sources, given, strict=True)
-    }
-    build.claim(node)
-    if kind(node) != "MatMul":
-        is_plain = not any(attribute(node, f"transBatch{side}") for side in "AB")
-        inputs = [*sources, *node.inputs[2:]]
-        return build.copy(node, inputs, **flags).outputs[0] if is_plain else None
-    is_gemm = ranks == [2, 2] and facts.opset >= _GEMM_WITHOUT_BIAS_SINCE
-    # Quantizers know no FusedMatMul, so a weight stays with its MatMul.
-    if not is_gemm and any(tensor_of(x) is not None for x in given):
-        return None
-    kernel = build.target.choose(facts.dtype(given[0]), "Gemm" if is_gemm else "ms.FusedMatMul")
-    return build.op(kernel, *sources, **flags)
 
 
 # The longest entry wins, so the activations have their turn before the bias alone.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.formula import Formula, call, number, variable
 from onnxfuse.engine.matching import Match, formula_rule
-from onnxfuse.engine.rule import Replacement, Rule, rule
+from onnxfuse.engine.rule import Replacement, Rule, one_of, rule
 from onnxfuse.engine.structure import anything, exactly, first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
@@ -205,10 +205,8 @@ def _without_casts(name: str, op: str, kernel: str, steps: tuple[str, ...]) -> R
 
 
 RULES = (
-    layernorm,
-    widening_layernorm,
-    rmsnorm,
-    widening_rmsnorm,
+    one_of(layernorm, widening_layernorm),
+    one_of(rmsnorm, widening_rmsnorm),
     _without_casts("layernorm", "private.LayerNorm", "LayerNormalization", ("Mul", "Add")),
     _without_casts("rmsnorm", "private.RMSNorm", "RMSNormalization", ("Mul",)),
 )

@@ -3,7 +3,7 @@
 import contextlib
 
 from onnxfuse.rules import catalog
-from tests.generated import kernels, layers, plumbing
+from tests.generated import kernels, layers, plumbing, vision
 from tests.generated.attention import attention
 from tests.generated.spelling import Speller
 from tests.support import runtime
@@ -62,14 +62,15 @@ _BLOCKS = (
 def _block(g, x):
     has_room = len(g.initializers) < 60 and g.depth < 2
     g.depth += 1
-    y = g.pick(*_BLOCKS)(g, x) if has_room else layers.activation(g, x)
+    y = g.pick(*g.blocks)(g, x) if has_room else layers.activation(g, x)
     g.depth -= 1
     return y
 
 
 def _taps(g):
     """Values from inside the blocks, as outputs or with one more reader."""
-    interior = [name for node in g.nodes if node.op_type != "Constant" for name in node.output]
+    tensors = (n for n in g.nodes if n.op_type != "Constant" and "Sequence" not in n.op_type)
+    interior = [name for node in tensors for name in node.output]
     for _ in range(g.pick(0, 0, 0, 1, 2) if interior else 0):
         value = Value(g, g.pick(*interior))
         yield g.either(
@@ -91,9 +92,10 @@ def _flags(g, outputs):
     return {name: value for name, value in choices.items() if value and g.chance(0.15)}
 
 
-def generate(random):
+def generate(random, *, for_vision=False):
     """A valid model with its feeds and results, and flags for it. `random` is a `random.Random`."""
     g = Speller(random)
+    g.blocks = (*_BLOCKS, *vision.BLOCKS) if for_vision else _BLOCKS
     x = g.input(*g.shape)
     for _ in range(g.pick(1, 1, 2, 2, 3)):
         x = _block(g, x)

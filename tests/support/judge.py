@@ -95,10 +95,19 @@ class Original:
         inputs = [value for value in before.input if value.name not in frozen]
         outputs = [v for v in before.output if v.name in options.get("outputs", [v.name])]
         for wanted, found in ((inputs, after.input), (outputs, after.output)):
-            if [_signature(v, options.get("fix_dims", {})) for v in wanted] != [
-                _signature(v, {}) for v in found
-            ]:
-                raise FaultError("interface", f"{[_signature(v, {}) for v in found]}")
+            fixed = options.get("fix_dims", {})
+            old, new = [_signature(v, fixed) for v in wanted], [_signature(v, {}) for v in found]
+            if fixed and wanted is outputs and len(old) == len(new):
+                old = [self._with_known_sizes(*pair) for pair in zip(old, new, strict=True)]
+            if old != new:
+                raise FaultError("interface", f"{new}")
+
+    def _with_known_sizes(self, old, new):
+        """Once sizes are fixed, an output may declare those that it has on every feed."""
+        name, dtype, dims = old
+        sizes = [{each[name].shape[axis] for each in self.expected} for axis in range(len(dims))]
+        parts = zip(dims, new[2], sizes, strict=False)
+        return name, dtype, [now if seen == {now} else was for was, now, seen in parts]
 
     def _check_results(self, model):
         with _blamed("does not run"):

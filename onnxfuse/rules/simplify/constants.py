@@ -46,7 +46,18 @@ def shape_arithmetic(node: ir.Node, build: Builder) -> Replacement:
             and all(map(build.can_read, dims))
         ):
             replaced[value] = build.dims(dims) if fact.data.ndim else build.size(dims[0])
+    if replaced and kind(node) == "Cast":
+        build.rely_on(*_float_steps(node, build.facts))
     return replaced or None
+
+
+def _float_steps(cast: ir.Node, facts: Facts) -> list[ir.Node]:
+    """The nodes that carried sizes to this Cast as floats."""
+    steps = [cast]
+    for step in steps:
+        sources = (x.producer() for x in operands(step) if facts[x].data is None)
+        steps += [each for each in dict.fromkeys(sources) if each and each not in steps]
+    return steps[1:]
 
 
 def _has_constant_inputs(node: ir.Node) -> bool:

@@ -129,7 +129,7 @@ def test_probabilities_that_are_read_twice_are_declined():
     clamp=lambda g, s, v: g.Softmax(g.Max(s, -0.5)) @ v,
     subtracted_from=lambda g, s, v: g.Softmax(g.input("L") - s) @ v,
     divisor=lambda g, s, v: g.Softmax(0.01 / s) @ v,
-    factor_for_each_key=lambda g, s, v: g.Softmax(s * g.input("L")) @ v,
+    factor_for_each_score=lambda g, s, v: g.Softmax(s * g.input("S", "L")) @ v,
     weights_on_the_right=lambda g, s, v: g.input(3, "S") @ g.Softmax(s),
     guard_with_ones=lambda g, s, v: (
         g.Where(g.IsNaN(p := g.Softmax(s + g.input("S", 1) * LOWEST * 9.0)), 1.0, p) @ v

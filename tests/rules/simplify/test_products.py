@@ -18,7 +18,7 @@ from tests.support.graphs import Graph
 def test_einsum_becomes_matmul(case):
     (equation, a, b), g = case, Graph()
     y = g.Einsum(g.input(*a), g.input(*b), equation=equation)
-    check(g, y, "einsum", {"Einsum": 0, "MatMul": 1})
+    check(g, y, "einsum", {"Einsum": 0, "MatMul": 1}, disable="transposed-operands")
 
 
 @cases(

@@ -1,0 +1,67 @@
+"""The Transposes that are left before a product go into its flags."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import Facts, tensor_of
+from onnxfuse.graph.movement import LAYOUT, swaps_last_axes
+from onnxfuse.graph.nodes import attribute, kind, made_by, operands
+from onnxfuse.ops import DEQUANTIZE
+from onnxfuse.rules.attention.obstacles import feeds_a_softmax
+
+_GEMM_WITHOUT_BIAS_SINCE = 11
+_MAX_DECODING_STEPS = 4
+
+
+def _is_weight(value: ir.Value, depth: int = 0) -> bool:
+    """A constant, or what is made of one at load."""
+    node = made_by(value, *LAYOUT, *DEQUANTIZE, "Cast", "Mul")
+    if node is None or depth > _MAX_DECODING_STEPS:
+        return tensor_of(value) is not None
+    return all(_is_weight(each, depth + 1) for each in operands(node))
+
+
+def _unswapped(value: ir.Value, reader: ir.Node, facts: Facts) -> ir.Value:
+    """What a Transpose of the last two axes was given, if nothing else needs its result."""
+    swap, rank = made_by(value, "Transpose"), facts.rank(value) or 0
+    if swap is None or links.only_reader(value) is not reader or _is_weight(value):
+        return value
+    is_swap = swaps_last_axes(swap, rank) and swap.graph is reader.graph
+    return operands(swap)[0] if is_swap else value
+
+
+@rule("transposed-operands", "MatMul Gemm ms.FusedMatMul")
+def transposed_operands(node: ir.Node, build: Builder) -> Replacement:
+    """A Transpose of a product's operand goes into the flags of Gemm or FusedMatMul."""
+    facts, given = build.facts, operands(node)[:2]
+    sources, ranks = [_unswapped(x, node, facts) for x in given], [*map(facts.rank, given)]
+    # Attention that was declined stays in the form in which other flags may let it fuse.
+    if sources == given or min(rank or 0 for rank in ranks) < 2 or feeds_a_softmax(node):
+        return None
+    if any(made_by(x, *DEQUANTIZE) for x in sources):
+        return None  # Runtimes run that as a MatMul on integers.
+    flags = {
+        name: int(bool(attribute(node, name)) != (source is not x)) or None
+        for name, source, x in zip(("transA", "transB"), sources, given, strict=True)
+    }
+    build.claim(node)
+    if kind(node) != "MatMul":
+        is_plain = not any(attribute(node, f"transBatch{side}") for side in "AB")
+        inputs = [*sources, *node.inputs[2:]]
+        return build.copy(node, inputs, **flags).outputs[0] if is_plain else None
+    is_gemm = ranks == [2, 2] and facts.opset >= _GEMM_WITHOUT_BIAS_SINCE
+    # Quantizers know no FusedMatMul, so a weight stays with its MatMul.
+    if not is_gemm and any(map(_is_weight, given)):
+        return None
+    kernel = build.target.choose(facts.dtype(given[0]), "Gemm" if is_gemm else "ms.FusedMatMul")
+    return build.op(kernel, *sources, **flags)
+
+
+# A flag that this clears may let the GEMM rules take the node.
+of_gemm = replace(transposed_operands, roots=frozenset({"Gemm"}))
