@@ -22,6 +22,7 @@ _EMPTY_SIZES = (
     {"B": 2, "S": 0, "L": 2, "P": 1},
     {"B": 2, "S": 3, "L": 0, "P": 0},
 )
+_NEVER_EMPTY = ("InstanceNormalization", "GroupNormalization")
 
 
 def _residual(g, x):
@@ -107,7 +108,10 @@ def generate(random, *, for_vision=False):
     model, flags = g.model(*outputs, sizes=_SIZES), _flags(g, outputs)
     fixed = flags.get("fix_dims", {})
     feeds = g.feeds([each | fixed for each in _SIZES])
-    for feed in g.feeds([g.pick(*_EMPTY_SIZES) | fixed]):
+    empty = g.pick(*_EMPTY_SIZES)
+    # onnxruntime crashes on these with an empty image.
+    has_images = any(each.op_type in _NEVER_EMPTY for each in runtime.nodes_in(model.graph))
+    for feed in g.feeds([empty | fixed]) if empty["S"] or not has_images else ():
         with contextlib.suppress(Exception):
             runtime.run(model, [feed])
             feeds.append(feed)
