@@ -1,6 +1,6 @@
-"""Run the corpus through onnxfuse and its peers, and write the docs' tables and chart.
+"""Run the corpora through onnxfuse and its peers, and write the docs' tables and chart.
 
-    python scripts/benchmark.py CORPUS_DIR WORK_DIR [--peer-python PYTHON]
+    python scripts/benchmark.py CORPUS_DIR WORK_DIR [--deployed DIR] [--peer-python PYTHON]
 
 The peers' interpreter needs onnxslim, onnxsim, onnxscript and onnxruntime. WORK_DIR keeps each
 tool's output and the raw figures, results.json; a run of some models replaces only their figures.
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarking.chart import write_chart
-from benchmarking.figures import OUR_FLAGS, TOOLS, Figures
+from benchmarking.figures import FOR_ANY_MODEL, OUR_FLAGS, OWN_INPUT, TOOLS, Figures
 from benchmarking.process import machine, run_measured
 from benchmarking.tables import write_tables
 
@@ -26,13 +26,14 @@ SCRIPTS = Path(__file__).resolve().parent
 class Subject:
     """One model, the inputs that it is timed on, and the flags that onnxfuse gets."""
 
+    stem: str
     model: Path
     inputs: dict[str, Path]
     flags: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        return " ".join([self.model.stem, *self.flags])
+        return " ".join([self.stem, *self.flags])
 
 
 def find_subjects(corpus: Path) -> list[Subject]:
@@ -40,17 +41,28 @@ def find_subjects(corpus: Path) -> list[Subject]:
     for model in sorted(corpus.glob("*.onnx")):
         files = {size: model.with_suffix(f".{size}.npz") for size in ("small", "large")}
         if inputs := {size: file for size, file in files.items() if file.exists()}:
-            subjects.append(Subject(model, inputs))
+            subjects.append(Subject(model.stem, model, inputs))
     # The reranker's large input is the corpus's only batch with realistic padding.
     encoder, ragged = corpus / "minilm-hub.onnx", corpus / "reranker-ts17.large.npz"
     if encoder.exists() and ragged.exists():
-        subjects.append(Subject(encoder, {"reranker's large": ragged}, ("--skip-padding",)))
+        inputs = {"reranker's large": ragged}
+        subjects.append(Subject(encoder.stem, encoder, inputs, ("--skip-padding",)))
+    return subjects
+
+
+def find_deployed(folder: Path) -> list[Subject]:
+    """Each model of deployed_corpus.py and vision_corpus.py, on its one feed."""
+    subjects = []
+    for model in sorted(folder.glob("*/**/*.onnx")):
+        name = f"{model.relative_to(folder).parts[0]}.{model.stem}"
+        if (feed := folder / f"{name}.npz").exists():
+            subjects.append(Subject(name.removesuffix(".model"), model, {OWN_INPUT: feed}))
     return subjects
 
 
 def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Path, Figures]:
     stem = "".join([tool, *subject.flags]) if tool in OUR_FLAGS else tool
-    output = args.work / subject.model.stem / f"{stem}.onnx"
+    output = args.work / subject.stem / f"{stem}.onnx"
     record = output.with_suffix(".json")
     if tool not in OUR_FLAGS and (args.keep_peers or subject.flags) and record.exists():
         return output, json.loads(record.read_text())
@@ -67,8 +79,13 @@ def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Pat
     return output, run
 
 
+def tools_for(subject: Subject, args: argparse.Namespace) -> list[str]:
+    """The optimizers for transformers are left out on the second corpus."""
+    return [tool for tool in args.tools if OWN_INPUT not in subject.inputs or tool in FOR_ANY_MODEL]
+
+
 def measure(subject: Subject, args: argparse.Namespace) -> Figures:
-    runs = {tool: optimize(subject, tool, args) for tool in args.tools}
+    runs = {tool: optimize(subject, tool, args) for tool in tools_for(subject, args)}
     failures = {tool: run["failure"] for tool, (_, run) in runs.items() if "failure" in run}
     job = {
         "original": str(subject.model),
@@ -95,6 +112,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("corpus", type=lambda text: Path(text).resolve())
     add("work", type=lambda text: Path(text).resolve())
+    add("--deployed", type=lambda text: Path(text).resolve(), help="the second corpus")
     add("--models", nargs="*", metavar="NAME", help="with no name, only redo tables and chart")
     add("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     add("--threads", nargs="+", type=int, default=[1])
@@ -110,18 +128,18 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    subjects = find_subjects(args.corpus)
-    if not subjects or set(args.models or ()) - {subject.model.stem for subject in subjects}:
+    subjects = find_subjects(args.corpus) + (find_deployed(args.deployed) if args.deployed else [])
+    if not subjects or set(args.models or ()) - {subject.stem for subject in subjects}:
         sys.exit(f"models or their inputs are missing from {args.corpus}")
     saved = args.work / "results.json"
     results: Figures = json.loads(saved.read_text()) if saved.exists() else {}
     exit_code = 0
     for subject in subjects:
-        if args.models is not None and subject.model.stem not in args.models:
+        if args.models is not None and subject.stem not in args.models:
             continue
         print(subject.name, flush=True)
         if args.prepare:
-            for tool in set(args.tools) - set(OUR_FLAGS):
+            for tool in set(tools_for(subject, args)) - set(OUR_FLAGS):
                 optimize(subject, tool, args)
             continue
         try:

@@ -126,6 +126,14 @@ def smollm2_int4(folder: Path) -> None:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
     subprocess.run([*builder, "-i", source, "-o", folder, "-c", source / "cache"], check=True)
     shutil.rmtree(source)
+    save_feed(folder, decoding_step(folder / "model.onnx", 512))
+
+
+def decoding_step(model: Path, past: int) -> Feed:
+    feed = {"input_ids": np.array([[504]]), "attention_mask": np.ones((1, past + 1), np.int64)}
+    for value in onnx.load(model, load_external_data=False).graph.input:
+        feed |= {} if value.name in feed else floats(value.name, 1, 3, past, 64)
+    return feed
 
 
 def classifier(folder: Path, repo: str, opset: int = 17, **settings: str) -> None:

@@ -36,6 +36,7 @@ class Builder(Speller):
         self.samples: dict[ir.Value, tuple[float, ...]] = {}
         # A subgraph whose nodes move out into this graph on commit.
         self.inlined: ir.Graph | None = None
+        self._inner: list[Builder] = []
 
     def claim(self, *nodes: ir.Node) -> None:
         """The replacement takes these nodes' place, so nothing else may need them."""
@@ -54,6 +55,8 @@ class Builder(Speller):
         return is_known
 
     def abandon(self) -> None:
+        while self._inner:
+            self._inner.pop().abandon()
         for node in self.nodes:
             self.workspace.discard(node)
         self.nodes, self.claimed, self.evidence, self.copied = [], {}, [], []
@@ -119,7 +122,7 @@ class Builder(Speller):
     def subgraph(self, fill: Callable[[Builder], Iterable[ir.Value]]) -> ir.Graph:
         """A branch whose outputs are what `fill` builds in it."""
         graph = ir.Graph([], [], nodes=[], name=self.workspace.fresh_name("branch"))
-        inner = Builder(self.workspace, graph)
+        self._inner.append(inner := Builder(self.workspace, graph))
         graph.outputs.extend(fill(inner))
         graph.extend(inner.nodes)
         return graph

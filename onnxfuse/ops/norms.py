@@ -171,8 +171,8 @@ def embedding(node: ir.Node, build: Speller) -> Results:
 def by_instances(node: ir.Node, build: Speller) -> Results:
     """As PyTorch exports it, which runtimes know best."""
     (x, *parameters), groups = operands(node), attribute(node, "num_groups")
-    if attribute(node, "stash_type") == DOUBLE and build.facts.dtype(x) != DOUBLE:
-        raise DeclinedError("InstanceNormalization cannot take its statistics in float64")
+    if build.facts.dtype(x) not in (FLOAT, ir.DataType.FLOAT16):
+        raise DeclinedError("InstanceNormalization has no kernel for its type")
     grouped = build.op("Reshape", x, build.const([0, groups, -1]))
     ones, zeros = (build.like([number] * groups, x) for number in (1, 0))
     epsilon = attribute(node, "epsilon", 1e-5)
@@ -212,7 +212,7 @@ define(
     same_shape,
     Trait.STATISTIC,
     "epsilon num_groups",
-    values=_STASH,
+    values={"stash_type": (FLOAT,)},
     opsets=range(GROUP_NORM_SINCE, KNOWN_OPSETS.stop),  # Before, it has one scale for each group.
     expansion=by_instances,
     flops=7,

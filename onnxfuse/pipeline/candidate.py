@@ -92,7 +92,9 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
 
 
 def _inner_shapes(model: ir.Model) -> int:
-    return sum(value.shape is not None for node in model.graph for value in node.outputs)
+    """How many ranks and sizes the model declares."""
+    shapes = (value.shape for node in model.graph for value in node.outputs)
+    return sum(1 + sum(isinstance(dim, int) for dim in each) for each in shapes if each is not None)
 
 
 def _examples(recorder: Recorder) -> Iterator[Example]:

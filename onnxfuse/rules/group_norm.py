@@ -13,7 +13,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, divide, padded, product
 from onnxfuse.graph.facts import Array, Facts, array_of, fixed
 from onnxfuse.graph.movement import RESHAPES
-from onnxfuse.graph.nodes import attribute, kind, made_by, operands
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.ops import DeclinedError
 from onnxfuse.rules.norm import DEVIATIONS, EPSILON, MEAN, X
 from onnxfuse.targets.norm import lacking_group_norm
@@ -54,13 +54,13 @@ def _fused(
     assert x is not None
     channels, groups = fixed([build.shape(x)[1], build.shape(grouped)[1]]) or ()
     scale, bias = (each.astype(np.float64).repeat(channels // groups) for each in parameters)
-    result, is_merged = normed, False
+    result, merge = normed, None
     while (reader := links.only_reader(result)) and reader.graph is build.graph:
         shape = facts.shape(reader.outputs[0])
         if kind(reader) in RESHAPES and shape and shape[:2] == build.shape(x)[:2]:
-            if is_merged:
+            if merge:
                 break
-            is_merged = True
+            merge = reader
         elif found := first_match(
             result_of("Mul Add", exactly(result), _NUMBERS), reader.outputs[0]
         ):
@@ -75,13 +75,17 @@ def _fused(
             break
         build.claim(reader)
         result = reader.outputs[0]
-    if not is_merged:
+    if merge is None:
         return None
     if reason := lacking_group_norm(facts.dtype(x), build.target):
         raise DeclinedError(reason)
     inputs = x, build.like(scale, x), build.like(bias, x)
     y = build.op("private.GroupNorm", *inputs, num_groups=groups, epsilon=epsilon)
-    return {result: build.reshape(y, build.shape(result), x)}
+    target = facts.dims(operand(merge, 1)) if kind(merge) == "Reshape" else None
+    if target is None or 0 in target[1:]:
+        return {result: build.reshape(y, build.shape(result), x)}
+    is_as_before = tuple(target) == build.shape(x)
+    return {result: y if is_as_before else build.copy(merge, [y, merge.inputs[1]]).outputs[0]}
 
 
 @rule("group-norm", "InstanceNormalization", role="fusion")

@@ -100,6 +100,8 @@ class Runtime:
         op, dtype = kind(node), facts.dtype(typed_input(node))
         opset = (None if node.domain else first_opset(op, opset)) or opset
         since = self.first_to_run(op, opset, dtype)
+        if since == NEVER and self.knows(provider):
+            since = self.kernels(op, opset, provider).get(None, NEVER)
         # Other providers have ops of their own, which no profile lists in full.
         if since != NEVER or provider == CPU or not node.domain:
             typed = dtype is not None and since != self.first_to_run(op, opset, None)

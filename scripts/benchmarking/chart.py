@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-from benchmarking.figures import OURS, Figures, cases, speedups
+from benchmarking.figures import OURS, OWN_INPUT, Figures, cases, speedups
 from benchmarking.peers import PEERS
 
 WIDTH, LABEL_WIDTH, TOP, BAR_HEIGHT = 800, 200, 76, 12
@@ -31,7 +31,8 @@ Panel = Mapping[str, Sequence[Bar | None]]  # for each model, a bar of each seri
 def write_chart(results: Figures, path: Path) -> None:
     """Our exact speed and the fastest peer's."""
     panels: dict[str, dict[str, list[Bar | None]]] = {"Large input": {}, "Small input": {}}
-    for name, case in sorted(cases(results, 1), key=lambda c: -speedups(c[1]).get(OURS, 0)):
+    sized = (each for each in cases(results, 1) if each[1]["input"] != OWN_INPUT)
+    for name, case in sorted(sized, key=lambda c: -speedups(c[1]).get(OURS, 0)):
         speeds = speedups(case)
         best_peer = max((speed for tool, speed in speeds.items() if tool in PEERS), default=None)
         bars = [Bar(speed) if speed else None for speed in (speeds.get(OURS), best_peer)]

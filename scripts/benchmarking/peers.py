@@ -50,6 +50,17 @@ def ort_transformers(source: str, output: str) -> str:
     return str(onnxruntime.__version__)
 
 
+def ort_basic(source: str, output: str) -> str:
+    """onnxruntime's offline pass, at the level that writes only standard ops."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = output
+    ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return str(ort.__version__)
+
+
 PEERS: dict[str, Callable[[str, str], str]] = {
     "onnxslim": onnxslim,
     "onnxsim": onnxsim,
@@ -58,4 +69,5 @@ PEERS: dict[str, Callable[[str, str], str]] = {
 }
 
 if __name__ == "__main__":
-    print(f"\n{PEERS[sys.argv[1]](*sys.argv[2:])}")
+    tools = PEERS | {"ort-basic": ort_basic}
+    print(f"\n{tools[sys.argv[1]](*sys.argv[2:])}")

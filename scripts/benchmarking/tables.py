@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markdown_table import table_head, table_row, write_section
 
-from benchmarking.figures import TOOLS, Figures, cases, ceiling, speedups
+from benchmarking.figures import OWN_INPUT, TOOLS, Figures, cases, ceiling, speedups
 
 
 def write_tables(results: Figures, page: Path) -> None:
@@ -19,6 +19,7 @@ def tables(results: Figures) -> str:
     for threads in sorted({case["threads"] for s in results.values() for case in s["cases"]}):
         parts.append(f"### Speed over the original, {threads} thread{'s' * (threads > 1)}")
         parts.append(speed_table(results, tools, threads))
+    results = {name: s for name, s in results.items() if s["cases"][0]["input"] != OWN_INPUT}
     for title, cell in (
         ("Attention blocks fused", fused_cell),
         ("Largest relative L2 error of any output", error_cell),

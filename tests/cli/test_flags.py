@@ -12,6 +12,7 @@ from tests.render import records
 EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python py
     --opset 17 --disable gelu --disable layernorm,attention
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
+    --start-at h --input-shape x:0=N,3,-1 --input-shape z=1x3x8 --rename a=c --io-type b=Int32
     --precision int8 --max-error 0.05 --min-top1 0.9 --min-cosine 0.99 --last-token
     --strip --external-data --inputs x.npz --inputs ids=i.npy
     --tokenizer t.json --preprocessor p.json --expect y.npz
@@ -40,6 +41,10 @@ def test_every_flag_reaches_its_field(options_of):
         disable=["gelu", "layernorm", "attention"],
         patterns=("p.toml",),
         outputs=["a", "b"],
+        start_at=["h"],
+        input_shapes={"x:0": ["N", 3, -1], "z": [1, 3, 8]},
+        renames={"a": "c"},
+        io_types={"b": "int32"},
         fix_dims={"batch": 1},
         freeze_initializers=True,
         skip_padding=True,
@@ -93,6 +98,7 @@ def test_sizes(text, count):
         *("--dim batch", "--dim =3", "--dim batch=-1", "--fix-dim batch=1.5", "--require gelu=x"),
         *("--range x=1", "--range x=2:1", "--range x=0:inf", "--rtol nan", "--atol y=-1"),
         *("--max-size big", "--timeout 0", "--outputs a,,b", "--target gpu", "--opset 0"),
+        *("--input-shape x:1,3", "--rename a", "--rename a=b --rename a=c", "--io-type int32"),
         "--no-such-flag",
     ],
 )

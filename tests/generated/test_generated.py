@@ -42,7 +42,7 @@ def test_a_generated_model_keeps_its_results(target, runner, random):
     assert flags if report is None else report.left_out == []
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", [*range(90), 906])
 def test_a_generated_vision_model_keeps_its_results(seed, runner):
     original, flags = generate(Random(seed), for_vision=True)
     report = trial(original, runner, target=TARGETS[seed % len(TARGETS)], **flags)

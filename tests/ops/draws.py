@@ -19,6 +19,8 @@ REFUSALS = (
     errors.RuntimeException,
 )
 DRAWS = {}
+# tests/rules/test_gated.py holds these against their definitions.
+WITHOUT_CPU_KERNELS = ("SwiGLU", "ms.SwiGLU", "ms.BiasSplitGelu")
 
 
 class Draw(Graph):
@@ -351,6 +353,14 @@ def _quantized_gemm(g):
     flipped, result = g.pick(*FLAG), g.maybe(lambda: (g.scale(), g.zero())) or ()
     a, b = _quantized(g, *((4, "B") if flipped else ("B", 4))), _quantized(g, 3, 4)
     return g.node(*a, *b, g.zero(3, dtype=INT32), *result, transA=flipped, transB=1)
+
+
+@draws("GroupNormalization")
+def _group_norm(g):
+    g.filled("B")
+    g.filled("S")
+    inputs = g.x("B", 4, *g.pick(("S", 3), (5,), (2, "S", 2))), g.weight(4), g.weight(4)
+    return g.node(*inputs, num_groups=(1, 2, 4), epsilon=EPSILONS, stash_type=(None, 1))
 
 
 @draws("ms.MatMulNBits")

@@ -12,7 +12,7 @@ from onnxfuse.ops import OPS, unhandled_part
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import expand
-from tests.ops.draws import DRAWS, Draw, runnable
+from tests.ops.draws import DRAWS, WITHOUT_CPU_KERNELS, Draw, runnable
 from tests.ops.test_definitions import WITH_SCHEMA, named, node_of, schemas
 from tests.support import runtime
 
@@ -64,7 +64,10 @@ def parts_of(node):
 
 
 def test_every_contrib_op_and_every_expansion_has_draws():
-    assert {op for op in WITH_SCHEMA if OPS[op].expansion or "." in op} <= set(DRAWS)
+    assert {op for op in WITH_SCHEMA if OPS[op].expansion or "." in op} <= {
+        *DRAWS,
+        *WITHOUT_CPU_KERNELS,
+    }
 
 
 @pytest.mark.parametrize("op", [op for op in DRAWS if OPS[op].expansion])

@@ -59,6 +59,38 @@ def test_pad_near_misses(case):
     check(g, case(g, g.input("B", 2, 5, 5), g.weight(2, 2, 2, 2)), "fold-pad")
 
 
+AROUND, WINDOW = [0, 0, 1, 1, 0, 0, 1, 1], {"kernel_shape": [3, 3]}
+
+
+@pytest.mark.parametrize("opset", [9, 19])
+@cases(
+    average=lambda g, x: g.AveragePool(g.pad(x, AROUND), strides=[2, 1], **WINDOW),
+    counted_already=lambda g, x: g.AveragePool(
+        g.pad(x, AROUND), pads=[1, 0, 0, 1], count_include_pad=1, **WINDOW
+    ),
+    maximum=lambda g, x: g.MaxPool(g.pad(x, AROUND, -np.inf), **WINDOW),
+    after_relu=lambda g, x: g.MaxPool(g.pad(g.Relu(x), AROUND), strides=[2, 2], **WINDOW),
+    edges=lambda g, x: g.MaxPool(g.pad(x, AROUND, mode="edge"), **WINDOW),
+)
+def test_a_pad_folds_into_a_pool(case, opset):
+    g = Graph(opset)
+    check(g, case(g, g.input("B", 2, "H", "W")), "fold-pad", {"Pad": 0})
+
+
+@cases(
+    zeros_may_win=lambda g, x: g.MaxPool(g.pad(x, AROUND), **WINDOW),
+    above_the_floor=lambda g, x: g.MaxPool(g.pad(g.Relu(x), AROUND, 0.5), **WINDOW),
+    own_pads_not_counted=lambda g, x: g.AveragePool(g.pad(x, AROUND), pads=[1] * 4, **WINDOW),
+    average_of_edges=lambda g, x: g.AveragePool(g.pad(x, AROUND, mode="edge"), **WINDOW),
+    window_of_padding=lambda g, x: g.MaxPool(g.pad(g.Relu(x), SPATIAL), **WINDOW),
+    rounded_up=lambda g, x: g.AveragePool(g.pad(x, AROUND), ceil_mode=1, strides=[3, 3], **WINDOW),
+    dilated=lambda g, x: g.MaxPool(g.pad(x, AROUND, mode="edge"), dilations=[2, 2], **WINDOW),
+)
+def test_a_pad_that_a_pool_cannot_do_stays(case):
+    g = Graph()
+    check(g, case(g, g.input("B", 2, 5, 5)), "fold-pad")
+
+
 activations = cases(
     relu=lambda g, x: g.Relu(x),
     tanh=lambda g, x: g.Tanh(x),

@@ -241,3 +241,38 @@ def test_the_normalised_axis_may_be_empty(axes, opset, target):
     y = normalised(g, g.input("B", "S", 8), *axes) * g.weight(8)
     sizes = [{"B": 2, "S": 5}, {"B": 2, "S": 0}, {"B": 0, "S": 3}]
     check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes, target=target)
+
+
+def wide(g, x):
+    return g.cast(x, np.float32)
+
+
+def _deviation(g, squares):
+    return g.Sqrt(g.mean(squares) + np.float32(1e-5))
+
+
+@every_target
+@cases(
+    after_centring=lambda g, d: g.cast((w := wide(g, d)) / _deviation(g, w * w)),
+    for_the_variance=lambda g, d: d / g.cast(_deviation(g, wide(g, d) ** np.float32(2))),
+    after_squaring=lambda g, d: g.cast(wide(g, d) / _deviation(g, wide(g, d * d))),
+)
+def test_a_layernorm_that_widens_halfway(case, target):
+    g = Graph(13, np.float16)
+    x = g.input("B", "S", 8)
+    y = case(g, x - g.mean(x)) * g.weight(8, mean=1) + g.weight(8)
+    check(g, y, "layernorm", {"ReduceMean": 0, "Cast": 0, "Mul": 0}, target=target)
+
+
+def test_an_rmsnorm_that_widens_only_its_statistics():
+    g = Graph(13, np.float16)
+    x = g.input("B", "S", 8)
+    y = x / g.cast(_deviation(g, wide(g, x) ** np.float32(2))) * g.weight(8, mean=1)
+    check(g, y, "rmsnorm", {"RMSNormalization": 1, "Cast": 0}, target="onnx")
+
+
+def test_a_cast_to_integers_is_no_widening():
+    g = Graph(13, np.float16)
+    x = g.input("B", "S", 8)
+    w = wide(g, g.cast(x - g.mean(x), np.int32))
+    check(g, g.cast(w / _deviation(g, w * w)), "layernorm")

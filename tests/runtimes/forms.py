@@ -91,6 +91,38 @@ def group_norm_of_rows(g):
     return [g.transpose(y, 0, 2, 1)]
 
 
+def group_norm_of_images(g):
+    x = g.Conv(g.input("B", 3, 6, 6), g.weight(4, 3, 3, 3))
+    return [blocks.group_norm(g, x, 4, 2)]
+
+
+def channels_last(g):
+    def conv(x, channels):
+        y = g.Conv(g.transpose(x, 0, 3, 1, 2), g.weight(4, channels, 1, 1))
+        return g.transpose(y, 0, 2, 3, 1) + g.weight(4)
+
+    x = g.Max(g.Min(conv(g.input("B", 6, 6, 3), 3), 0.9), -0.5)
+    x = g.pad(x * g.Sigmoid(conv(g.mean(x, 1, 2), 4)), [0, 1, 0, 0, 0, 0, 1, 0], 0.5)
+    return [conv(g.Softmax(g.Concat(x, g.Tanh(x), axis=3), axis=3), 8)]
+
+
+def padded_pools(g):
+    x, pads = g.input("B", 3, 6, 6), [0, 0, 1, 0, 0, 0, 1, 1]
+    window = {"kernel_shape": [3, 3], "strides": [2, 2]}
+    return [g.AveragePool(g.pad(x, pads), **window), g.MaxPool(g.pad(g.Relu(x), pads), **window)]
+
+
+def transposed_products(g):
+    rows = g.input("B", 8)
+    return [g.transpose(hidden(g), 0, 2, 1) @ hidden(g), g.Tanh(rows) @ g.Transpose(rows)]
+
+
+def attention_with_a_weak_fill(g):
+    query, key, value = (g.input("B", 2, 5, 4) for _ in range(3))
+    keep = np.tril(np.ones((5, 5)))
+    return [g.Softmax(scores_of(g, query, key) * keep - 1e4 * (1 - keep), axis=-1) @ value]
+
+
 def exp_sub_scale(g):
     return [(g.Exp(hidden(g)) - hidden(g)) * 0.3]
 
@@ -177,6 +209,11 @@ FORMS = {
     "norms": norms,
     "rms_norms": rms_norms,
     "group_norm_of_rows": group_norm_of_rows,
+    "group_norm_of_images": group_norm_of_images,
+    "channels_last": channels_last,
+    "padded_pools": padded_pools,
+    "transposed_products": transposed_products,
+    "attention_with_a_weak_fill": attention_with_a_weak_fill,
     "exp_sub_scale": exp_sub_scale,
     "attention_unmasked": attention(keys="L"),
     "attention_with_padding": attention("B", 1, 1, "S"),

@@ -31,6 +31,12 @@ def rms_norm(g, x, width=8):
     return x / g.Sqrt(g.mean(x**2.0) + 1e-5) * g.weight(width, mean=1)
 
 
+def group_norm(g, x, channels=8, groups=2):
+    """Over an image, as PyTorch exports it."""
+    y = g.InstanceNormalization(g.reshape(x, 0, groups, -1), np.ones(groups), np.zeros(groups))
+    return g.Reshape(y, g.Shape(x)) * g.weight(channels, 1, 1, mean=1) + g.weight(channels, 1, 1)
+
+
 def gelu(g, x):
     return x * (g.Erf(x / math.sqrt(2)) + 1.0) * 0.5
 

@@ -138,7 +138,40 @@ def test_probabilities_that_are_read_twice_are_declined():
 def test_near_misses(case):
     g = Graph()
     query, key, value = operands(g)
-    check(g, case(g, scores_of(g, query, key), value), "attention")
+    y = case(g, scores_of(g, query, key), value)
+    _, report = check(g, y, "attention")
+    has_softmax = any(node.op_type == "Softmax" for node in g.nodes)
+    assert any(each.rule == "attention" for each in report.declines) == has_softmax
+
+
+@cases(
+    dense_layers=(lambda g, x: g.Softmax(x @ g.weight(4, 4)) @ g.weight(4, 4), "dense layers"),
+    gemm=(lambda g, x: g.Softmax(g.Gemm(x, x, transB=1)) @ x, "come from Gemm"),
+    squared=(lambda g, x: g.Softmax(x @ g.Transpose(x)) ** 2.0 @ x, "go through Pow"),
+    capped=(lambda g, x: g.Softmax(g.Tanh(x @ g.Transpose(x))) @ x, "Tanh 'tanh"),
+)
+def test_a_softmax_between_two_products_says_why_it_stays(case):
+    g = Graph()
+    check(g, case[0](g, g.input("S", 4)), "attention", declined=case[1])
+
+
+def test_a_classifiers_softmax_is_no_decline():
+    g = Graph()
+    _, report = check(g, g.Softmax(g.input("B", 4) @ g.weight(4, 3)), "attention")
+    assert report.declines == []
+
+
+@every_target
+@cases(
+    summed_bias=lambda g, s, v: g.Softmax(g.Sum(s, g.input("S", "L"))) @ v,
+    factor_for_each_key=lambda g, s, v: g.Softmax(s * g.input("L")) @ v,
+    factor_for_each_head=lambda g, s, v: g.Softmax(g.weight(2, 1, 1) * (s + g.input("L"))) @ v,
+    channels_first=lambda g, s, v: swapped(g, v) @ swapped(g, g.Softmax(s)),
+)
+def test_other_spellings(case, target):
+    g = Graph()
+    query, key, value = operands(g)
+    check(g, case(g, scores_of(g, query, key), value), "attention", fused(target), target=target)
 
 
 @every_target

@@ -178,3 +178,43 @@ def test_an_added_mask_as_low_as_the_fill_is_declined(dtype):
     fill = low_fill(g)
     y = attend(g, lambda s: g.Where(earlier_keys(g, s), s, fill) + padding_term(g, fill))
     check(g, y, "attention", declined="both would count")
+
+
+def triangle(g, scores, offset=1):
+    stored = g.const(np.tril(np.ones((9, 9)), offset - 1))
+    length = g.sizes(g.size(scores, 3))
+    return g.slice(g.slice(stored, 0, 0, length), 1, 0, length)
+
+
+@every_target
+@pytest.mark.parametrize("loudness", [1.0, 3e4])
+@cases(
+    subtracted=lambda g, s: s * (m := triangle(g, s)) - 1e4 * (1.0 - m),
+    added=lambda g, s: (1.0 - (m := g.cast(earlier_keys(g, s)))) * -1e4 + m * s,
+    first_row_hidden=lambda g, s: s * (m := triangle(g, s, 0)) - 1e4 * (1.0 - m),
+    lowest=lambda g, s: s * (m := triangle(g, s)) + LOWEST * (1.0 - m),
+    by_key=lambda g, s: s * (m := g.mask("B", 1, 1, "S", dtype=np.float32)) - 1e4 * (1.0 - m),
+    then_padding=lambda g, s: (
+        s * (m := triangle(g, s)) - 1e4 * (1.0 - m) + g.Where(real_keys(g), 0.0, -2e4)
+    ),
+)
+def test_a_multiplied_mask_is_exact_even_where_scores_pass_its_fill(case, loudness, target):
+    g = Graph()
+    x = g.input("B", 2, "S", 4)
+    # Whole numbers, so that a score beside the fill loses no digits.
+    query, key = g.Round(x * 2.0) * loudness, g.Round(g.Sin(x * 9.0) * 2.0)
+    check(g, g.Softmax(case(g, scores_of(g, query, key))) @ x, "attention", FUSED, target=target)
+
+
+@cases(
+    any_numbers=(lambda g, s: s * (m := g.input("S", "S")) - 1e4 * (1.0 - m), "scale or mask"),
+    no_fill=(lambda g, s: s * triangle(g, s), "adds no fill"),
+    tiny_fill=(lambda g, s: s * (m := triangle(g, s)) - 2.0 * (1.0 - m), "can fall below"),
+    fed=(
+        lambda g, s: s * (m := g.cast(g.mask("S", "S", dtype=bool))) - 1e4 * (1.0 - m),
+        "can fall below",
+    ),
+)
+def test_other_multiplied_masks_are_declined(case):
+    g = Graph()
+    check(g, attend(g, lambda scores: case[0](g, scores)), "attention", declined=case[1])

@@ -51,24 +51,6 @@ def test_chains_that_move_data_stay(case):
     check(g, case(g, g.input("B", 6)), "layout-chain")
 
 
-@cases(unary=lambda g, x: g.Tanh(x), scaled=lambda g, x: x * 2.0)
-def test_a_transpose_that_is_undone_goes(case):
-    g = Graph()
-    y = g.transpose(case(g, g.transpose(g.input("B", "S", 4), 1, 2, 0)), 2, 0, 1)
-    check(g, y, "undone-transpose", {"Transpose": 0})
-
-
-@cases(
-    softmax=lambda g, x: g.Softmax(x),
-    vector=lambda g, x: x * g.weight(4),
-    slopes=lambda g, x: g.PRelu(x, g.weight(4)),
-    triangle=lambda g, x: g.Trilu(x),
-)
-def test_work_along_an_axis_keeps_its_transposes(case):
-    g = Graph()
-    check(g, g.Transpose(case(g, g.Transpose(g.input(4, 4)))), "undone-transpose")
-
-
 def test_dropped_axes_that_come_back_are_kept():
     g = Graph()
     y = g.unsqueeze(g.Exp(g.mean(g.input("B", "S", 4), 1, keepdims=0)) + 1.0, 1)

@@ -191,6 +191,8 @@ class Region:
         order, shape = self.order_after(node), self._facts.shape(node.outputs[0]) or ()
         if len(order) == len(self.order) or order == sorted(order):
             return None
+        if (reader := links.only_reader(node.outputs[0])) and kind(reader) == "Transpose":
+            return None  # The two merge.
         return Link(shape, order, {node: None, STAYING: None}, in_quantized_group(node))
 
 

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from tests.support.blocks import cases
+from tests.support.check import check, op_counts
+from tests.support.graphs import Graph
+
+NONE = np.zeros(0, np.float32)
+
+
+def through_floats(g, size, factor):
+    return g.cast(g.Floor(g.cast(size) * factor), np.int64)
+
+
+def resized(g, x, scaled, **settings):
+    sizes = g.Concat(g.slice(g.Shape(x), 0, 0, 2), g.sizes(*map(scaled, (2, 3))), axis=0)
+    return g.Resize(x, NONE, NONE, sizes, **settings)
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+@pytest.mark.parametrize("mode", ["half_pixel", "align_corners", "pytorch_half_pixel"])
+@cases(
+    floats=lambda g, x, axis: through_floats(g, g.size(x, axis), 3.0),
+    integers=lambda g, x, axis: g.size(x, axis) * axis,
+)
+def test_computed_multiples_become_scales(case, mode, opset):
+    g = Graph(opset)
+    x = g.input("B", 3, "H", "W")
+    y = resized(g, x, lambda a: case(g, x, a), mode="linear", coordinate_transformation_mode=mode)
+    assert op_counts(check(g, y, "resize-scales", {})[0]) == {"Resize": 1}
+
+
+@cases(
+    fraction=lambda g, x, axis: through_floats(g, g.size(x, axis), 1.5),
+    offset=lambda g, x, axis: g.size(x, axis) * 2 + 1,
+    other_axis=lambda g, x, axis: g.size(x, 5 - axis) * 2,
+    other_input=lambda g, x, axis: g.size(g.input("H"), 0) * 2,
+)
+def test_other_sizes_stay_and_do_not_grow(case):
+    g = Graph(13)
+    x = g.input("B", 3, "H", "W")
+    _, report = check(g, resized(g, x, lambda a: case(g, x, a), mode="linear"), "resize-scales")
+    assert report.after.nodes <= report.before.nodes
+
+
+GRID = np.stack(np.indices((4, 3)), -1)
+
+
+@cases(
+    rows=lambda g, x: g.ScatterND(x, np.arange(4)[:, None], g.Sin(x)),
+    from_the_end=lambda g, x: g.ScatterND(x, np.arange(-4, 0)[:, None], g.Sin(x)),
+    grid=lambda g, x: g.ScatterND(x, GRID, g.Sin(x)),
+    flat_grid=lambda g, x: g.ScatterND(x, GRID.reshape(12, 2), g.reshape(g.Sin(x), 12, -1)),
+    added=lambda g, x: g.ScatterND(x, np.arange(4)[:, None], g.Sin(x), reduction="add"),
+    counted=lambda g, x: g.ScatterND(
+        y := g.Transpose(x), g.unsqueeze(g.Range(0, g.size(y, 0), 1), -1), g.Sin(y)
+    ),
+)
+def test_a_scatter_over_a_whole_axis(case):
+    g = Graph()
+    check(g, case(g, g.input(4, 3, "S")), "whole-scatter", {"ScatterND": 0, "Range": 0})
+
+
+@cases(
+    some_rows=lambda g, x: g.ScatterND(x, np.arange(3)[:, None], g.input(3, 3, "S")),
+    shuffled=lambda g, x: g.ScatterND(x, np.array([[1], [0], [2], [3]]), g.Sin(x)),
+    by_columns=lambda g, x: g.ScatterND(x, GRID.transpose(1, 0, 2), g.input(3, 4, "S")),
+    fixed_rows_of_more=lambda g, x: g.ScatterND(g.Transpose(x), [[0]], g.input(1, 3, 4)),
+    counted_short=lambda g, x: g.ScatterND(
+        g.Concat(y := g.Transpose(x), y, axis=0), g.unsqueeze(g.Range(0, g.size(y, 0), 1), 1), -y
+    ),
+)
+def test_other_scatters_stay(case):
+    g = Graph()
+    check(g, case(g, g.input(4, 3, "S")), "whole-scatter")
