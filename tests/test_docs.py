@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import onnx.parser
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
@@ -65,12 +66,21 @@ def text_with_its_tokenizer(path):
     STAND_INS["tokenizer.json"](Path("tokenizer.json"))
 
 
+def detector(path):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N,3,H,W] images) => (float[N,1,H,W] output0) <float[1,3,1,1] w = {1, 2, 3}> {
+            "/model.22/cv2.2/Conv_output_0" = Conv (images, w)
+            output0 = Sigmoid ("/model.22/cv2.2/Conv_output_0") }""")
+    onnx.save(model, path)
+
+
 # What takes the place of each file that an example expects its reader to have.
 STAND_INS = {
     "in.onnx": copy_of("models/tiny_bert.onnx"),
     "model.onnx": copy_of("models/tiny_bert.onnx"),
     "converted.onnx": copy_of("models/tiny_bert.onnx"),
     "earlier.onnx": copy_of("tests/released/models/two_attention_forms.onnx"),
+    "yolo.onnx": detector,
     "inputs.npz": tokens(0),
     "failing.npz": tokens(1),
     "a.npz": tokens(2),
