@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dims import Poly
 from onnxfuse.graph.facts import Array, Facts, fixed
-from onnxfuse.graph.nodes import attribute, operand
+from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 
 Cuts = dict[int, tuple[int | Poly | None, int | Poly | None, int]]
 
@@ -19,6 +19,15 @@ LAYOUT = RESHAPES | {"Transpose"}
 # These cannot fail once their shapes are known.
 REARRANGING = RESHAPES | {"Identity", "Transpose", "Slice", "Concat", "Split"}
 MOVING = REARRANGING | {"Gather", "Expand"}
+
+
+def before_layout(x: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
+    """What a value was before it was reshaped and transposed, and those nodes in order."""
+    chain: list[ir.Node] = []
+    while node := made_by(x, *LAYOUT):
+        chain.insert(0, node)
+        x = operands(node)[0]
+    return x, chain
 
 
 def permutation(node: ir.Node, rank: int) -> list[int]:

@@ -213,7 +213,9 @@ def tile(node: ir.Node, facts: Facts) -> Fact:
 
 def pad(node: ir.Node, facts: Facts) -> Fact:
     dims = list(shape_of(node, facts))
-    pads = attribute(node, "pads") or need(facts.dims(operand(node, 1)))
+    pads = attribute(node, "pads") or facts.dims(operand(node, 1))
+    if pads is None:
+        return like_input(node, facts, (facts.symbols.unknown() for _ in dims))
     axes = need(facts.setting(node, "axes", 3)) or range(len(dims))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         dims[axis] = dims[axis] + before + after

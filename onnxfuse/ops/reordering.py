@@ -96,7 +96,7 @@ def _along_axis(node: ir.Node, order: Sequence[int], facts: Facts) -> Reordered 
 def _by_axis(node: ir.Node, op: Op, order: Sequence[int], facts: Facts) -> Reordered | None:
     rank = len(order)
     axes = facts.setting(node, "axes", op.axes or len(node.inputs))
-    if axes is None or (node.op_type == "Resize" and not _resizes_images(node, order, facts)):
+    if axes is None:
         return None
     if not axes and not op.per_axis:
         # It takes the first axes, as many as it has settings for.
@@ -114,11 +114,3 @@ def _by_axis(node: ir.Node, op: Op, order: Sequence[int], facts: Facts) -> Reord
             return None
         found.listed.update({index: picks[: shape[0]]} if shape and shape[0] else {})
     return found if found.listed else None
-
-
-def _resizes_images(node: ir.Node, order: Sequence[int], facts: Facts) -> bool:
-    """Runtimes may refuse to resize the first two axes."""
-    before, after = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])
-    if before is None or after is None or len(after) != len(order):
-        return False
-    return all(before[axis] == after[axis] for axis in order[:2])

@@ -26,7 +26,7 @@ from onnxfuse.ops.definition import need
 
 _LONG_AXIS = 1 << 16
 _EXACT_FOR_SIZES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-_KEEPING_WHOLE = MOVING | {"Cast", "Floor", "Ceil", "Round", "Add", "Sub", "Mul"}
+_KEEPING_WHOLE = MOVING | {"Cast", "Floor", "Ceil", "Round", "Add", "Sub", "Mul", "Div"}
 _MAX_FLOAT_STEPS = 8
 
 
@@ -77,7 +77,7 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
     return table.get(op)
 
 
-def _whole(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
+def whole_numbers(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
     """The data of a value, also of floats that hold sizes. No size is taken to reach 2²⁴ there."""
     node, fact, array = value.producer(), facts[value], array_of(value)
     shape = fixed(fact.shape)
@@ -88,20 +88,32 @@ def _whole(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
         return array.astype(np.int64).astype(object) if is_whole else None
     if node is None or depth > _MAX_FLOAT_STEPS or kind(node) not in _KEEPING_WHOLE:
         return None
-    op, arrays = kind(node), [need(_whole(each, facts, depth + 1)) for each in operands(node)]
+    op, arrays = (
+        kind(node),
+        [need(whole_numbers(each, facts, depth + 1)) for each in operands(node)],
+    )
     if op in MOVING:
         shapes = [need(fixed(facts.shape(each))) for each in node.outputs]
         return move(node, arrays, shapes, facts)[value.index() or 0]
-    function = _arithmetic(op, facts)
+    function = divide if op == "Div" else _arithmetic(op, facts)
     data = _each(function, arrays) if function else arrays[0]
-    factors = (sum(abs(factor) for _, factor in terms_of(dim)) for dim in data.flat)
+    factors = (sum(abs(factor) for _, factor in terms_of(need(dim))) for dim in data.flat)
     return data if max(factors, default=0) < _LONG_AXIS else None
+
+
+def float_steps(value: ir.Value, facts: Facts) -> list[ir.Node]:
+    """The nodes that carried sizes as floats to a value whose `whole_numbers` are known."""
+    values = [value] * (facts[value].data is None)
+    for each in values:
+        sources = operands(node) if (node := each.producer()) else ()
+        values += [x for x in dict.fromkeys(sources) if facts[x].data is None and x not in values]
+    return [node for each in values if (node := each.producer())]
 
 
 def follow(node: ir.Node, results: list[Fact], facts: Facts) -> list[Array] | None:
     """The data of a node's outputs, whose shapes are small and fixed."""
     op, values = kind(node), operands(node)
-    known = [_whole(value, facts) if op == "Cast" else facts[value].data for value in values]
+    known = [whole_numbers(value, facts) if op == "Cast" else facts[value].data for value in values]
     shapes = [need(fixed(result.shape)) for result in results]
     arrays = [need(data) for data in known]
     if op in MOVING:
@@ -126,7 +138,7 @@ def follow(node: ir.Node, results: list[Fact], facts: Facts) -> list[Array] | No
     return outputs
 
 
-def _each(function: Callable[..., Dim], arrays: list[Array]) -> Array:
+def _each(function: Callable[..., Dim | None], arrays: list[Array]) -> Array:
     spread = np.broadcast_arrays(*arrays)
     elements = [function(*dims) for dims in zip(*(array.flat for array in spread), strict=True)]
     return as_data(elements).reshape(spread[0].shape)

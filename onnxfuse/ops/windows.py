@@ -83,9 +83,13 @@ def pool(node: ir.Node, facts: Facts) -> list[Fact]:
     return [result, Fact(ir.DataType.INT64, result.shape)]
 
 
+def scales_input(facts: Facts) -> int:
+    return 1 if facts.opset < _RESIZE_WITH_SIZES_SINCE else 2
+
+
 def scales_of(node: ir.Node, facts: Facts) -> Sequence[float] | None:
     """The factors of a Resize or an Upsample. None if they are computed, and none with sizes."""
-    given = operand(node, 1 if facts.opset < _RESIZE_WITH_SIZES_SINCE else 2)
+    given = operand(node, scales_input(facts))
     if given is None:
         return list(attribute(node, "scales", ()))
     array = array_of(given)
@@ -110,6 +114,17 @@ def resize(node: ir.Node, facts: Facts) -> Fact:
     for axis, setting in zip(axes, scales or sizes_in(operand(node, 3), facts), strict=True):
         dims[axis] = _scaled(dims[axis], setting, facts) if scales else setting  # type: ignore[arg-type,assignment]
     return like_input(node, facts, dims)
+
+
+def resized_axes(node: ir.Node, facts: Facts) -> set[int] | None:
+    """The axes that a Resize may scale. A scale above 1 can still leave a size as it is."""
+    before, after = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])
+    scales = scales_of(node, facts)
+    if not before or not after or len(before) != len(after) or scales is None:
+        return None
+    axes = [axis % len(before) for axis in attribute(node, "axes", range(len(before)))]
+    scaled = {axis for axis, scale in zip(axes, scales, strict=False) if scale != 1}
+    return scaled | {axis for axis in axes if before[axis] != after[axis]}
 
 
 def activated_convolution(node: ir.Node, build: Speller) -> Results:

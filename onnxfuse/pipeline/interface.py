@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import ENDLESS
-from onnxfuse.graph.nodes import kind, subgraphs
+from onnxfuse.graph.nodes import graphs_in, kind, subgraphs
 from onnxfuse.options import Options
 from onnxfuse.verify import matching, require_scores
 
@@ -38,7 +38,7 @@ def narrow_interface(model: ir.Model, options: Options) -> list[str]:
 
 def declare_output_sizes(workspace: Workspace) -> None:
     """Each size of an output that has become a number is declared as that."""
-    for value in workspace.graph.outputs:
+    for value in (each for graph in graphs_in(workspace.graph) for each in graph.outputs):
         known = workspace.facts.shape(value)
         if known is not None and value.shape is not None and len(known) == len(value.shape):
             pairs = zip(known, value.shape, strict=True)

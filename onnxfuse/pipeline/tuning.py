@@ -30,8 +30,10 @@ def _alternatives(first: Candidate) -> Iterator[tuple[str, str, str]]:
         yield "standard-attention", "MultiHeadAttention", "Attention"
     if target.is_tuned_for_cpu and any(rule.startswith(("attention", "gemm")) for rule in applied):
         yield "sibling-products", "apart", "merged"
+    options = first.plan.options
+    needed = {*options.require, *(("padding", "attention") if options.skip_padding else ())}
     for rule in rules.SPEED_CHOICES:
-        if rule in applied and not (rule == "padding" and first.plan.options.skip_padding):
+        if rule in applied and rule not in needed:
             yield rule, "on", "off"
 
 

@@ -35,12 +35,12 @@ SCHEDULE = (
     gemm.RULES,
 )
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
-SPEED_CHOICES = ("padding", "residual-sum", "conv-2d")
+SPEED_CHOICES = ("padding", "residual-sum", "conv-2d", "attention")
 FINAL = (
     redundant.neutral_parameter,
     *weights.RULES,
     speed.residual_sum,
-    product_flags.transposed_operands,
+    *product_flags.RULES,
 )
 
 

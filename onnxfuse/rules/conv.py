@@ -8,8 +8,11 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.bounds import bounds, lowest
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
+from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.rules.simplify.clamps import clamp_of
+
+_NEVER_NEGATIVE = ("Sigmoid", "HardSigmoid", "Exp", "Softplus", "Softmax")
 
 
 def _spatial_pads(pad: ir.Node, rank: int, facts: Facts) -> list[int] | None:
@@ -50,12 +53,16 @@ def fold_pad(conv: ir.Node, build: Builder) -> Replacement:
     return build.copy(conv, [pad.inputs[0], *conv.inputs[1:]], pads=pads, auto_pad=None).outputs[0]
 
 
-def _never_wins(pad: ir.Node, facts: Facts) -> bool:
+def _never_wins(pad: ir.Node, build: Builder) -> bool:
     """Whether no added element exceeds all the real ones of its window."""
-    x, fill = operands(pad)[0], _fill(pad)
-    clamp = clamp_of(x.producer(), facts)
-    floor = clamp.low if clamp else bounds(x, facts)[0]
-    if (dtype := facts.dtype(x)) in FLOATS and dtype:
+    facts, x, fill = build.facts, operands(pad)[0], _fill(pad)
+    while step := made_by(x, *LAYOUT, "MaxPool", "Slice"):
+        build.rely_on(step)
+        x = operands(step)[0]
+    build.rely_on(*filter(None, [x.producer()]))
+    clamp, dtype = clamp_of(x.producer(), facts), facts.dtype(x)
+    floor = clamp.low if clamp else 0 if made_by(x, *_NEVER_NEGATIVE) else bounds(x, facts)[0]
+    if dtype and dtype in FLOATS:
         floor = max(floor, lowest(dtype))  # Activations are finite.
     return attribute(pad, "mode") == "edge" or (fill is not None and fill <= floor)
 
@@ -72,14 +79,15 @@ def fold_pad_into_pool(pool: ir.Node, build: Builder) -> Replacement:
     # Each window must hold a real element, and with ceil_mode the last one depends on the pads.
     if any(count >= width for count, width in zip(pads, [*kernel, *kernel], strict=True)):
         return None
-    if attribute(pool, "ceil_mode") or max(attribute(pool, "dilations", [1])) > 1:
+    rounds_up = attribute(pool, "ceil_mode") and max(attribute(pool, "strides", [1])) > 1
+    if rounds_up or max(attribute(pool, "dilations", [1])) > 1:
         return None
     if is_average and (_fill(pad) != 0 or (any(own) and not attribute(pool, "count_include_pad"))):
         return None
-    if not is_average and not _never_wins(pad, build.facts):
+    if not is_average and not _never_wins(pad, build):
         return None
     build.claim(pool)
-    build.rely_on(pad, *filter(None, [operands(pad)[0].producer()]))
+    build.rely_on(pad)
     settings = {"pads": pads, "auto_pad": None, "count_include_pad": 1 if is_average else None}
     return build.copy(pool, pad.inputs[:1], **settings).outputs[0]
 

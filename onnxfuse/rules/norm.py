@@ -42,7 +42,7 @@ _ROWS, _PARAMETER = anything(), anything()
 _CENTRED = result_of("Sub", _ROWS, result_of("ReduceMean GlobalAveragePool", _ROWS))
 
 
-def _affine(normed: Formula) -> list[Formula]:
+def affine(normed: Formula) -> list[Formula]:
     return [normed * SCALE + BIAS, normed * SCALE, normed + BIAS, normed]
 
 
@@ -128,7 +128,7 @@ def _with_stored_epsilon(x: ir.Value, epsilon: float, build: Builder) -> tuple[i
     return build.copy(swap, [scaled]).outputs[0] if swap else scaled, stored
 
 
-@formula_rule("layernorm", *((each, _affine((X - MEAN) / each)) for each in DEVIATIONS))
+@formula_rule("layernorm", *((each, affine((X - MEAN) / each)) for each in DEVIATIONS))
 def layernorm(match: Match, build: Builder) -> ir.Value:
     """(x − mean)/√(variance + ε)·scale + bias → LayerNormalization."""
     return _norm("private.LayerNorm", match, build)

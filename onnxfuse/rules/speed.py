@@ -10,7 +10,7 @@ from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import Facts, fixed, tensor_of
-from onnxfuse.graph.movement import LAYOUT, RESHAPES
+from onnxfuse.graph.movement import RESHAPES, before_layout
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.ops import ELEMENTWISE
 
@@ -39,19 +39,10 @@ def residual_sum(node: ir.Node, build: Builder) -> Replacement:
     return build.op("Sum", *node.inputs) if normed and residual else None
 
 
-def _layout_chain(x: ir.Value) -> tuple[ir.Value, list[ir.Node]]:
-    """What a value was before it was reshaped and transposed, and those nodes in order."""
-    chain: list[ir.Node] = []
-    while node := made_by(x, *LAYOUT):
-        chain.insert(0, node)
-        x = operands(node)[0]
-    return x, chain
-
-
 @rule("query-scale", "private.Attention")
 def query_scale(node: ir.Node, build: Builder) -> Replacement:
     """Attention on a cache has its query scaled first, which reaches the kernel for one row."""
-    (query, chain), key = (_layout_chain(x) for x in operands(node)[:2])
+    (query, chain), key = (before_layout(x) for x in operands(node)[:2])
     fed = operands(joined)[0] if (joined := made_by(key[0], "Concat")) else key[0]
     scale, is_step = attribute(node, "scale"), fed.is_graph_input() and query.producer()
     if (

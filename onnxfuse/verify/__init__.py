@@ -8,12 +8,12 @@ from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.folder_flags import flags_by_model
 from onnxfuse.verify.generation import has_cache
 from onnxfuse.verify.inputs.case import Case
-from onnxfuse.verify.interface import Port, list_names, matching, read_interface
+from onnxfuse.verify.interface import Interface, Port, list_names, matching, read_interface
 from onnxfuse.verify.last_token import at_last_token, require_scores, scores_by_position
 from onnxfuse.verify.providers import installed_version, resolve_provider
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Runner
-from onnxfuse.verify.surgery import confirm_surgery, first_failure
+from onnxfuse.verify.surgery import confirm_surgery, first_failures
 from onnxfuse.verify.tolerance import Budget
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Case",
     "Difference",
     "Failure",
+    "Interface",
     "Padding",
     "Port",
     "Reference",
@@ -29,7 +30,7 @@ __all__ = [
     "bench",
     "compare",
     "confirm_surgery",
-    "first_failure",
+    "first_failures",
     "flags_by_model",
     "has_cache",
     "home_of",

@@ -132,11 +132,14 @@ class Original:
         self._results.update(trials)
         return found
 
-    def first_failure(self) -> Failure | None:
-        """Why it does not run on the first kind of invented input, if it does not."""
-        inventor = self._main_inventor
-        failure = self._runner.load(self.runnable_path)
-        return failure or (None if inventor.follow(PARITY_RECIPES[0]) else inventor.refusal)
+    def first_failures(self) -> list[Failure | None]:
+        """Why it does not run on the first kind of input, or with branches on the first two."""
+        if failure := self._runner.load(self.runnable_path):
+            return [failure]
+        inventors = {
+            each: self._inventor() for each in PARITY_RECIPES[: 1 + bool(self._branches.labels)]
+        }
+        return [None if each.follow(recipe) else each.refusal for recipe, each in inventors.items()]
 
     def _generate(self, start: Case, found: Accepted) -> list[Trial]:
         def execute(feed: Feed) -> Outputs | Failure:

@@ -28,12 +28,12 @@ T = TypeVar("T")
 _TOLERANCE, _HALF_TOLERANCE = 1e-5, 1e-2
 
 
-def first_failure(path: Path, options: Options, home: Path | None) -> Failure | None:
-    """Why the model runs on no invented input, if it does not."""
+def first_failures(path: Path, options: Options, home: Path | None) -> list[Failure | None]:
+    """For each of a few invented inputs, why the model does not run on it, if it does not."""
     interface = read_interface(load_model(path).model)
     options = replace(_for_inputs_of(interface, options), inputs=(), expect=())
     with Runner(options) as runner, ExitStack() as stack:
-        return Original(path, options, runner, stack, {}, home).first_failure()
+        return Original(path, options, runner, stack, {}, home).first_failures()
 
 
 def _for_inputs_of(interface: Interface, options: Options) -> Options:

@@ -70,6 +70,12 @@ AROUND, WINDOW = [0, 0, 1, 1, 0, 0, 1, 1], {"kernel_shape": [3, 3]}
     ),
     maximum=lambda g, x: g.MaxPool(g.pad(x, AROUND, -np.inf), **WINDOW),
     after_relu=lambda g, x: g.MaxPool(g.pad(g.Relu(x), AROUND), strides=[2, 2], **WINDOW),
+    relu_further_back=lambda g, x: g.MaxPool(
+        g.pad(g.transpose(g.Relu(x), 0, 1, 3, 2), AROUND), **WINDOW
+    ),
+    rounding_changes_nothing=lambda g, x: g.MaxPool(
+        g.pad(g.Sigmoid(x), AROUND), ceil_mode=g.opset > 9 or None, **WINDOW
+    ),
     edges=lambda g, x: g.MaxPool(g.pad(x, AROUND, mode="edge"), **WINDOW),
 )
 def test_a_pad_folds_into_a_pool(case, opset):

@@ -28,6 +28,9 @@ def five_axes(g, x):
 @cases(
     pytorch=group_norm,
     scales_for_groups=lambda g, x: by_channel(g, g.Reshape(instances(g, x), g.Shape(x))),
+    rows_of_the_batch=lambda g, x: by_channel(
+        g, g.Reshape(normalised(g, g.reshape(x, g.size(x, 0) * 2, -1)), g.Shape(x))
+    ),
     no_parameters=lambda g, x: g.Reshape(instances(g, x), g.Shape(x)),
     to_rows=lambda g, x: g.reshape(instances(g, x), 0, 8, -1) * g.weight(8, 1),
     arithmetic=lambda g, x: by_channel(
@@ -42,6 +45,26 @@ def test_spellings(case, opset):
     model, report = check(g, case(g, g.input("B", 8, "H", "W")), RULE, FUSED, **OPENVINO)
     assert model.opset_import[0].version == 21
     assert [each.since for each in report.runs_on] == ["2026.2"]
+
+
+def keras(g, x):
+    grouped = g.reshape(x, 0, 3, 3, 2, 4)
+    mean = g.mean(grouped, 1, 2, 4)
+    factor = g.weight(2, 4) / g.Sqrt(g.mean((grouped - mean) ** 2.0, 1, 2, 4) + 1e-3)
+    return g.reshape(grouped * factor + (g.weight(2, 4) - mean * factor), 0, 3, 3, 8)
+
+
+@cases(
+    after_a_reshape=lambda g, x: group_norm(g, g.reshape(x, 2, 8, 1, 9)),
+    before_a_reshape=lambda g, x: g.Flatten(g.reshape(instances(g, x), 2, 8, 3, 3)),
+    of_vectors=lambda g, x: g.reshape(instances(g, g.Flatten(x)), 2, 72) * g.weight(72),
+    channels_last=lambda g, x: g.transpose(keras(g, g.transpose(x, 0, 2, 3, 1)), 0, 3, 1, 2),
+)
+def test_other_surroundings(case):
+    g = Graph()
+    y = case(g, g.input(2, 8, 3, 3))
+    check(g, y, RULE, FUSED | {"Transpose": 0}, **OPENVINO)
+    check(g, y, RULE, declined="runs that op slower")
 
 
 @cases(

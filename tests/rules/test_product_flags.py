@@ -15,6 +15,8 @@ def swapped(g, x):
 @cases(
     gemm=lambda g, a, b: g.Gemm(g.Transpose(a), g.Transpose(b)),
     flags_cancel=lambda g, a, b: g.Gemm(g.Transpose(b), g.Transpose(a), transA=1, transB=1),
+    result=lambda g, a, b: g.Transpose(b @ a),
+    before_a_classifier=lambda g, a, b: g.Softmax(g.Transpose(a) @ g.Transpose(b)),
     matmul=lambda g, a, b: g.Transpose(a) @ g.Transpose(b),
 )
 def test_matrices_go_into_the_flags_of_gemm(case, target):

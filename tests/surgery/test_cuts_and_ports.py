@@ -70,6 +70,30 @@ def test_inputs_and_expected_outputs_may_be_those_of_either_model(case):
         onnxfuse.optimize(MODEL, expect={"y": np.cos(B)}, **flags)
 
 
+def test_a_new_input_takes_a_shape():
+    result, _ = onnxfuse.optimize(MODEL, start_at="b", input_shapes={"b": [3, 4]})
+    assert [dim.dim_value for dim in result.graph.input[1].type.tensor_type.shape.dim] == [3, 4]
+    assert result.graph.output[1].type.tensor_type.shape.dim[0].dim_value == 3
+
+
+def test_a_tensor_of_unknown_rank_needs_a_shape():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[N,3] x) => (float y) { u = Squeeze (x) y = ReduceSum <keepdims = 0> (u) }""")
+    for flags in ({"outputs": "u"}, {"start_at": "u"}):
+        with pytest.raises(onnxfuse.InputError, match="'u', whose number of axes"):
+            onnxfuse.optimize(model, **flags)
+    result, _ = onnxfuse.optimize(model, start_at="u", input_shapes={"u": ["N", 3]})
+    onnx.checker.check_model(result, full_check=True)
+
+
+def test_in_place_with_external_weights(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnxfuse.optimize(BERT, path, external_data=True, verify=False)
+    report = onnxfuse.optimize(path, path, renames={"input_ids": "ids"}, min_speedup=0.01).report
+    assert report.written and names(onnx.load(path).graph.input)[0] == "ids"
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_names_and_types_change():
     renames = {"x": "y", "y": "x", "best": "b"}
     types = {"*": "int32", "y": "float16", "x": "float16"}

@@ -99,12 +99,27 @@ def test_a_shape_is_set_over_a_fixed_one(case):
     flattens_the_batch=(lambda g, y: g.Reshape(y, [1, -1]), ["N", 3, 8, 8], "at N=2: Reshape"),
     pixels_as_rows=(lambda g, y: g.Reshape(y, [-1, 256]), [1, 3, 16, 16], "Reshape 'reshape"),
     stored_grid=(lambda g, y: y + g.weight(8, 8), [1, 3, "H", 8], r"at H=16: .*add\d+_node"),
+    same_area=(lambda g, y: g.Reshape(y, [0, 4, -1]) + g.weight(64), [1, 3, 4, 16], "Reshape"),
+    resized=(lambda g, y: g.Resize(y, None, None, [1, 4, 16, 16]), ["N", 3, 8, 8], "Resize"),
+    joined=(lambda g, y: g.Concat(y, g.weight(1, 4, 8, 8), axis=1), [1, 3, 9, 8], "along axis 2"),
+    in_a_branch=(
+        lambda g, y: g.branch(g.input(dtype=bool), lambda: y, lambda: y + g.weight(8, 8)),
+        [1, 3, 16, 8],
+        r"add\d+_node",
+    ),
     channels=(lambda g, y: y, [1, 5, 8, 8], r"conv\d+_node"),
 )
 def test_a_graph_that_cannot_follow_is_refused_by_its_node(case, verify):
     head, shape, message = case
     with pytest.raises(onnxfuse.InputError, match=f"cannot follow.*{message}"):
         onnxfuse.optimize(fixed(head), input_shapes={"x0": shape}, verify=verify)
+
+
+def test_a_new_axis_name_can_be_fixed_and_a_conflict_is_named():
+    flags = {"input_shapes": {"x0": [1, 3, "N", "N"]}, "fix_dims": {"N": 4}}
+    assert dims(onnxfuse.optimize(fixed(lambda g, y: y), **flags).model.graph.input[0])[2] == 4
+    with pytest.raises(onnxfuse.InputError, match="--fix-dim B=2 and --input-shape x0 disagree"):
+        onnxfuse.optimize(detector()[0], input_shapes={"x0": [1, 3, 8, 8]}, fix_dims={"B": 2})
 
 
 def test_a_head_that_is_cut_off_need_not_follow():
@@ -115,7 +130,7 @@ def test_a_head_that_is_cut_off_need_not_follow():
 
 @cases(
     name=({"y": [1]}, "no input 'y'; it has x0"),
-    rank=({"x0": [1, 3]}, "2 sizes for the 4 axes"),
+    rank=({"x0": [1, 3]}, "the 4 axes .* and not 2"),
     fraction=({"x0": [1, 3, "2.5", 8]}, "'2.5' is neither"),
     negative=({"x0": [-2, 3, 8, 8]}, "'-2' is neither"),
 )

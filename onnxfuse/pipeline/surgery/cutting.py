@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
 from onnxfuse.graph.nodes import captured, operands, subgraphs, walk
-from onnxfuse.verify import list_names, matching
+from onnxfuse.verify import Interface, list_names, matching
 
 
 def inner_tensors(flag: str, patterns: Sequence[str], graph: ir.Graph) -> list[ir.Value]:
@@ -75,6 +75,17 @@ def end_at(outputs: Sequence[ir.Value], graph: ir.Graph, *, drop_inputs: bool) -
     for name, value in list(graph.initializers.items()):
         if value not in needed and not value.is_graph_input():
             del graph.initializers[name]
+
+
+def require_ranks(graph: ir.Graph, before: Interface) -> None:
+    """A valid model declares how many axes each of its inputs and outputs has."""
+    for value in (*graph.inputs, *graph.outputs):
+        if value.shape is None and value.name not in (*before.inputs, *before.outputs):
+            remedy = "; --input-shape can give it" if value.is_graph_input() else ""
+            raise InputError(
+                f"the model cannot be cut at '{value.name}', whose number of axes is neither "
+                f"stored nor known{remedy}"
+            )
 
 
 def start_at(starts: Sequence[ir.Value], graph: ir.Graph) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,12 +12,16 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.files import stage_model
 from onnxfuse.graph.dims import Dim, Shape, divide, product
+from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import kind, label, walk
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import Options
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify import Failure, first_failure
+from onnxfuse.verify import Failure, first_failures
+
+_CLASH = re.compile(r"\[ShapeInferenceError\] Can't merge.*=(\d+) Declared=(\d+) Dimension=(\d+)")
+_CLASH_IN_WORDS, _LENGTH = r"gets the sizes \1 and \2 along axis \3", 300
 
 Sizes = list[int | str]
 # A size for each of some axes, by the input's name and the axis.
@@ -71,38 +76,40 @@ class _Trial:
         return model
 
     def _regrouping(self, sizes: Axes) -> str | None:
-        """A Reshape with a -1 takes any size, and would then mix up the axes without a word."""
+        """A Reshape with a -1, or a Resize, takes any size, and mixes up axes without a word."""
         for key, (source, result) in _reshapes(self._sized(sizes)) if self._old else ():
             before = self._old_reshapes.get(key)
-            if before and not _keeps_its_axes(*before, source, result):
+            if before and not _KEEPING[key[0]](*before, source, result):
                 return (
-                    f"Reshape '{key[0]}' was written for {_text(before[0])} → {_text(before[1])}, "
+                    f"{key[0]} '{key[1]}' was written for {_text(before[0])} → {_text(before[1])}, "
                     f"and would make {_text(result)} of {_text(source)}"
                 )
         return None
 
     def _refusal(self, sizes: Axes) -> str | None:
-        failure = self._failure(self._sized(sizes))
-        # A model that does not run as it was is for the parity check to report.
-        return failure.message if failure and not self._failure(self._unchanged) else None
+        failures = self._failures(self._sized(sizes))
+        # What did not run before either is for the parity check to report.
+        earlier = self._failures(self._unchanged) if any(failures) else ()
+        new = (now for now, then in zip(failures, earlier, strict=False) if now and not then)
+        return next((_CLASH.sub(_CLASH_IN_WORDS, each.text)[:_LENGTH] for each in new), None)
 
-    def _failure(self, model: ir.Model) -> Failure | None:
+    def _failures(self, model: ir.Model) -> list[Failure | None]:
         with stage_model(model, None) as staged:
-            return first_failure(staged.path, self._options, self._home)
+            return first_failures(staged.path, self._options, self._home)
 
 
 def _text(shape: Shape) -> str:
     return f"[{', '.join('?' if '#' in str(dim) else str(dim) for dim in shape)}]"
 
 
-def _reshapes(model: ir.Model) -> Iterator[tuple[tuple[str, str | None], tuple[Shape, Shape]]]:
+def _reshapes(model: ir.Model) -> Iterator[tuple[tuple[str, ...], tuple[Shape, Shape]]]:
     inline_functions(model)
     facts = Workspace(model, Target()).facts
     infer_model(model.graph, facts)
-    for node in (each for each in model.graph if kind(each) == "Reshape"):
+    for node in (each for each in walk(model.graph) if kind(each) in _KEEPING):
         source, result = facts.shape(node.inputs[0]), facts.shape(node.outputs[0])
         if source is not None and result is not None:
-            yield (label(node), node.outputs[0].name), (source, result)
+            yield (kind(node), label(node), node.outputs[0].name or ""), (source, result)
 
 
 def _differ(a: Dim, b: Dim) -> bool:
@@ -119,10 +126,21 @@ def _keeps_its_axes(old_source: Shape, old_result: Shape, source: Shape, result:
             found.setdefault(product(old[:axis]), []).append(product(new[:axis]))
         return found
 
-    if (len(old_source), len(old_result)) != (len(source), len(result)):
+    is_comparable = (len(old_source), len(old_result)) == (len(source), len(result))
+    if not is_comparable or _differ(product(old_source), product(old_result)):
         return True
+    # What follows would take the swapped axes for the old ones.
+    if fixed(result) and result == old_result and any(map(_differ, source, old_source)):
+        return False
     before, after = ends(old_source, source), ends(old_result, result)
     return not _differ(product(source), product(result)) and not any(
         all(_differ(a, b) for a in before[end] for b in after[end])
         for end in before.keys() & after.keys()
     )
+
+
+def _keeps_the_batch(old_source: Shape, old_result: Shape, source: Shape, result: Shape) -> bool:
+    return old_source[:1] != old_result[:1] or not any(map(_differ, source[:1], result[:1]))
+
+
+_KEEPING = {"Reshape": _keeps_its_axes, "Resize": _keeps_the_batch}

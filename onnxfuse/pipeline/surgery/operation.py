@@ -11,7 +11,6 @@ import onnx_ir as ir
 from onnxfuse.errors import InputError
 from onnxfuse.files import stage_model
 from onnxfuse.pipeline.candidate import Source
-from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan
 from onnxfuse.pipeline.surgery import cutting, ports, sizing
 from onnxfuse.verify import confirm_surgery, home_of, matching, read_interface
@@ -39,7 +38,8 @@ def operated(source: Source, model: ir.Model, plan: Plan) -> Iterator[Operated]:
     if both := next((value for value in starts if value in outputs), None):
         raise InputError(f"--start-at: '{both.name}' is an output too; --outputs can leave it out")
     shapes = sizing.checked_shapes(options.input_shapes, [*graph.inputs, *starts])
-    fix_dims(graph, options.fix_dims)
+    shapes = sizing.with_fixed_dims(shapes, options.fix_dims, graph)
+    of_starts = {value.name: shapes.pop(value.name) for value in starts if value.name in shapes}
 
     cutting.end_at([*outputs, *starts], graph, drop_inputs=is_cut)
     hints = sizing.set_shapes(model, shapes, plan, home_of(source))
@@ -51,8 +51,8 @@ def operated(source: Source, model: ir.Model, plan: Plan) -> Iterator[Operated]:
         )
         if starts:
             cutting.start_at(starts, graph)
-            own = {value.name: shapes[value.name] for value in starts if value.name in shapes}
-            hints |= sizing.set_shapes(model, own, plan, home_of(source))
+            hints |= sizing.set_shapes(model, of_starts, plan, home_of(source))
+        cutting.require_ranks(graph, before)
         ports.change_types(options.io_types, graph)
         ports.rename(options.renames, graph)
         edited = stack.enter_context(stage_model(model, None)).path

@@ -28,7 +28,10 @@ def _ports(graph: ir.Graph) -> dict[str, ir.Value]:
 
 def _unknown(flag: str, name: str, graph: ir.Graph) -> InputError:
     known = list_names(list(_ports(graph)))
-    return InputError(f"{flag}: the result has no input or output '{name}'; it has {known}")
+    hint = "; repeat the flag for each pair" if "=" in name else ""
+    return InputError(
+        f"{flag}: there is no input or output '{name}'; before any renaming, they are {known}{hint}"
+    )
 
 
 def _values(graph: ir.Graph) -> list[ir.Value]:

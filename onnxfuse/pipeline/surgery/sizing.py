@@ -13,6 +13,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import graphs_in
+from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan, simplified
 from onnxfuse.pipeline.surgery.following import Sizes, require_following
 from onnxfuse.verify import list_names
@@ -41,6 +42,20 @@ def checked_shapes(
     return checked
 
 
+def with_fixed_dims(
+    shapes: Mapping[str | None, Sizes], sizes: Mapping[str, int], graph: ir.Graph
+) -> dict[str | None, Sizes]:
+    """Apply `--fix-dim` to the model, and to the shapes that are still to be set."""
+    for value in (each for each in graph.inputs if each.name in shapes):
+        for old, new in zip(value.shape or (), shapes[value.name], strict=False):
+            if (size := sizes.get(str(old))) is not None and sizes.get(str(new), new) != size:
+                raise InputError(f"--fix-dim {old}={size} and --input-shape {value.name} disagree")
+    given = {dim for dims in shapes.values() for dim in dims}
+    own = {str(dim) for value in graph.inputs for dim in value.shape or ()}
+    fix_dims(graph, {name: n for name, n in sizes.items() if name in own or name not in given})
+    return {name: [sizes.get(str(dim), dim) for dim in dims] for name, dims in shapes.items()}
+
+
 def set_shapes(
     model: ir.Model, shapes: Mapping[str | None, Sizes], plan: Plan, home: Path | None
 ) -> dict[str, int]:
@@ -59,8 +74,8 @@ def set_shapes(
             elif not isinstance(old, int) and old.value and isinstance(new, int):
                 fixed[old.value] = new
         value.shape = ir.Shape(sizes)
-    if inputs:
-        _forget_sizes(graph, of_outputs=bool(changed))
+    if changed:
+        _forget_sizes(graph)
     _declare_outputs(model, plan)
     left = {str(dim) for value in graph.inputs for dim in value.shape or ()}
     fixed = {name: size for name, size in fixed.items() if name in left}
@@ -76,17 +91,17 @@ def _require_settable(value: ir.Value, sizes: Sizes) -> None:
         raise InputError(f"{flag}: only a plain tensor with no default can be given a shape")
     if value.shape is not None and len(value.shape) != len(sizes):
         raise InputError(
-            f"{flag}: {len(sizes)} sizes for the {len(value.shape)} axes of {value.shape}"
+            f"{flag}: it has the {len(value.shape)} axes {value.shape}, and not {len(sizes)}"
         )
 
 
-def _forget_sizes(graph: ir.Graph, *, of_outputs: bool) -> None:
+def _forget_sizes(graph: ir.Graph) -> None:
     """Runtimes would hold the stored shapes against the new ones."""
     for each in graphs_in(graph):
         own = () if each is graph else each.inputs
         for value in (*own, *(value for node in each for value in node.outputs)):
             is_output = each is graph and value.is_graph_output()
-            if value.shape is not None and (of_outputs or not is_output):
+            if value.shape is not None:
                 keeps_names = (None if isinstance(dim, int) else dim for dim in value.shape)
                 value.shape = ir.Shape(keeps_names if is_output else [None] * len(value.shape))
 
@@ -101,7 +116,7 @@ def _declare_outputs(model: ir.Model, plan: Plan) -> None:
             continue
         if value.type is None and fact.dtype is None:
             raise InputError(
-                f"the model cannot be cut at '{value.name}', whose type is neither stored nor known"
+                f"the model cannot be cut at '{value.name}', which is no tensor of a known type"
             )
         value.type = value.type or ir.TensorType(fact.dtype or ir.DataType.UNDEFINED)
         old, name = list(value.shape or ()), plan.options.renames.get(value.name or "", value.name)

@@ -46,8 +46,10 @@ def _path(
     return []
 
 
-def feeds_a_softmax(product: ir.Node) -> bool:
-    return bool(_path(product, _readers, lambda node: kind(node) == "Softmax"))
+def gives_scores(product: ir.Node) -> bool:
+    """Whether a Softmax and then another product follow."""
+    path = _path(product, _readers, lambda node: kind(node) == "Softmax")
+    return bool(path and _path(path[-1], _readers, _is_product))
 
 
 def obstacle(softmax: ir.Node, facts: Facts, *, has_scores: bool) -> str | None:
@@ -62,7 +64,7 @@ def obstacle(softmax: ir.Node, facts: Facts, *, has_scores: bool) -> str | None:
         return f"its probabilities go through {other.op_type} '{label(other)}', and not a MatMul"
     for node, source in pairwise(before[1:]):
         if all(operands(node)[i] not in source.outputs for i in score_entries(node, facts)):
-            return f"{node.op_type} '{label(node)}' does more to its scores than scale or mask them"
+            return f"{node.op_type} '{label(node)}' is not known to only scale or mask its scores"
     if kind(first := before[-1]) != "MatMul":
         return f"its scores come from {first.op_type} '{label(first)}', and not from a MatMul"
     return f"too many steps lie between '{label(first)}' and its Softmax, or they widen the scores"

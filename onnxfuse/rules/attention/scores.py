@@ -8,15 +8,23 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.engine.structure import anything, constant, exactly, first_match, matches, result_of
+from onnxfuse.engine.structure import (
+    anything,
+    constant,
+    either,
+    exactly,
+    first_match,
+    matches,
+    result_of,
+)
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import ANYTHING, Interval, bounds, bounds_given
 from onnxfuse.graph.dims import Shape
-from onnxfuse.graph.facts import Facts, array_of, scalar_of, tensor_of
+from onnxfuse.graph.facts import Facts, array_of, scalar_of
 from onnxfuse.graph.movement import LAYOUT, RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, leading_to, made_by, operands
 from onnxfuse.ops import DeclinedError
-from onnxfuse.rules.attention.trace import ScoreStep, is_by_row_or_key
+from onnxfuse.rules.attention.trace import ScoreStep, is_by_row_or_key, is_switch
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
 # distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
@@ -26,7 +34,6 @@ HIDING = -(2.0**27)
 _ABSORBING = -1e30
 FLOAT16_HIDING = -6e4
 _WEAKEST_FILL = -1000
-_MAX_SOURCES = 64
 
 _OTHER, _FACTOR = anything(), constant()
 _SCALED = result_of("Mul Div", _OTHER, _FACTOR)
@@ -61,7 +68,7 @@ class Scores:
         self.build, self.dtype = build, dtype
         (query, a), (key, b) = (without_factor(value, build) for value in operands(product))
         self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
-        self.scale = a * b
+        self.scale, self._has_cache = a * b, _is_cached(key)
         self.mask: ir.Value | None = None
         # Ones and zeros that the product is still to be multiplied by, where the fill is weak.
         self.weak_keep: ir.Value | None = None
@@ -80,7 +87,7 @@ class Scores:
         if op in RESHAPES:
             before, after = map(self.build.shape, (step.node.inputs[0], step.node.outputs[0]))
             self.regroup(before, after, *operands(step.node)[1:])
-        elif op == "Mul" and not is_by_row_or_key(step.other, self.build.facts):
+        elif op == "Mul" and self._is_switch(step.other):
             self._switch(step)
         elif op in ("Mul", "Div"):
             self._rescale(op, step.other)
@@ -134,10 +141,17 @@ class Scores:
         if self.mask is not None:
             self.mask = build.op(op, self.mask, factor)
 
+    def _is_switch(self, factor: ir.Value) -> bool:
+        """A factor that can go into the queries or the keys does so, unless a fill came before."""
+        facts = self.build.facts
+        is_filled = self._slack < math.inf and scalar_of(factor) is None
+        return not is_by_row_or_key(factor, facts) or (is_filled and is_switch(factor, facts))
+
     def _switch(self, step: ScoreStep) -> None:
         """keep·scores + (1 − keep)·fill is how some exporters write Where."""
         build, keep, added = self.build, step.other, links.only_reader(step.node.outputs[0])
-        filled = result_of("Add Sub", exactly(step.node.outputs[0]), _OTHER)
+        scores = exactly(step.node.outputs[0])
+        filled = either(result_of("Add Sub Sum", scores, _OTHER), result_of("Sum", _OTHER, scores))
         found = first_match(filled, added.outputs[0] if added else None)
         if found is None or (fill := found[_OTHER]) is step.node.outputs[0]:
             raise DeclinedError(f"'{label(step.node)}' zeroes scores, and adds no fill")
@@ -147,11 +161,11 @@ class Scores:
         if self.mask is not None:
             self.mask = build.op("Mul", self.mask, build.cast(keep, self.dtype))
         low, high = _where_hidden(fill, condition, build.facts)
-        highest = high if kind(found.node(filled)) == "Add" else -low
+        highest = -low if added and kind(added) == "Sub" else high
         self._fills.append(fill)
-        is_square = build.shape(self.query)[-2] == build.shape(self.key)[-2]
-        # A mask that follows the data may hide whole rows, which would take the slow way.
-        is_pattern = is_square and self.weak_keep is None and _follows_sizes_alone(keep)
+        # On a cache, looking at every key's length would cost more than the kernel gains.
+        is_pattern = self.weak_keep is None and not self._has_cache
+        is_pattern &= not is_by_row_or_key(keep, build.facts)
         if HIDING < highest <= _WEAKEST_FILL and is_pattern:
             self.weak_keep = build.with_rank(keep, 2)
         else:
@@ -233,6 +247,12 @@ class Scores:
         self.query = build.op("Mul", self.query, open_rows)
 
 
+def _is_cached(key: ir.Value) -> bool:
+    while step := made_by(key, *LAYOUT, "Expand"):
+        key = operands(step)[0]
+    return made_by(key, "Concat") is not None
+
+
 def _where_hidden(fill: ir.Value, keep: ir.Value, facts: Facts) -> Interval:
     """The bounds of `fill` at the positions where `keep` is 0."""
     numbers, kept = array_of(fill), array_of(keep)
@@ -240,17 +260,6 @@ def _where_hidden(fill: ir.Value, keep: ir.Value, facts: Facts) -> Interval:
         return bounds_given([fill], {keep: 0}, facts)[0]
     numbers, kept = np.broadcast_arrays(numbers, kept)
     return float(numbers[kept == 0].min()), float(numbers[kept == 0].max())
-
-
-def _follows_sizes_alone(value: ir.Value) -> bool:
-    sources = [value]
-    for each in sources:
-        node = each.producer()
-        if len(sources) > _MAX_SOURCES or (node is None and tensor_of(each) is None):
-            return False
-        if node is not None and kind(node) != "Shape":
-            sources += (source for source in operands(node) if source not in sources)
-    return True
 
 
 def _regrouped_mask(

@@ -60,8 +60,10 @@ def is_switch(factor: ir.Value | None, facts: Facts, depth: int = 0) -> bool:
         return False
     if kind(node) == "ConstantOfShape":
         return uniform(factor, facts) in (0, 1)
+    if kind(node) in ("Mul", "Concat"):
+        return all(is_switch(each, facts, depth + 1) for each in node.inputs)
     is_complement = kind(node) == "Sub" and scalar_of(node.inputs[0]) == 1
-    keeps = kind(node) in (MOVING | {"Cast", "Trilu"}) - {"Concat"}
+    keeps = kind(node) in MOVING | {"Cast", "Trilu"}
     return (keeps or is_complement) and is_switch(node.inputs[is_complement], facts, depth + 1)
 
 

@@ -25,6 +25,7 @@ RULES = (
     clamps.clip_chain,
     sequences.known_sequence,
     indexing.resize_scales,
+    indexing.computed_scales,
     indexing.whole_scatter,
     layout.layout_chain,
     transposes.undone_transpose,

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.graph.bounds import lowest
-from onnxfuse.graph.facts import Facts, scalar_of
+from onnxfuse.graph.bounds import lowest, uniform
+from onnxfuse.graph.facts import Facts, scalar_of, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 
 _CLAMPS = ("Min", "Max", "Relu", "Clip")
@@ -40,20 +40,22 @@ def clamp_of(node: ir.Node | None, facts: Facts) -> Clamp | None:
     elif kind(node) == "Clip":
         # A bound that is left out is the last finite number.
         low, high = (
-            attribute(node, name, end) if operand(node, i) is None else _number(node.inputs[i])
+            attribute(node, name, end)
+            if operand(node, i) is None
+            else _number(scalar_of(node.inputs[i]))
             for name, i, end in (("min", 1, lowest(dtype)), ("max", 2, -lowest(dtype)))
         )
     elif len(node.inputs) == 2:
-        x, bound = operands(node)[:: 1 if scalar_of(x) is None else -1]
-        number = _number(bound) if facts.fits_into(bound, facts.shape(x)) else math.nan
+        x, bound = operands(node)[:: 1 if tensor_of(x) is None else -1]
+        is_bound = tensor_of(bound) is not None and facts.fits_into(bound, facts.shape(x))
+        number = _number(uniform(bound, facts) if is_bound else None)
         low, high = (number, high) if kind(node) == "Max" else (low, number)
     else:
         return None
     return None if math.isnan(low) or math.isnan(high) else Clamp(x, min(low, high), high)
 
 
-def _number(value: ir.Value | None) -> float:
-    number = scalar_of(value)
+def _number(number: float | None) -> float:
     return math.nan if number is None else number
 
 

@@ -14,6 +14,7 @@ from onnxfuse.graph.facts import Facts, fixed, tensor_of
 from onnxfuse.graph.movement import MOVING
 from onnxfuse.graph.nodes import attribute, kind, operands, subgraphs
 from onnxfuse.ops import RANDOM
+from onnxfuse.ops.size_arithmetic import float_steps
 
 # Folding these would undo a quantization, or take the node out of a group that onnxruntime fuses.
 _NEVER_FOLDED = RANDOM | {"Constant", "DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear"}
@@ -47,17 +48,8 @@ def shape_arithmetic(node: ir.Node, build: Builder) -> Replacement:
         ):
             replaced[value] = build.dims(dims) if fact.data.ndim else build.size(dims[0])
     if replaced and kind(node) == "Cast":
-        build.rely_on(*_float_steps(node, build.facts))
+        build.rely_on(*float_steps(operands(node)[0], build.facts))
     return replaced or None
-
-
-def _float_steps(cast: ir.Node, facts: Facts) -> list[ir.Node]:
-    """The nodes that carried sizes to this Cast as floats."""
-    steps = [cast]
-    for step in steps:
-        sources = (x.producer() for x in operands(step) if facts[x].data is None)
-        steps += [each for each in dict.fromkeys(sources) if each and each not in steps]
-    return steps[1:]
 
 
 def _has_constant_inputs(node: ir.Node) -> bool:

@@ -9,10 +9,13 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.graph.dims import Shape, divide
+from onnxfuse.graph.dims import Shape, divide, padded, product
 from onnxfuse.graph.facts import Facts, array_of, fixed, tensor_of
 from onnxfuse.graph.movement import RESHAPES
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.ops.definition import NotInferableError, need
+from onnxfuse.ops.size_arithmetic import float_steps, whole_numbers
+from onnxfuse.ops.windows import scales_input
 
 _REDUCED_BY = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _MAX_INDICES = 1 << 24
@@ -36,6 +39,24 @@ def resize_scales(node: ir.Node, build: Builder) -> Replacement:
     return build.copy(node, [x, node.inputs[1], scales]).outputs[0]
 
 
+@rule("resize-scales", "Resize Upsample")
+def computed_scales(node: ir.Node, build: Builder) -> Replacement:
+    """Old exporters divide the wanted sizes by the input's own."""
+    index = scales_input(build.facts)
+    scales = operand(node, index)
+    if scales is None or tensor_of(scales) is not None:
+        return None
+    try:
+        factors = fixed([*need(whole_numbers(scales, build.facts)).flat])
+    except (NotInferableError, ValueError, IndexError):
+        return None
+    if not factors:
+        return None
+    build.rely_on(*float_steps(scales, build.facts))
+    inputs = [*node.inputs[:index], build.like(factors, scales), *node.inputs[index + 1 :]]
+    return build.copy(node, inputs).outputs[0]
+
+
 def _lists_every_position(indices: ir.Value, axes: Shape, facts: Facts) -> bool:
     """Whether its rows are the positions of a tensor with these axes, in order."""
     tensor, sizes = tensor_of(indices), fixed(axes)
@@ -45,10 +66,32 @@ def _lists_every_position(indices: ir.Value, axes: Shape, facts: Facts) -> bool:
         rows = np.asarray(array_of(indices)).reshape(-1, len(sizes))
         rows = np.where(rows < 0, rows + sizes, rows)
         return np.array_equal(rows.T, np.indices(sizes).reshape(len(sizes), -1))
-    while reshape := made_by(indices, *RESHAPES):
-        indices = operands(reshape)[0]
-    counter = made_by(indices, "Range")
+    if (stack := made_by(indices, "Concat")) and facts.shape(indices) == (*axes, len(axes)):
+        parts = operands(stack)
+        return all(_counts_along(part, axis, axes, facts) for axis, part in enumerate(parts))
+    counter = made_by(_unreshaped(indices), "Range")
     return counter is not None and [*map(facts.dims, counter.inputs)] == [[0], [*axes], [1]]
+
+
+def _unreshaped(value: ir.Value) -> ir.Value:
+    while reshape := made_by(value, *RESHAPES):
+        value = operands(reshape)[0]
+    return value
+
+
+def _counts_along(part: ir.Value, axis: int, axes: Shape, facts: Facts) -> bool:
+    """Whether this column of the indices holds each element's own position along one axis."""
+    grid = _unreshaped(part)
+    if facts.shape(part) != (*axes, 1):
+        return False
+    if (spread := made_by(grid, "Expand")) and facts.shape(grid) in (axes, (*axes, 1)):
+        rank, grid = len(facts.shape(grid) or ()), operands(spread)[0]
+        alone = tuple(axes[axis] if each == axis else 1 for each in range(rank))
+        if padded(facts.shape(grid) or (), rank) != alone:
+            return False
+    elif product(axes) != axes[axis]:
+        return False
+    return _lists_every_position(grid, axes[axis : axis + 1], facts)
 
 
 @rule("whole-scatter", "ScatterND")
@@ -58,7 +101,8 @@ def whole_scatter(node: ir.Node, build: Builder) -> Replacement:
     shape, (depth,) = build.shape(data), fixed(build.shape(indices)[-1:]) or (0,)
     if not depth or not _lists_every_position(indices, shape[:depth], build.facts):
         return None
-    if depth > 1 or len(build.shape(indices)) != 2:
+    is_one_list = depth == 1 and len(build.shape(indices)) == 2
+    if not is_one_list and build.shape(indices)[:-1] != shape[:depth]:
         updates = build.reshape(updates, shape, data)
     reduction = attribute(node, "reduction", "none")
     if reduction == "none":

@@ -111,7 +111,7 @@ def _is_kept_for_the_runtime(node: ir.Node, build: Builder) -> bool:
     if kind(node) != "Transpose" or not shape or shape == build.facts.shape(node.outputs[0]):
         return False
     is_reshape = not moves_data(shape, permutation(node, len(shape)))
-    return is_reshape and may_meet_another(node, build.facts)
+    return is_reshape and may_meet_another(node, build)
 
 
 @rule("layout-chain", LAYOUT)

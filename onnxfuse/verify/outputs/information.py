@@ -33,7 +33,7 @@ def _lack(values: Sequence[Any]) -> str | None:
         is_flat = len(values) == 1 and finite[0].size > 1 and _essence(finite[0]).size == 1
         return "one number throughout" if is_flat else None
     # The first elements settle it for nearly every output, however large.
-    corners = [np.asarray(array.flat[0]) for array in finite]
+    corners = [np.asarray(array[(0,) * array.ndim]) for array in finite]
     if len(finite) < len(values) or not all(_same(corners[0], each) for each in corners):
         return None
     first, *others = map(_essence, finite)
@@ -41,7 +41,9 @@ def _lack(values: Sequence[Any]) -> str | None:
 
 
 def _has_a_number(array: Array) -> bool:
-    return not is_float(array.dtype) or bool(np.isfinite(array.flat[0]) or np.isfinite(array).any())
+    return not is_float(array.dtype) or bool(
+        np.isfinite(array[(0,) * array.ndim]) or np.isfinite(array).any()
+    )
 
 
 def _essence(array: Array) -> Array:

@@ -194,6 +194,14 @@ def triangle(g, scores, offset=1):
     first_row_hidden=lambda g, s: s * (m := triangle(g, s, 0)) - 1e4 * (1.0 - m),
     lowest=lambda g, s: s * (m := triangle(g, s)) + LOWEST * (1.0 - m),
     by_key=lambda g, s: s * (m := g.mask("B", 1, 1, "S", dtype=np.float32)) - 1e4 * (1.0 - m),
+    fed=lambda g, s: s * (m := g.cast(g.mask("S", "S", dtype=bool))) - 1e4 * (1.0 - m),
+    two_switches=lambda g, s: g.Sum(
+        -1e9 * (1.0 - (m := triangle(g, s) * g.cast(real_keys(g)))), s * m
+    ),
+    one_after_another=lambda g, s: (
+        (s * (m := triangle(g, s)) - 1e9 * (1.0 - m)) * (k := g.cast(real_keys(g)))
+        - 1e9 * (1.0 - k)
+    ),
     then_padding=lambda g, s: (
         s * (m := triangle(g, s)) - 1e4 * (1.0 - m) + g.Where(real_keys(g), 0.0, -2e4)
     ),
@@ -207,13 +215,9 @@ def test_a_multiplied_mask_is_exact_even_where_scores_pass_its_fill(case, loudne
 
 
 @cases(
-    any_numbers=(lambda g, s: s * (m := g.input("S", "S")) - 1e4 * (1.0 - m), "scale or mask"),
+    any_numbers=(lambda g, s: s * (m := g.input("S", "S")) - 1e4 * (1.0 - m), "only scale or mask"),
     no_fill=(lambda g, s: s * triangle(g, s), "adds no fill"),
     tiny_fill=(lambda g, s: s * (m := triangle(g, s)) - 2.0 * (1.0 - m), "can fall below"),
-    fed=(
-        lambda g, s: s * (m := g.cast(g.mask("S", "S", dtype=bool))) - 1e4 * (1.0 - m),
-        "can fall below",
-    ),
 )
 def test_other_multiplied_masks_are_declined(case):
     g = Graph()

@@ -43,6 +43,23 @@ def test_other_sizes_stay_and_do_not_grow(case):
     assert report.after.nodes <= report.before.nodes
 
 
+@pytest.mark.parametrize("opset", [9, 11])
+def test_scales_that_are_computed_from_sizes_become_constant(opset):
+    g = Graph(opset)
+    x = g.input("B", 3, "H", "W")
+    sizes = g.slice(g.Shape(x), 0, 2, 4)
+    scales = g.Concat([1.0, 1.0], g.cast(sizes * 2) / g.cast(sizes), axis=0)
+    y = g.Upsample(x, scales) if opset == 9 else g.Resize(x, NONE, scales)
+    assert op_counts(check(g, y, "resize-scales", {})[0]).total() == 1
+
+
+def stacked(g, x, order=(0, 1)):
+    """As TorchScript indexes the first two axes."""
+    sizes = g.slice(g.Shape(x), 0, 0, 2)
+    counters = g.unsqueeze(g.Range(0, g.size(x, 0), 1), 1), g.Range(0, g.size(x, 1), 1)
+    return g.Concat(*(g.unsqueeze(g.Expand(counters[i], sizes), -1) for i in order), axis=-1)
+
+
 GRID = np.stack(np.indices((4, 3)), -1)
 
 
@@ -51,6 +68,7 @@ GRID = np.stack(np.indices((4, 3)), -1)
     from_the_end=lambda g, x: g.ScatterND(x, np.arange(-4, 0)[:, None], g.Sin(x)),
     grid=lambda g, x: g.ScatterND(x, GRID, g.Sin(x)),
     flat_grid=lambda g, x: g.ScatterND(x, GRID.reshape(12, 2), g.reshape(g.Sin(x), 12, -1)),
+    torchscript=lambda g, x: g.ScatterND(y := g.Transpose(x), stacked(g, y), g.Sin(y)),
     added=lambda g, x: g.ScatterND(x, np.arange(4)[:, None], g.Sin(x), reduction="add"),
     counted=lambda g, x: g.ScatterND(
         y := g.Transpose(x), g.unsqueeze(g.Range(0, g.size(y, 0), 1), -1), g.Sin(y)
@@ -62,6 +80,7 @@ def test_a_scatter_over_a_whole_axis(case):
 
 
 @cases(
+    transposing=lambda g, x: g.ScatterND(y := g.input(3, 3, "S"), stacked(g, y, (1, 0)), g.Sin(y)),
     some_rows=lambda g, x: g.ScatterND(x, np.arange(3)[:, None], g.input(3, 3, "S")),
     shuffled=lambda g, x: g.ScatterND(x, np.array([[1], [0], [2], [3]]), g.Sin(x)),
     by_columns=lambda g, x: g.ScatterND(x, GRID.transpose(1, 0, 2), g.input(3, 4, "S")),

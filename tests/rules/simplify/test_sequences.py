@@ -29,6 +29,15 @@ def test_no_sequence_is_left(case, opset):
     assert [op for op in op_counts(model) if "Sequence" in op] == []
 
 
+def test_a_long_sequence_that_is_read_as_it_grows():
+    g = Graph()
+    sequence = g.SequenceConstruct(g.input("B", 6))
+    for step in range(80):
+        latest = g.Sin(g.SequenceAt(sequence, -1)) + g.SequenceAt(sequence, step // 2)
+        sequence = g.SequenceInsert(sequence, g.Tanh(latest))
+    check(g, ends(g, sequence), "known-sequence", {"SequenceAt": 0, "SequenceInsert": 0})
+
+
 def test_computed_sizes_of_a_known_number_of_pieces():
     g = Graph()
     x = g.input("S", 6)
@@ -37,6 +46,7 @@ def test_computed_sizes_of_a_known_number_of_pieces():
 
 
 @cases(
+    disputed_rank=lambda g, x: g.SequenceAt(g.SplitToSequence(x, 1, axis=1, keepdims=0), 0),
     unknown_count=lambda g, x: g.SequenceAt(g.SplitToSequence(x, 2), -1),
     fed_position=lambda g, x: g.SequenceAt(g.SequenceConstruct(x, -x), g.Mod(g.size(x, 0), 2)),
     fed_insertion=lambda g, x: ends(

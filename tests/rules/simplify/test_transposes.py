@@ -60,6 +60,11 @@ def test_opposite_transposes_cancel(case, opset):
 
 
 @cases(
+    channels_last_resize=(
+        lambda g, x: last(g, g.Resize(first(g, x), NO_ROI, np.float32([1, 1, 2, 2]))),
+        0,
+    ),
+    fed_pads=(lambda g, x: first(g, g.Pad(last(g, x), g.mask(8))), 0),
     one_for_two=(lambda g, x: last(g, x) + last(g, g.Sin(x)), 1),
     into_a_reduction=(lambda g, x: g.mean(g.Elu(last(g, x)), 1, 2, keepdims=0), 0),
     rest_in_another_order=(lambda g, x: g.Transpose(g.mean(g.Elu(last(g, x)), 0, keepdims=0)), 1),
@@ -79,6 +84,9 @@ def test_the_count_falls_as_far_as_it_can(case):
     nothing_to_gain=lambda g, x: g.Elu(last(g, x)),
     larger_afterwards=lambda g, x: g.Tile(last(g, x) + last(g, g.Sin(x)), [1, 2, 1, 1]) * 1.0,
     channels_resized=lambda g, x: first(g, g.Resize(last(g, x), NO_ROI, np.float32([1, 1, 2, 2]))),
+    scale_that_keeps_the_size=lambda g, x: last(
+        g, g.Resize(first(g, x), NO_ROI, np.float32([1, 1, 1.2, 2]), mode="cubic")
+    ),
     broadcast_to_more=lambda g, x: last(g, g.input("B", 4, 2, 1)) * last(g, g.input("B", 4, 1, 5)),
 )
 def test_transposes_do_not_grow_or_pass_what_needs_its_layout(case):

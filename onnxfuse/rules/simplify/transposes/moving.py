@@ -127,4 +127,4 @@ def _move(region: Region, build: Builder) -> Replacement:
 @rule("undone-transpose", "Transpose Reshape")
 def undone_transpose(node: ir.Node, build: Builder) -> Replacement:
     """Transposes move through the nodes around them, wherever fewer are then left."""
-    return first_that_fits(regions_at(node, build.facts), _move, build)
+    return first_that_fits(regions_at(node, build), _move, build)

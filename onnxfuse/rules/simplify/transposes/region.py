@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.graph import links
 from onnxfuse.graph.cuts import cheapest_side
 from onnxfuse.graph.dims import Shape, product, terms_of
 from onnxfuse.graph.facts import Facts, tensor_of
 from onnxfuse.graph.movement import permutation
-from onnxfuse.graph.nodes import kind, made_by, operands
+from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 from onnxfuse.graph.views import inverse, moves_data
 from onnxfuse.ops import DEQUANTIZE, QUANTIZE
 from onnxfuse.ops.reordering import Reordered, reordered
+from onnxfuse.ops.windows import resized_axes
+from onnxfuse.runtimes.features import Feature
 
 # Stand for whatever has or needs a value in the other layout, and in the one that it has.
 MOVED, STAYING = "moved", "staying"
@@ -86,8 +89,9 @@ class Link:
 class Region:
     """In the other layout, axis i of each value is what axis `order[i]` is now."""
 
-    def __init__(self, seed: ir.Value, order: list[int], graph: ir.Graph, facts: Facts) -> None:
-        self.order, self._graph, self._facts = order, graph, facts
+    def __init__(self, seed: ir.Value, order: list[int], build: Builder) -> None:
+        self.order, self._graph = order, build.graph
+        self._facts, self._target = build.facts, build.target
         # The first sweep infers each node as it comes to it, and the next one sees them all.
         self.is_known = True
         self.nodes: dict[ir.Node, Reordered] = {}
@@ -126,11 +130,30 @@ class Region:
                 form = reordered(node, self.order, self._facts)
                 if form is None or len(node.inputs) + len(node.outputs) > _MAX_NODES:
                     continue
+                if kind(node) == "Resize" and not self._can_resize(node):
+                    continue
                 self.nodes[node] = form
                 fresh = [each for each in self._laid_out(node) if each not in values]
                 values.update(dict.fromkeys(fresh))
                 queue += fresh
         return values
+
+    def _can_resize(self, node: ir.Node) -> bool:
+        """Every runtime resizes the axes after the second. Few resize others."""
+        scaled, mode = resized_axes(node, self._facts), attribute(node, "mode", "nearest")
+        crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        if scaled is None or crops:
+            return False
+        axes = set(map(self.order.index, scaled))
+        if not axes & {0, 1}:
+            return True
+        if len(self.order) != 4 or axes - {1, 2} or attribute(node, "antialias"):
+            return False
+        features = {
+            "nearest": Feature.CHANNELS_LAST_NEAREST,
+            "linear": Feature.CHANNELS_LAST_LINEAR,
+        }
+        return mode in features and self._target.allows(features[mode])
 
     def _laid_out(self, node: ir.Node) -> Iterator[ir.Value]:
         """The operands and results whose layout matters."""
@@ -196,19 +219,18 @@ class Region:
         return Link(shape, order, {node: None, STAYING: None}, in_quantized_group(node))
 
 
-def regions_at(node: ir.Node, facts: Facts) -> Iterator[Region]:
+def regions_at(node: ir.Node, build: Builder) -> Iterator[Region]:
     """After the node, and before it."""
-    order = transposition_of(node, facts)
+    order = transposition_of(node, build.facts)
     if order is None or sorted(order) != list(range(len(order))) or order == sorted(order):
         return
-    assert isinstance(node.graph, ir.Graph)
     for seed, other in ((node.outputs[0], inverse(order)), (operands(node)[0], order)):
-        yield Region(seed, other, node.graph, facts)
+        yield Region(seed, other, build)
 
 
-def may_meet_another(node: ir.Node, facts: Facts) -> bool:
+def may_meet_another(node: ir.Node, build: Builder) -> bool:
     """Whether a runtime that moves Transposes at load could cancel this one."""
-    regions = list(regions_at(node, facts))
+    regions = list(regions_at(node, build))
     return not all(region.is_known for region in regions) or any(
         kind(other) == "Transpose" and other is not node
         for region in regions
