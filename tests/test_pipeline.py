@@ -205,3 +205,10 @@ def test_skip_padding_follows_tokens_that_are_added_to_their_types():
     _, report = onnxfuse.optimize(model, skip_padding=True)
     assert report.fusions["padding"] == 1
     assert report.parity.status == "passed"
+
+
+def test_a_buffer_that_onnxruntime_shares_on_some_loads_is_no_false_alarm():
+    """With unequal axes of one name, about half of all loads of this model fail."""
+    trap = Path(__file__).parent / "traps" / "models" / "conv_bn_shared_weight.onnxtxt"
+    for _ in range(8):
+        assert onnxfuse.optimize(trap).report.left_out == []

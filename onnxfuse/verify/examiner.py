@@ -156,7 +156,7 @@ class Examiner:
 
     def _note_failure(self, evidence: Evidence, judge: Judge, broken: Breakdown) -> None:
         excusable = broken.optimized and not evidence.budget and judge.own_results
-        if excusable and judge.noise.optimized(broken.case) is None:
+        if excusable and judge.noise.fails_optimized(broken.case, broken.failure):
             cause = broken.failure.message
             note = f"At the default level, onnxruntime fails on both models: {cause}"
             evidence.notes = list(dict.fromkeys([*evidence.notes, note]))

@@ -52,6 +52,10 @@ class Failure:
         found = _UNKNOWN_OP.search(self.detail)
         return found[1] if found else None
 
+    @property
+    def is_shared_buffer(self) -> bool:
+        return "attempting to re-use buffer" in self.detail
+
     def too_new(self, runtime_version: str) -> str | None:
         """Both versions, if the cause is a model that is newer than the runtime."""
         runtime = f"onnxruntime {runtime_version}"

@@ -19,6 +19,7 @@ from onnxfuse.verify.stepping import Stepper, run_cases
 from onnxfuse.verify.widening import widen
 
 JITTERED_RUNS = 3
+_LOADS = 24
 MOST_WIDENED_BYTES = 1 << 30
 Results = list[Outputs | Failure]
 
@@ -75,6 +76,15 @@ class Noise:
             return run_cases(self._runner, self._original.runnable_path, cases, optimize=True)
 
         return self._kept(self._optimized, case, run)
+
+    def fails_optimized(self, case: Case, like: Failure) -> bool:
+        """Whether the original fails at the default level too.
+
+        Which buffers onnxruntime shares between shapes of one name differs from load to load.
+        """
+        path, loads = self._original.runnable_path, _LOADS if like.is_shared_buffer else 0
+        results = (run_cases(self._runner, path, [case], optimize=True)[0] for _ in range(loads))
+        return self.optimized(case) is None or any(isinstance(each, Failure) for each in results)
 
     def exact(self, case: Case) -> Outputs | None:
         """The original in float64. None if it cannot be run so."""
