@@ -55,7 +55,8 @@ def find_deployed(folder: Path) -> list[Subject]:
     subjects = []
     for model in sorted(folder.glob("*/**/*.onnx")):
         name = f"{model.relative_to(folder).parts[0]}.{model.stem}"
-        if (feed := folder / f"{name}.npz").exists():
+        feeds = (folder / f"{name}{suffix}" for suffix in (".npz", ".timed.npz"))
+        if feed := next(filter(Path.exists, feeds), None):
             subjects.append(Subject(name.removesuffix(".model"), model, {OWN_INPUT: feed}))
     return subjects
 

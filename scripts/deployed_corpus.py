@@ -126,7 +126,7 @@ def smollm2_int4(folder: Path) -> None:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-p", "int4", "-e", "cpu"]
     subprocess.run([*builder, "-i", source, "-o", folder, "-c", source / "cache"], check=True)
     shutil.rmtree(source)
-    save_feed(folder, decoding_step(folder / "model.onnx", 512))
+    save_feed(folder, decoding_step(folder / "model.onnx", 512), "model.timed")
 
 
 def decoding_step(model: Path, past: int) -> Feed:

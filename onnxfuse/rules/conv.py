@@ -11,6 +11,7 @@ from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
 from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.rules.simplify.clamps import clamp_of
+from onnxfuse.runtimes.features import Feature
 
 _NEVER_NEGATIVE = ("Sigmoid", "HardSigmoid", "Exp", "Softplus", "Softmax")
 
@@ -83,6 +84,8 @@ def fold_pad_into_pool(pool: ir.Node, build: Builder) -> Replacement:
     if rounds_up or max(attribute(pool, "dilations", [1])) > 1:
         return None
     if is_average and (_fill(pad) != 0 or (any(own) and not attribute(pool, "count_include_pad"))):
+        return None
+    if is_average and not build.target.allows(Feature.COUNTED_PADDING):
         return None
     if not is_average and not _never_wins(pad, build):
         return None

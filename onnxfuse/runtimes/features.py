@@ -30,6 +30,7 @@ class Feature(Enum):
     ANY_FUSED_GEMM = "transposes, factors or an activation other than Relu"
     CONV_ACTIVATIONS = "an activation other than Relu"
     CONV_HARD_SWISH = "the activation HardSwish"
+    COUNTED_PADDING = "an average that counts its padding"
     CHANNELS_LAST_NEAREST = "a Resize of images with their channels last"
     CHANNELS_LAST_LINEAR = "a linear Resize of images with their channels last"
     EIGHT_BIT_BLOCKS = "weights of 8 bits"

@@ -83,6 +83,12 @@ def test_a_pad_folds_into_a_pool(case, opset):
     check(g, case(g, g.input("B", 2, "H", "W")), "fold-pad", {"Pad": 0})
 
 
+def test_no_average_counts_its_padding_for_a_runtime_that_would_not():
+    g = Graph()
+    y = g.AveragePool(g.pad(g.input("B", 2, "H", "W"), AROUND), **WINDOW)
+    check(g, y, "fold-pad", runtimes="opencv:4")
+
+
 @cases(
     zeros_may_win=lambda g, x: g.MaxPool(g.pad(x, AROUND), **WINDOW),
     above_the_floor=lambda g, x: g.MaxPool(g.pad(g.Relu(x), AROUND, 0.5), **WINDOW),
