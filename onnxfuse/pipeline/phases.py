@@ -111,7 +111,8 @@ def rewrite(
     opset.hold(workspace)
 
     options.progress("Recognising")
-    for stage in (plan.extensions.rules, *rules.PATTERNS):
+    *patterns, _folds = rules.RECOGNISE
+    for stage in (plan.extensions.rules, *patterns):
         driver.run(workspace, stage, rules.FIRST_SIMPLIFY)
     driver.run(workspace, [transposes.undone_transpose], rules.SIMPLIFY)
     _recognise(workspace, plan)

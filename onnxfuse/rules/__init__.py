@@ -26,8 +26,11 @@ SIMPLIFY = simplify.RULES
 # A Transpose that moves into the middle of a pattern would hide it, so matching comes first.
 FIRST_SIMPLIFY = tuple(each for each in SIMPLIFY if each is not transposes.undone_transpose)
 # Each stage runs to a fixed point before the next, which builds on it.
-PATTERNS = ((*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES), attention.RULES)
-RECOGNISE = (*PATTERNS, (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool))
+RECOGNISE = (
+    (*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES),
+    attention.RULES,
+    (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool),
+)
 # These run once the unread work is gone.
 SCHEDULE = (
     (*speed.RULES, *gated.RULES, product_flags.of_gemm),
