@@ -96,6 +96,14 @@ def scales_of(node: ir.Node, facts: Facts) -> Sequence[float] | None:
     return None if array is None else list(array.flat)
 
 
+def crops(resize: ir.Node) -> bool:
+    return bool(attribute(resize, "coordinate_transformation_mode") == "tf_crop_and_resize")
+
+
+def stretches(resize: ir.Node) -> bool:
+    return bool(attribute(resize, "keep_aspect_ratio_policy", "stretch") == "stretch")
+
+
 def _scaled(size: Dim, scale: float, facts: Facts) -> Dim:
     """Runtimes multiply in float32 or in float64, so a size is known only where both agree."""
     if float(scale).is_integer():
@@ -107,9 +115,7 @@ def _scaled(size: Dim, scale: float, facts: Facts) -> Dim:
 
 def resize(node: ir.Node, facts: Facts) -> Fact:
     dims, scales = list(shape_of(node, facts)), need(scales_of(node, facts))
-    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
-    need((not crops if scales else stretches) or None)
+    need((not crops(node) if scales else stretches(node)) or None)
     axes = attribute(node, "axes", range(len(dims)))
     for axis, setting in zip(axes, scales or sizes_in(operand(node, 3), facts), strict=True):
         dims[axis] = _scaled(dims[axis], setting, facts) if scales else setting  # type: ignore[arg-type,assignment]

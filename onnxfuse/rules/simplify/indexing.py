@@ -15,7 +15,7 @@ from onnxfuse.graph.movement import RESHAPES
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.ops.definition import NotInferableError, need
 from onnxfuse.ops.size_arithmetic import float_steps, whole_numbers
-from onnxfuse.ops.windows import scales_input
+from onnxfuse.ops.windows import crops, scales_input, stretches
 
 _REDUCED_BY = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 _MAX_INDICES = 1 << 24
@@ -28,8 +28,7 @@ def resize_scales(node: ir.Node, build: Builder) -> Replacement:
     wanted, shape = build.facts.dims(sizes), build.shape(x)
     if wanted is None or tensor_of(sizes) is not None:
         return None
-    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    if crops or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch":
+    if crops(node) or not stretches(node):
         return None
     own = [shape[axis] for axis in attribute(node, "axes", range(len(shape)))]
     factors = [divide(new, old) for new, old in zip(wanted, own, strict=False)]

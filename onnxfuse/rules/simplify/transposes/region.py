@@ -18,7 +18,7 @@ from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 from onnxfuse.graph.views import inverse, moves_data
 from onnxfuse.ops import DEQUANTIZE, QUANTIZE
 from onnxfuse.ops.reordering import Reordered, reordered
-from onnxfuse.ops.windows import resized_axes
+from onnxfuse.ops.windows import crops, resized_axes
 from onnxfuse.runtimes.features import Feature
 
 # Stand for whatever has or needs a value in the other layout, and in the one that it has.
@@ -141,8 +141,7 @@ class Region:
     def _can_resize(self, node: ir.Node) -> bool:
         """Every runtime resizes the axes after the second. Few resize others."""
         scaled, mode = resized_axes(node, self._facts), attribute(node, "mode", "nearest")
-        crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-        if scaled is None or crops:
+        if scaled is None or crops(node):
             return False
         axes = set(map(self.order.index, scaled))
         if not axes & {0, 1}:
