@@ -12,6 +12,9 @@ Progress = Callable[[str], None]
 
 TARGETS = ("fused", "ort", "onnx")
 RUNTIMES = ("onnxruntime", "onnxruntime-web", "openvino", "opencv", "nxrt", "tensorrt")
+CPU = "cpu"
+# Those that have a profile, so that a file can be written for them where they are not installed.
+PROVIDERS = (CPU, "cuda", "tensorrt", "dml", "openvino", "coreml", "webgpu")
 IO_TYPES = ("float16", "float32", "float64", "int32", "int64")
 PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mixed-fp16")
 
@@ -33,7 +36,7 @@ class RunOptions:
     # One number, or one for each named output; the key "*" stands for all the others.
     rtol: float | Mapping[str, float] | None = None
     atol: float | Mapping[str, float] | None = None
-    provider: str = "cpu"
+    provider: str = CPU
     custom_op_libraries: Sequence[StrPath] = ()
     # The interpreters of deployment environments, in which the models are run too.
     runtime_pythons: Sequence[StrPath] = ()
@@ -95,6 +98,12 @@ class Options(RunOptions):
     max_size: int | None = None
     min_speedup: float | None = None
     dry_run: bool = False
+
+
+def provider_name(given: str) -> str:
+    """As in PROVIDERS, for "DirectML", "DmlExecutionProvider" and so on."""
+    name = given.strip().lower().removesuffix("executionprovider")
+    return {"directml": "dml", "trt": "tensorrt", "onednn": "dnnl"}.get(name, name)
 
 
 def about(name: StrPath, options: RunOptions) -> Progress:

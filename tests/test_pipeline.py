@@ -126,7 +126,7 @@ def test_tuning_reports_each_choice_and_keeps_parity(monkeypatch):
     [
         ({"disable": ["layer-norm"]}, "did you mean layernorm"),
         ({"target": "tensorrt"}, "--target must be one of"),
-        ({"provider": "cuda"}, "not installed"),
+        ({"provider": "qnn"}, "not installed"),
         ({"outputs": ["logits"]}, "it has last_hidden_state"),
         ({"fix_dims": {"height": 1}}, "there are batch"),
         ({"max_error": 0.1}, "--precision"),

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxfuse.cli import values
-from onnxfuse.options import RUNTIMES, TARGETS, Options
+from onnxfuse.options import PROVIDERS, RUNTIMES, TARGETS, Options
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -94,7 +94,8 @@ patterns = flag(RULES, "--patterns FILE.toml ...", "Your own chains and custom o
 provider = flag(
     RUNNING,
     "--provider NAME",
-    f"onnxruntime's execution provider; {Options.provider} by default.",
+    f"onnxruntime's execution provider, such as {', '.join(PROVIDERS[1:])}; "
+    f"{Options.provider} by default.",
     default=Options.provider,
 )
 dims = flag(

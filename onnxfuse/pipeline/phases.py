@@ -15,7 +15,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.options import Options
+from onnxfuse.options import PROVIDERS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.prune.padding import NAME as PADDING
@@ -26,7 +26,13 @@ from onnxfuse.rules.simplify import transposes
 from onnxfuse.rules.simplify.grids import fold_grids
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
-from onnxfuse.verify import Padding, Runner, installed_version, resolve_provider
+from onnxfuse.verify import (
+    Padding,
+    deployments,
+    installed_version,
+    known_provider,
+    require_provider,
+)
 
 _FUSED_OPS = frozenset(op for each in expand.OPENING for op in each.roots)
 
@@ -71,14 +77,25 @@ def make_plan(options: Options) -> Plan:
                 f"did you mean {guess}? " for guess in get_close_matches(name, known, 1)
             )
             raise InputError(f"there is no rule '{name}'; {guesses}`onnxfuse rules` lists them")
-    provider = resolve_provider(options.provider)
-    runtimes = list(options.runtimes)
-    for python in options.runtime_pythons:
-        with Runner(options, python) as runner:
-            runtimes.append(f"{runner.runtime}:{runner.version}")
-    deployment = Deployment.of(runtimes, options.target, provider, options.opset)
+    runtimes = [*options.runtimes, *_deployed_releases(options)]
+    deployment = Deployment.of(runtimes, options.target, options.provider, options.opset)
     checker = installed_version() if options.verify else None
     return Plan(options, replace(deployment, checker=checker), extensions)
+
+
+def _deployed_releases(options: Options) -> list[str]:
+    """The runtime of each --runtime-python. It refuses a missing provider where that matters."""
+    purpose = None
+    if known_provider(options.provider) not in PROVIDERS:
+        purpose = f"onnxfuse has profiles only of {', '.join(PROVIDERS)}, and "
+    elif options.tune or options.min_speedup is not None:
+        purpose = f"{'--tune' if options.tune else '--min-speedup'} must time the provider, and "
+    if not (purpose or options.runtime_pythons):
+        return []
+    with deployments(options) as runners:
+        if purpose:
+            require_provider(runners, purpose)
+        return [f"{each.runtime}:{each.version}" for each in runners if each.is_foreign]
 
 
 def rewrite(

@@ -13,8 +13,7 @@ from onnxfuse.ops.inference import infer_model
 from onnxfuse.pipeline.candidate import Source
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.runtimes.limits import greatest_need
-from onnxfuse.runtimes.profile import Profile
-from onnxfuse.runtimes.runtime import Need
+from onnxfuse.runtimes.profile import Need, Profile
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
 
@@ -39,8 +38,10 @@ def lost_runtimes(source: Source, model: ir.Model, deployment: Deployment) -> It
     profiles = deployment.every_runtime()
     before, after = (needs_of(each, profiles) for each in (load_model(source).model, model))
     lost = [each for each in profiles if before[each].since <= each.release < after[each].since]
-    if lost:
+    # A release that is lost on the CPU is lost on every provider.
+    whole = {each.runtime for each in lost if each.on_cpu}
+    if lost := [each for each in lost if each.on_cpu or each.runtime not in whole]:
         yield (
             f"Unlike the input, it does not run on {', '.join(map(str, lost))}, for "
-            f"{after[lost[0]].what}. --runtime NAME keeps to what that runtime has."
+            f"{after[lost[0]].what}. --runtime NAME or --provider NAME keeps to what one has."
         )

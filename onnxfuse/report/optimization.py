@@ -129,8 +129,21 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class OnProvider:
+    """What `RunsOn` tells, for one execution provider."""
+
+    provider: str
+    since: str | None
+    limit: str | None
+    node: str | None
+    profile_was_run: bool
+    checked_on: list[str] = field(default_factory=list)
+    uncapturable: str | None = None  # an op that rules out CUDA graphs
+
+
+@dataclass(frozen=True)
 class RunsOn:
-    """From which release on one runtime runs a file, by its profile."""
+    """From which release on one runtime runs a file, by its profile, on its first provider."""
 
     runtime: str
     since: str | None  # None if no release that is known does
@@ -138,6 +151,7 @@ class RunsOn:
     node: str | None  # the first node that needs it
     profile_was_run: bool  # False if the profile rests on documents alone
     checked_on: list[str] = field(default_factory=list)  # the versions in which parity passed
+    providers: list[OnProvider] = field(default_factory=list)  # empty if the runtime has none
 
 
 @dataclass

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import RUNTIMES, TARGETS
+from onnxfuse.options import CPU, RUNTIMES, TARGETS, provider_name
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.profile import Profile
+from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.releases import Release, parse_release, spell_release
-from onnxfuse.runtimes.runtime import CPU, Runtime, runtime_named
+from onnxfuse.runtimes.runtime import Runtime, runtime_named
 from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
 
 ONNXRUNTIME = "onnxruntime"
@@ -38,7 +39,10 @@ class Deployment:
         if style not in (*TARGETS, None):
             raise InputError(f"--target must be one of {', '.join(TARGETS)}, not '{style}'")
         named = tuple(dict.fromkeys(map(_parse_runtime, runtimes)))
-        return cls(named, style, provider.lower().removesuffix("executionprovider"), opset)
+        name = provider_name(provider)
+        if named and name != CPU and not any(_takes(runtime, name) for runtime, _ in named):
+            named += ((runtime_named(ONNXRUNTIME), None),)
+        return cls(named, style, name, opset)
 
     def target_for(self, opset: int) -> Target:
         """`opset` is the model's own."""
@@ -50,8 +54,7 @@ class Deployment:
         fitting = TARGETS[0 if functions and contrib else 1 if contrib else 2 :]
         name = self.style if self.style in fitting else fitting[0]
         contrib = name != "onnx"
-        # A release that is newer than its profile may run what the profile does not list.
-        binding = tuple(p for p in profiles if self.named and p.release[:2] <= p.runtime.newest)
+        binding = tuple(filter(self._binds, profiles))
         target = Target(
             name,
             profiles,
@@ -60,33 +63,54 @@ class Deployment:
             functions=name == "fused",
             contrib=contrib,
             standard_only=self.style == "onnx",
+            provider=self.provider,
         )
         for each in profiles:
             highest = each.opset if self.named or not contrib else min(each.opset, _SAFE_OPSET)
             target = target.held_at(highest if each in binding else max(highest, opset), str(each))
+            if own := each.provider.highest_opset:
+                target = target.held_at(max(own, opset), f"the {each.provider.title} provider")
         return self._checkable(target, opset)
+
+    def _binds(self, profile: Profile) -> bool:
+        """Whether the input's own nodes must fit it too."""
+        if not self.named:
+            return profile.is_named_provider and profile.release == profile.runtime.newest
+        # A release that is newer than its profile may run what the profile does not list.
+        is_known = profile.release[:2] <= profile.runtime.newest
+        return is_known and (profile.on_cpu or profile.is_named_provider)
 
     def _checkable(self, target: Target, opset: int) -> Target:
         """Nothing is added that the installed onnxruntime could not check."""
         runtime = runtime_named(ONNXRUNTIME)
-        checker = Profile(runtime, parse_release(self.checker)) if self.checker else None
+        checker = self._profile(runtime, parse_release(self.checker)) if self.checker else None
         if checker is None or not runtime.oldest <= checker.release < runtime.newest:
             return target
         target = replace(target, profiles=(*target.profiles, checker), checker=checker)
         return target.held_at(max(checker.opset, opset), f"the installed {checker}")
 
     def every_runtime(self) -> list[Profile]:
-        """The named runtimes, or else all, at their usual first releases."""
+        """The named runtimes, or else all, at their usual first releases.
+
+        Each comes on the named provider, or else on all of its own.
+        """
         runtimes = [runtime for runtime, _ in self.named] or map(runtime_named, RUNTIMES)
-        return [self._profile(each, each.default) for each in dict.fromkeys(runtimes)]
+        profiles = []
+        for runtime in dict.fromkeys(runtimes):
+            profiles.append(self._profile(runtime, runtime.default))
+            others = map(provider_named, runtime.providers if self.provider == CPU else ())
+            profiles += (Profile(runtime, runtime.default, each) for each in others)
+        return profiles
 
     def _profile(self, runtime: Runtime, release: Release) -> Profile:
-        return Profile(runtime, release, self.provider if runtime.name == ONNXRUNTIME else CPU)
+        if self.provider == CPU or not _takes(runtime, self.provider):
+            return Profile(runtime, release)
+        return Profile(runtime, release, provider_named(self.provider), is_named_provider=True)
 
     def _profiles(self, opset: int) -> Iterator[Profile]:
         onnxruntime = runtime_named(ONNXRUNTIME)
         if not self.named and self.style == "onnx":
-            yield Profile(onnxruntime, onnxruntime.newest, self.provider)
+            yield self._profile(onnxruntime, onnxruntime.newest)
             return
         for runtime, release in self.named or ((onnxruntime, None),):
             # No release that is too old for the input's opset is owed the output.
@@ -94,8 +118,18 @@ class Deployment:
             needed = min(runtime.first_to_read("opsets", own), runtime.newest)
             first = release or max(runtime.default_for(self.opset), needed)
             yield self._profile(runtime, first)
-            if not self.named and self.style != "ort" and self.provider == CPU:
-                yield Profile(runtime, first, "cuda")
+            # Naming onnxruntime means its CPU, while a browser picks its provider as it runs.
+            is_open = self.style != "ort" and not (self.named and runtime is onnxruntime)
+            if runtime.companion and is_open and self.provider == CPU:
+                yield Profile(runtime, first, provider_named(runtime.companion))
+        if not self.named and self.provider != CPU:
+            # The provider alone binds the input's nodes, and no release does.
+            yield self._profile(onnxruntime, onnxruntime.newest)
+
+
+def _takes(runtime: Runtime, provider: str) -> bool:
+    """onnxruntime also takes the providers that have no profile."""
+    return provider in runtime.providers or runtime.name == ONNXRUNTIME
 
 
 def _parse_runtime(text: str) -> tuple[Runtime, Release | None]:

@@ -7,8 +7,8 @@ from enum import Enum
 
 import onnx_ir as ir
 
-from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import attribute, kind, operand
+from onnxfuse.graph.facts import Facts, array_of
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand
 
 
 class Feature(Enum):
@@ -24,6 +24,7 @@ class Feature(Enum):
     RESPELLED_GROUP_NORM = "a GroupNorm in other Reshapes than its exporter wrote"
     SHARED_MASK = "one mask for the whole batch"
     MASK_WITHOUT_HEADS = "a mask for each row of the batch that its heads share"
+    SPLIT_KEYS = "keys that are split into heads"
     EMPTY_UNMASKED_ATTENTION = "an empty sequence, with merged heads and no mask"
     EMPTY_BATCH_ATTENTION = "attention over an empty batch"
     EMPTY_STANDARD_ATTENTION = "the standard Attention over an empty batch or sequence"
@@ -34,6 +35,7 @@ class Feature(Enum):
     CHANNELS_LAST_NEAREST = "a Resize of images with their channels last"
     CHANNELS_LAST_LINEAR = "a linear Resize of images with their channels last"
     EIGHT_BIT_BLOCKS = "weights of 8 bits"
+    OFFSET_INTEGERS = "uint8 or int32, or a zero point other than 0"
 
 
 def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
@@ -46,6 +48,8 @@ def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
             yield Feature.SHARED_MASK
         elif no_heads:
             yield Feature.MASK_WITHOUT_HEADS
+        if facts.rank(operand(node, 1)) == 4:
+            yield Feature.SPLIT_KEYS
     elif op == "ms.FusedConv" and (activation := attribute(node, "activation", "Relu")) != "Relu":
         yield Feature.CONV_HARD_SWISH if activation == "HardSwish" else Feature.CONV_ACTIVATIONS
     elif op == "ms.FusedGemm":
@@ -54,3 +58,16 @@ def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
             yield Feature.ANY_FUSED_GEMM
     elif op == "ms.MatMulNBits" and attribute(node, "bits") == 8:
         yield Feature.EIGHT_BIT_BLOCKS
+    elif op in ("QuantizeLinear", "DequantizeLinear") and not _is_symmetric(node, facts):
+        yield Feature.OFFSET_INTEGERS
+
+
+def _is_symmetric(node: ir.Node, facts: Facts) -> bool:
+    integers = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    if facts.dtype(integers) in (ir.DataType.UINT8, ir.DataType.INT32):
+        return False
+    zero = operand(node, 2)
+    while cast := made_by(zero, "Cast", "Identity"):
+        zero = cast.inputs[0]
+    values = array_of(zero)
+    return zero is None or (values is not None and not values.astype("float32").any())

@@ -10,9 +10,10 @@ from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import MICROSOFT, PRIVATE, kind, split_kind
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import FUNCTIONS, DeclinedError
+from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.profile import Profile
-from onnxfuse.runtimes.runtime import CPU, type_name, typed_input
+from onnxfuse.runtimes.runtime import type_name, typed_input
 
 # The newest opset that a lowering asks for.
 HIGHEST_OPSET = 23
@@ -38,6 +39,8 @@ class Target:
     alternatives: frozenset[str] = frozenset()
     # The profile that is there only because it checks the output.
     checker: Profile | None = None
+    # The one that the user named.
+    provider: str = CPU
 
     @property
     def deployed(self) -> list[Profile]:
@@ -45,12 +48,13 @@ class Target:
 
     @property
     def on_cpu(self) -> bool:
-        return all(each.provider == CPU for each in self.profiles[:1])
+        return self.provider == CPU
 
     @property
     def is_tuned_for_cpu(self) -> bool:
         """Whether the output is for onnxruntime's CPU kernels, whose speed we know."""
-        return self.contrib and self.on_cpu and self.allows(Feature.TUNED_FOR_CPU)
+        tuned = (each.has(Feature.TUNED_FOR_CPU) for each in self.profiles if each.on_cpu)
+        return self.contrib and self.on_cpu and all(tuned)
 
     def allows(self, feature: Feature) -> bool:
         return all(each.has(feature) for each in self.profiles)
@@ -113,6 +117,14 @@ class Target:
         if since is not None and since > self.ceiling:
             return f"it does not exist at opset {self.ceiling}"
         return _unmet(self.binding, node, facts)
+
+    def hands_off(self, node: ir.Node) -> bool:
+        """Whether a provider that is given standard ops would leave this node to another."""
+        providers = (each.provider for each in self.binding if each.is_named_provider)
+        return node.domain == MICROSOFT and any(
+            Feature.CONTRIB_OPS not in each.features and kind(node) not in each.ops
+            for each in providers
+        )
 
 
 def _unmet(profiles: tuple[Profile, ...], node: ir.Node, facts: Facts) -> str | None:

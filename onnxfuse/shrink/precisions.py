@@ -11,7 +11,6 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.runtimes.features import Feature
-from onnxfuse.runtimes.runtime import CPU
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import quantized
 from onnxfuse.shrink.mixed import MixedHalf
@@ -40,7 +39,7 @@ class Precision:
         if self.is_for_speed:
             if not target.on_cpu:
                 raise InputError(f"--precision {self.name} is for the CPU; on a GPU use mixed-fp16")
-            on_cpu = tuple(each for each in target.profiles if each.provider == CPU)
+            on_cpu = tuple(each for each in target.profiles if each.on_cpu)
             target = replace(target, profiles=on_cpu)
         self._require_ops(target)
         wide = reopen(model.clone(), target)

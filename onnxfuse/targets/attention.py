@@ -129,7 +129,7 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
         # Merged and unmasked, it takes a tiled path, which divides by the lengths.
         merged = merged and all(nonnegative(n - 1) for n in (rows, build.shape(parts.key)[2]))
     # Keys and values that are split into heads must be equally wide.
-    merged = merged or width != size
+    merged = merged or width != size or not build.target.allows(Feature.SPLIT_KEYS)
     key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
     inputs = _merge_heads(query, build), key, value, None, None, mask
     result = build.op(MULTI_HEAD, *inputs, num_heads=shared, scale=parts.scale)

@@ -79,7 +79,7 @@ def unwanted(node: ir.Node, build: Builder) -> Replacement:
         if facts.opset < GROUP_NORM_SINCE:
             return None
     else:
-        goes = op in _SLOW and target.is_tuned_for_cpu
+        goes = (op in _SLOW and target.is_tuned_for_cpu) or target.hands_off(node)
     return parts_of(node, build) if goes or target.misfit(node, facts) else None
 
 

@@ -9,7 +9,7 @@ from onnxfuse.graph.inlining import inline_calls
 from onnxfuse.graph.nodes import kind_of, root_graphs, subgraphs, walk
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.runtimes.deployment import ONNXRUNTIME
-from onnxfuse.runtimes.runtime import CPU, runtime_named
+from onnxfuse.runtimes.runtime import runtime_named
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -39,7 +39,7 @@ def inline_functions(model: ir.Model) -> None:
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
     """Give the function the model's opsets, if its body is what runs and means the same in them."""
     op, opset = kind_of(function.domain, function.name), model.opset_imports.get("", 1)
-    if runtime_named(ONNXRUNTIME).kernels(op, opset, CPU) or (
+    if runtime_named(ONNXRUNTIME).kernels(op, opset) or (
         not function.domain and schema_at(op, opset)
     ):
         return False  # A runtime's own op of that name beats the function.

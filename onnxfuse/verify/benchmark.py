@@ -17,8 +17,9 @@ import numpy as np
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, runnable
-from onnxfuse.options import RunOptions
+from onnxfuse.options import CPU, RunOptions
 from onnxfuse.report.timing import Benchmark, CaseTiming, OpTime, Timing
+from onnxfuse.verify.environments import deployments, require_provider
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.beside import read_settings
@@ -64,8 +65,10 @@ def bench(
         raise InputError(f"--threads must be at least 1, not {threads}")
     with ExitStack() as stack:
         # Deployment environments take the place of our own onnxruntime.
-        pythons = list(dict.fromkeys(options.runtime_pythons)) or (None,)
-        runners = [stack.enter_context(Runner(options, python)) for python in pythons]
+        runners = stack.enter_context(deployments(options))
+        require_provider(runners)
+        runners = runners or [stack.enter_context(Runner(options))]
+        provider = "CPUExecutionProvider"
         usable = [stack.enter_context(runnable(path)) for path in paths]
         results = []
         for runner in runners:
@@ -77,14 +80,15 @@ def bench(
                 loaded = runner.open(slot, usable[slot], optimize=True, threads=threads or 0)
                 seconds_to_load = _checked(loaded, path, runner)
                 models.append(_Model(slot, str(path), usable[slot], interface, seconds_to_load))
+            if runner.provider != CPU:
+                provider = _checked(runner.call("load", "provider", 0), paths[0], runner)
             timer = _Timer(runner, models, threads or 0, rounds)
             for case in _cases(models[0], options, runner):
                 options.progress(f"Timing {case.label}")
                 timings = timer.measure(case, seconds, profile)
                 results.append(CaseTiming(case.label, timings, runner.label))
             runner.close()
-        first = runners[0]
-        return Benchmark(list(map(str, paths)), first.provider, threads, first.version, results)
+        return Benchmark(list(map(str, paths)), provider, threads, runners[0].version, results)
 
 
 def _checked(result: Any, label: object, runner: Runner) -> Any:

@@ -73,12 +73,14 @@ class OnnxRuntime:
             options.profile_file_prefix = settings["profile"]
         for library in settings["libraries"]:
             options.register_custom_ops_library(library)
-        provider = settings["provider"]
-        self.session = ort.InferenceSession(
-            model, options, [(provider, settings["provider_options"])], enable_fallback=False
-        )
-        if provider not in self.session.get_providers():
-            raise RuntimeError(f"{provider} is installed but did not start")
+        installed = {_short(each): each for each in ort.get_available_providers()}
+        wanted = [(installed[n], own) for n, own in settings["providers"] if n in installed]
+        if (first := settings["providers"][0][0]) not in installed:
+            raise RuntimeError(f"it is not installed; this onnxruntime has {', '.join(installed)}")
+        self.session = ort.InferenceSession(model, options, wanted, enable_fallback=False)
+        self.provider = installed[first]
+        if self.provider not in self.session.get_providers():
+            raise RuntimeError("it is installed but did not start")
         self.names = [output.name for output in self.session.get_outputs()]
 
     def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
@@ -182,6 +184,9 @@ class Sessions:
         self._sessions[slot] = self._backend(model, settings)
         return time.perf_counter() - start
 
+    def provider(self, slot: int) -> str:
+        return str(self._sessions[slot].provider)
+
     def unload(self, slot: int) -> None:
         self._sessions.pop(slot, None)
 
@@ -205,6 +210,10 @@ class Sessions:
 
     def end_profile(self, slot: int) -> str:
         return str(self._sessions.pop(slot).session.end_profiling())
+
+
+def _short(provider: str) -> str:
+    return provider.lower().replace("executionprovider", "")
 
 
 def _unwrap(value: Any) -> Any:

@@ -53,6 +53,10 @@ class Failure:
         return found[1] if found else None
 
     @property
+    def lacks_kernel(self) -> bool:
+        return bool(self.unknown_op) or "Could not find an implementation" in self.detail
+
+    @property
     def is_shared_buffer(self) -> bool:
         return "attempting to re-use buffer" in self.detail
 

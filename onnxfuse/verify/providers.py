@@ -1,17 +1,27 @@
-"""Asks the installed onnxruntime for its version and its providers."""
+"""onnxruntime's execution providers: their names, and how to start each for a check."""
 
 from __future__ import annotations
 
-from onnxfuse.errors import InputError
+import json
+from difflib import get_close_matches
 
-CPU = "CPUExecutionProvider"
-_ALIASES = {"directml": "dml", "trt": "tensorrt", "onednn": "dnnl"}
+from onnxfuse.errors import InputError
+from onnxfuse.options import PROVIDERS, provider_name
+
 _PACKAGES = {
     "cuda": "onnxruntime-gpu",
     "tensorrt": "onnxruntime-gpu",
     "dml": "onnxruntime-directml",
     "openvino": "onnxruntime-openvino",
+    "webgpu": "onnxruntime-webgpu",
 }
+# By default these round products to 8 or 10 bits, which would hide faults and raise false alarms.
+_EXACT = {
+    "cuda": {"use_tf32": "0"},
+    "openvino": {"load_config": json.dumps({"CPU": {"INFERENCE_PRECISION_HINT": "f32"}})},
+}
+# What a provider leaves goes to these, before the CPU.
+_BEHIND = {"tensorrt": ("cuda",)}
 
 
 def installed_version() -> str:
@@ -20,23 +30,25 @@ def installed_version() -> str:
     return str(onnxruntime.__version__)
 
 
-def resolve_provider(name: str) -> str:
-    """onnxruntime's name for "cpu", "cuda", "CUDAExecutionProvider" and so on, if installed."""
-    wanted = _ALIASES.get(_short(name), _short(name))
-    if wanted == "cpu":
-        return CPU  # every build has it, which saves the import
+def known_provider(given: str) -> str:
+    """The short name for "CUDA", "CUDAExecutionProvider" and so on, installed or not."""
+    if (name := provider_name(given)) in PROVIDERS:
+        return name
     import onnxruntime
 
-    installed = {_short(full): str(full) for full in onnxruntime.get_available_providers()}
-    if wanted in installed:
-        return installed[wanted]
-    known = wanted in map(_short, onnxruntime.get_all_providers())
-    message = f"provider {name!r} is {'not installed' if known else 'unknown'}"
-    message += f"; this onnxruntime has {', '.join(sorted(installed))}"
-    if wanted in _PACKAGES:
-        message += f" (install {_PACKAGES[wanted]} in its place)"
-    raise InputError(message)
+    known = [*PROVIDERS, *map(provider_name, onnxruntime.get_all_providers())]
+    if name not in known:
+        guess = "".join(f"did you mean {each}? " for each in get_close_matches(name, known, 1))
+        raise InputError(
+            f"provider {given!r} is unknown; {guess}onnxfuse has profiles of {', '.join(PROVIDERS)}"
+        )
+    return name
 
 
-def _short(name: str) -> str:
-    return name.lower().removesuffix("executionprovider")
+def session_providers(name: str, *, exact: bool) -> list[tuple[str, dict[str, str]]]:
+    """Each with its options, in the order in which a session asks them."""
+    return [(n, _EXACT.get(n, {}) if exact else {}) for n in (name, *_BEHIND.get(name, ()))]
+
+
+def how_to_install(name: str) -> str:
+    return f" (install {_PACKAGES[name]} in its place)" if name in _PACKAGES else ""

@@ -13,9 +13,10 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model
-from onnxfuse.options import RunOptions
+from onnxfuse.options import CPU, Options, RunOptions
 from onnxfuse.report.parity import Coverage, Divergence, Parity
 from onnxfuse.verify.budgeting import Measurer
+from onnxfuse.verify.environments import deployments, provider_notes, require_provider
 from onnxfuse.verify.evidence import Evidence
 from onnxfuse.verify.examiner import Examiner
 from onnxfuse.verify.expectation import Padding
@@ -90,13 +91,14 @@ class Reference:
         self._smoothed = SmoothedCheck(Path(path), self.runner, options, examine, self._cleanup)
         self._opener = Opener(self._original, self.runner, options, list(kept), self._cleanup)
         self._expected: Expected | None = None
-        self._deployed: list[Runner] = []
+        self._environments: list[Runner] = []
         self._padded_cases: list[Case] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            pythons = dict.fromkeys(self._options.runtime_pythons)
-            self._deployed = [stack.enter_context(Runner(self._options, each)) for each in pythons]
+            self._environments = stack.enter_context(deployments(self._options))
+            if not isinstance(self._options, Options):  # Only `optimize` does without a provider.
+                require_provider(self._environments)
             self._cleanup.enter_context(stack.pop_all())
             stack.push(self)
             if self._padding:
@@ -107,6 +109,10 @@ class Reference:
     def __exit__(self, *_exception: object) -> None:
         self.runner.close()
         self._cleanup.close()
+
+    @property
+    def _deployed(self) -> list[Runner]:
+        return [each for each in self._environments if each.is_foreign or each.provider != CPU]
 
     @property
     def cases(self) -> list[Case]:
@@ -148,6 +154,7 @@ class Reference:
         if not evidence.cases and not changes:
             return Parity("unchecked", str(evidence.unchecked))
         parity = conclude(evidence, self.runner.version, coverage)
+        parity.notes += provider_notes(self.runner, self._environments)
         if locate and evidence.failing_case:
             self._options.progress("Locating the difference")
             parity.divergence = self._locate(evidence, candidate) or parity.divergence

@@ -5,17 +5,23 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import onnx
+import onnx.parser
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import Options, RunOptions, StrPath
+from onnxfuse.files import load_model, stage_model
+from onnxfuse.options import CPU, Options, RunOptions, StrPath
+from onnxfuse.verify.expansions import expand_provider_ops
 from onnxfuse.verify.failure import Failure, Stage
 from onnxfuse.verify.process import ChildProcess
-from onnxfuse.verify.providers import resolve_provider
+from onnxfuse.verify.providers import known_provider, session_providers
 
 Item = TypeVar("Item")
 Feed = Mapping[str, Any]
@@ -29,11 +35,23 @@ TINY_MODEL_BYTES = 1 << 20
 class Runner:
     """Holds one model at a time. The child starts on first use, and again after it has died."""
 
-    def __init__(self, options: RunOptions | None = None, python: StrPath | None = None) -> None:
+    def __init__(
+        self,
+        options: RunOptions | None = None,
+        python: StrPath | None = None,
+        *,
+        deployed: bool = False,
+    ) -> None:
+        """It runs on the CPU, unless it is `deployed` and the provider starts there."""
         options = options or RunOptions()
         if not options.timeout > 0:
             raise InputError(f"--timeout must be above 0, not {options.timeout:g}")
-        self.provider = resolve_provider(options.provider)
+        self.wanted, self.provider, self._deployed = known_provider(options.provider), CPU, deployed
+        # Why a deployed onnxruntime is not on the wanted provider.
+        self.missing: str | None = None
+        # What it took to run nodes that the CPU has no kernel for.
+        self.expanded, self.used_provider = set[str](), False
+        self._copies = ExitStack()
         self._timeout = options.timeout
         self._libraries = [Path(library).absolute() for library in options.custom_op_libraries]
         for library in self._libraries:
@@ -53,7 +71,18 @@ class Runner:
     def __enter__(self) -> Self:
         if self._python:
             self._start()  # A bad environment is bad input, so it is refused before any work.
+        if self._deployed and self.wanted != CPU and self.runtime == "onnxruntime":
+            self._try_provider()
         return self
+
+    def _try_provider(self) -> None:
+        """A build for a GPU lists its provider on a machine without one too."""
+        result = self.open(0, _smallest_model(), optimize=True, threads=1, provider=self.wanted)
+        if isinstance(result, Failure):
+            where = f"in {self._python}" if self._python else "here"
+            self.missing = f"provider '{self.wanted}' does not run {where}: {result.message}"
+        else:
+            self.provider = self.wanted
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
@@ -62,10 +91,16 @@ class Runner:
         if self._child:
             self._child.close()
         self._child = None
+        self._copies.close()
+
+    @property
+    def is_foreign(self) -> bool:
+        return self._python is not None
 
     @property
     def label(self) -> str:
-        return f"{self.runtime} {self.version}"
+        provider = "" if self.provider == CPU else f" on {self.provider}"
+        return f"{self.runtime} {self.version}{provider}"
 
     def run(
         self, model: Path | bytes, feeds: Iterable[Feed], *, optimize: bool = False
@@ -95,12 +130,36 @@ class Runner:
 
     def load(self, model: Path | bytes, *, optimize: bool = False) -> Failure | None:
         """Make this the model that `execute` runs."""
-        tiny = isinstance(model, bytes) and len(model) < TINY_MODEL_BYTES
-        # TF32 rounds products to 10 bits, which would hide faults and raise false alarms.
-        exact = {"use_tf32": "0"} if self.provider == "CUDAExecutionProvider" else {}
-        result = self.open(0, model, optimize=optimize, threads=int(tiny), provider_options=exact)
+        failure = self._load(model, optimize, self.provider)
+        if failure and failure.lacks_kernel and self.provider != self.wanted:
+            failure = self._load_without_cpu_kernels(model, optimize, failure)
         self._loaded = model, optimize
+        return failure
+
+    def _load(self, model: Path | bytes, optimize: bool, provider: str) -> Failure | None:
+        threads = int(isinstance(model, bytes) and len(model) < TINY_MODEL_BYTES)
+        result = self.open(
+            0, model, optimize=optimize, threads=threads, provider=provider, exact=True
+        )
         return result if isinstance(result, Failure) else None
+
+    def _load_without_cpu_kernels(
+        self, model: Path | bytes, optimize: bool, failure: Failure
+    ) -> Failure | None:
+        """A node that only the provider runs is expanded, or else the provider must run it."""
+        self._copies.close()
+        source = onnx.load_model_from_string(model) if isinstance(model, bytes) else model
+        copy = load_model(source).model
+        if expanded := expand_provider_ops(copy):
+            path = self._copies.enter_context(stage_model(copy, None)).path
+            if not (remaining := self._load(path, optimize, CPU)):
+                self.expanded |= expanded
+                return None
+            failure = remaining
+        if self._deployed or self._load(model, optimize, self.wanted):
+            return failure
+        self.used_provider = True
+        return None
 
     def holds(self, model: Path) -> bool:
         """Whether this file is loaded, with optimisation off."""
@@ -126,7 +185,8 @@ class Runner:
         optimize: bool,
         threads: int,
         profile: Path | None = None,
-        provider_options: Mapping[str, str] | None = None,
+        provider: str | None = None,
+        exact: bool = False,
     ) -> float | Failure:
         """Load a model into one of the child's slots, and return the seconds that it took."""
         settings = {
@@ -134,9 +194,8 @@ class Runner:
             "threads": threads,
             "profile": profile and str(profile),
             "libraries": list(map(str, self._libraries)),
-            "provider": self.provider,
+            "providers": session_providers(provider or self.provider, exact=exact),
             "outputs": list(self.outputs),
-            "provider_options": dict(provider_options or {}),
         }
         source = model if isinstance(model, bytes) else str(Path(model).absolute())
         result: float | Failure = self.call("load", "load", slot, source, settings)
@@ -150,7 +209,8 @@ class Runner:
         return child.call(stage, self._timeout, method, *arguments)
 
     def _start(self) -> ChildProcess | Failure:
-        self.close()
+        if self._child:
+            self._child.close()
         try:
             self._child = child = ChildProcess(self._python)
             started = child.call("load", START_SECONDS, "start", self._preferred)
@@ -174,6 +234,13 @@ class Runner:
                 self.close()
                 raise InputError(f"{library} is not a custom op library: {failure.message}")
         return child
+
+
+@cache
+def _smallest_model() -> bytes:
+    header = '<ir_version: 7, opset_import: ["" : 13]>'
+    model = onnx.parser.parse_model(f"{header} g (float[2] x) => (float[2] y) {{ y = Relu(x) }}")
+    return bytes(model.SerializeToString())
 
 
 def _interpreter(python: StrPath) -> str:

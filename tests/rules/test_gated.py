@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 import onnx
-import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 import onnxfuse
-from onnxfuse.pipeline import phases
 from tests.support import runtime
 from tests.support.blocks import cases, dense, gelu
 from tests.support.check import check, op_counts
@@ -39,14 +37,8 @@ def by_formula(model, feed):
     return ReferenceEvaluator(model, new_ops=[BiasSplitGelu, SwiGLU]).run(None, feed)[0]
 
 
-@pytest.fixture
-def for_cuda(monkeypatch):
-    def optimize(model, runtimes=NEWEST):
-        with monkeypatch.context() as patch:
-            patch.setattr(phases, "resolve_provider", lambda _name: "CUDAExecutionProvider")
-            return onnxfuse.optimize(model, provider="cuda", runtimes=runtimes, verify=False)
-
-    return optimize
+def for_cuda(model, runtimes=NEWEST):
+    return onnxfuse.optimize(model, provider="cuda", runtimes=runtimes)
 
 
 def halves(g, width=WIDTH):
@@ -69,12 +61,14 @@ def silu_gated(g, alpha=1.0, width=8):
     silu=(silu_gated, "swiglu", "ms.SwiGLU"),
     scaled=(lambda g: silu_gated(g, 1.702), "swiglu", "ms.SwiGLU"),
 )
-def test_cuda_gets_the_kernel_and_the_cpu_gets_it_taken_apart(case, for_cuda):
+def test_cuda_gets_the_kernel_and_the_cpu_gets_it_taken_apart(case):
     (build, rule, kernel), g = case, Graph()
     y = build(g)
     model, feed = g.model(y), g.feeds()[0]
     fused, report = for_cuda(model)
     assert (report.fusions[rule], op_counts(fused)[kernel]) == (1, 1)
+    assert any(f"{kernel[3:]}, so there" in note for note in report.parity.notes)
+    assert report.rewrite_checks.checked == report.rewrite_checks.total
     assert for_cuda(fused).model == fused
     apart = onnxfuse.optimize(fused, target="onnx", verify=False).model
     (expected,), (actual,) = (runtime.run(each, [feed])[0].values() for each in (model, apart))
@@ -89,12 +83,12 @@ def test_cuda_gets_the_kernel_and_the_cpu_gets_it_taken_apart(case, for_cuda):
     two_tensors=lambda g: halves(g)[0] * gelu(g, halves(g)[1]),
     broadcast=lambda g: silu_gated(g, width=1),
 )
-def test_near_misses(case, for_cuda):
+def test_near_misses(case):
     g = Graph()
     assert not {"geglu", "swiglu"} & for_cuda(g.model(case(g))).report.fusions.keys()
 
 
-def test_an_older_release_gets_no_swiglu(for_cuda):
+def test_an_older_release_gets_no_swiglu():
     g = Graph()
     model = g.model(silu_gated(g))
     assert "swiglu" not in for_cuda(model, "onnxruntime:1.30").report.fusions

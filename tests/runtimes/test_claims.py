@@ -19,7 +19,7 @@ from click.testing import CliRunner
 from onnxfuse.cli import main
 from onnxfuse.runtimes.profile import Profile
 from onnxfuse.runtimes.releases import parse_release
-from onnxfuse.runtimes.runtime import CPU, runtime_named
+from onnxfuse.runtimes.runtime import runtime_named
 from scripts import kernel_table
 from scripts.matrix import subjects
 from scripts.matrix.environments import Python
@@ -82,7 +82,7 @@ def test_it_has_every_kernel_of_its_profile(python, start):
     dump = json.loads(subprocess.check_output([python, "-c", kernel_table.DUMP]))
     registry, checked, missing = kernel_table.kernels_in(dump), 0, []
     for op, version in (each for each in list(registry) if each[1] <= profile.opset):
-        for dtype, since in profile.runtime.kernels(op, version, CPU).items():
+        for dtype, since in profile.runtime.kernels(op, version).items():
             if dtype is not None and since <= profile.release:
                 checked += 1
                 missing += [] if dtype.short_name() in registry[op, version] else [(op, dtype)]

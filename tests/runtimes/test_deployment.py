@@ -14,7 +14,7 @@ from onnxfuse.ops import FUNCTIONS
 from onnxfuse.options import RUNTIMES, TARGETS
 from onnxfuse.pipeline import phases
 from onnxfuse.runtimes.deployment import Deployment
-from onnxfuse.runtimes.runtime import runtime_named
+from onnxfuse.runtimes.provider import provider_named
 from tests.ops.draws import WITHOUT_CPU_KERNELS
 from tests.runtimes.forms import FORMS, form
 from tests.support.judge import NEWEST, Original
@@ -50,7 +50,7 @@ def test_the_forms_hold_every_function_and_every_kernel_that_a_lowering_names():
         for options in ({}, *({"runtimes": NEWEST, "target": each} for each in TARGETS)):
             written |= ops_of(optimized(form(name)[0], **options).model)
     # The profile for CUDA lists what the lowerings can choose from, FusedGemm aside.
-    kernels = set(runtime_named("onnxruntime")._data["kernels"]["cuda"]) | {"ms.FusedGemm"}
+    kernels = set(provider_named("cuda").ops) | {"ms.FusedGemm"}
     kernels -= set(WITHOUT_CPU_KERNELS)
     assert (FUNCTIONS | kernels) - written == set()
 

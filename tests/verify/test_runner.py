@@ -6,12 +6,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
-from onnxfuse.errors import InputError
 from onnxfuse.options import RunOptions
-from onnxfuse.verify import Failure, Runner, resolve_provider
+from onnxfuse.verify import Failure, Runner, known_provider
 from onnxfuse.verify.process import CHILD_SCRIPT
 from tests.verify.models import parse, save
 
@@ -115,13 +113,4 @@ def test_the_child_imports_neither_onnx_nor_the_package():
 
 @pytest.mark.parametrize("name", ["cpu", "CPU", "CPUExecutionProvider"])
 def test_provider_names(name):
-    assert resolve_provider(name) == "CPUExecutionProvider"
-
-
-@pytest.mark.skipif("CUDAExecutionProvider" in ort.get_available_providers(), reason="has CUDA")
-def test_a_missing_provider_never_falls_back_to_the_cpu():
-    with pytest.raises(InputError, match=r"not installed.*onnxruntime-gpu"):
-        resolve_provider("cuda")
-    with Runner() as runner:
-        runner.provider = "CUDAExecutionProvider"  # as if it were installed, but could not start
-        assert "did not start" in runner.load(NEGATE).message
+    assert known_provider(name) == "cpu"

@@ -42,7 +42,7 @@ class MixedHalf(Mode):
         driver.run(wide, [expand.expanding(*_FLOAT32_ONLY)])
         wide.target = replace(wide.target, widening=True)
         super().__init__(wide)
-        model, facts, self._force_rounding = wide.model, wide.facts, wide.target.on_cpu
+        model, facts = wide.model, wide.facts
         values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
         names = {v.name for v in values if v.name and facts.dtype(v) == ir.DataType.FLOAT}
         peaks: dict[str, float] = {}
@@ -85,9 +85,6 @@ class MixedHalf(Mode):
 
     @contextmanager
     def as_measured(self, path: Path) -> Iterator[Path]:
-        if not self._force_rounding:
-            yield path
-            return
         model = load_model(path).model
         rounding.force_rounding(model)
         with stage_model(model, None) as staged:
@@ -98,12 +95,11 @@ class MixedHalf(Mode):
             sum(kind(n) == "Cast" for n in walk(m.graph)) for m in (self.model, result)
         )
         count = len(self._narrow(selection))
-        notes = [f"{count} nodes compute in float16, with {after - before} new Casts."]
-        if self._force_rounding:
-            notes.append(
-                "This model is for a GPU. On the CPU it is slower, and its error there is taken "
-                "with each float16 result rounded by force."
-            )
+        notes = [
+            f"{count} nodes compute in float16, with {after - before} new Casts.",
+            "This model is for a GPU. On the CPU it is slower, and its error there is taken "
+            "with each float16 result rounded by force.",
+        ]
         found = disagreements(result, self.wide.target)
         return notes + [
             f"Node '{name}' disagrees with the policy: {how}." for name, how in found.items()

@@ -1,0 +1,39 @@
+"""One of onnxruntime's execution providers, as its file in profiles/providers/ tells of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from onnxfuse.options import CPU, PROVIDERS
+from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.tables import Kernels, kernels_in, read_profile
+
+
+class Provider:
+    """The CPU takes the nodes that a provider leaves, so its runtime's limits hold for it too."""
+
+    def __init__(self, name: str, data: Mapping[str, Any]) -> None:
+        self.name = name
+        self.title: str = data.get("title", name)
+        self.was_run: bool = data.get("was_run", True)
+        # Nodes above this opset go to the CPU.
+        self.highest_opset: int | None = data.get("highest_opset")
+        self.features = frozenset(Feature[each.upper()] for each in data["features"].split())
+        self.takes_branches_whole: bool = data.get("takes_branches_whole", False)
+        self.breaks = frozenset(data.get("breaks", "").split())
+        self.uncapturable = frozenset(data.get("uncapturable", "").split())
+        self.ops: Mapping[str, Any] = data["kernels"]
+
+    def kernels(self, op: str, opset: int) -> Kernels:
+        return kernels_in(self.ops.get(op, {}), opset)
+
+
+@cache
+def provider_named(name: str) -> Provider:
+    if name == CPU:
+        # Its kernels and features are those in each runtime's own file.
+        features = " ".join(each.name for each in Feature)
+        return Provider(CPU, {"title": "CPU", "features": features, "kernels": {}})
+    return Provider(name, read_profile(f"providers/{name if name in PROVIDERS else 'other'}"))
