@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,21 @@ def _is_table(item: Input) -> bool:
     return is_whole and len(item.shape or (0, 0)) == 2 and not item.port.containers
 
 
+def _setting(group: Any, name: str, default: int) -> int:
+    """tokenizers 0.x gives its settings as a dict, and 1.x as an object."""
+    return int(group[name] if isinstance(group, dict) else getattr(group, name, default))
+
+
+def _unpadded(tokenizers: Any, tokenizer: Any, most: int) -> Callable[[str], Any]:
+    """A function from a line to at most that many tokens."""
+    if hasattr(tokenizer, "compile"):
+        cut = tokenizers.Truncation(most)
+        return partial(tokenizer.compile().encode, padding=None, truncation=cut)
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(most)
+    return partial(tokenizer.encode)
+
+
 class _Encoder:
     def __init__(self, source: Path, ids: Input, others: list[Input], home: Path | None) -> None:
         tokenizers = need_extra("tokenizers", "text")
@@ -82,20 +98,17 @@ class _Encoder:
         except Exception as error:  # Its errors share no narrower base class.
             raise InputError(f"{source} is not a tokenizer.json: {error}") from error
         self._source, self._ids, self._others = source, ids, others
-        self._pad = tokenizer.padding.pad_id if tokenizer.padding else 0
+        self._pad = _setting(tokenizer.padding, "pad_id", 0)
         self._width = width if isinstance(width := (ids.shape or (None,))[-1], int) else None
         # Some tables of positions keep two rows for themselves.
         positions = read_settings(home).get("max_position_embeddings", MOST_TOKENS + 2) - 2
-        own = tokenizer.truncation.max_length if tokenizer.truncation else MOST_TOKENS
-        self._cut = tokenizers.Truncation(self._width or max(min(own, positions), 2))
-        self._tokenizer = tokenizer.compile()
+        own = _setting(tokenizer.truncation, "max_length", MOST_TOKENS)
+        self._encode = _unpadded(tokenizers, tokenizer, self._width or max(min(own, positions), 2))
         masks = (i for i in others if i.role.kind == "mask" and len(i.shape or (0, 0)) == 2)
         self.mask = next(masks, None)
 
     def feed(self, batch: Sequence[Line], path: Path) -> dict[str, Any]:
-        rows = [
-            self._tokenizer.encode(text, padding=None, truncation=self._cut) for _, text in batch
-        ]
+        rows = [self._encode(text) for _, text in batch]
         lengths = np.array([len(row.ids) for row in rows])
         real = np.arange(self._width or max(lengths.max(), 1)) < lengths[:, None]
         ids = np.full(real.shape, self._pad)
