@@ -5,32 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from onnxfuse.cli.flags import Flag
 from onnxfuse.cli.outcome import Outcome
-from onnxfuse.cli.report_files import check_destination, write_report
+from onnxfuse.cli.report_files import report_file, write_report
 from onnxfuse.cli.streams import print_document, print_error, progress_line, share_one_destination
 from onnxfuse.errors import InputError
+
+if TYPE_CHECKING:
+    from onnxfuse.files import SideFile
 
 
 class ModelCommand(click.Command):
     """Its function takes `progress` in place of `reports` and `quiet`, and returns an Outcome."""
 
     def invoke(self, ctx: click.Context) -> None:
-        reports = [Path(name) for name in ctx.params.pop("reports")]
-        quiet = ctx.params.pop("quiet")
-        for path in reports:
-            check_destination(path, self._other_files(ctx.params))
+        paths, quiet = map(Path, ctx.params.pop("reports")), ctx.params.pop("quiet")
+        reports = [report_file(path, self._models(ctx.params), ctx.params) for path in paths]
         try:
             with progress_line(quiet=quiet) as progress:
                 ctx.params["progress"] = progress
                 outcome: Outcome = super().invoke(ctx)
         except (Exception, KeyboardInterrupt) as error:
             outcome = Outcome.of_failure(str(self.name), error)
-        written = [self._write(path, outcome) for path in reports]
+        written = [self._write(file, outcome) for file in reports]
         _tell(outcome, quiet=quiet)
         ctx.exit(outcome.exit_code or (0 if all(written) else InputError.exit_code))
 
@@ -60,20 +61,22 @@ class ModelCommand(click.Command):
         outcome = Outcome.of_failure(str(self.name), error)
         for path in map(Path, lenient.params.get("reports") or ()):
             with suppress(InputError):
-                check_destination(path, [*self._other_files(lenient.params), *lenient.args])
-                write_report(path, str(self.name), outcome)
+                # The line is not understood, so any word may be meant as a model.
+                models = [*self._models(lenient.params), lenient.params.get("output") or ""]
+                file = report_file(path, [*models, *lenient.args], lenient.params)
+                write_report(file, str(self.name), outcome)
 
-    def _other_files(self, values: Mapping[str, Any]) -> list[str]:
+    def _models(self, values: Mapping[str, Any]) -> list[str]:
         files: list[str] = []
         for param in self.params:
-            if isinstance(param.type, click.Path) and param.name != "reports":
+            if isinstance(param, click.Argument) and param.name != "output":
                 value = values.get(str(param.name)) or ()
                 files += [value] if isinstance(value, str) else value
         return files
 
-    def _write(self, path: Path, outcome: Outcome) -> bool:
+    def _write(self, file: SideFile, outcome: Outcome) -> bool:
         try:
-            write_report(path, str(self.name), outcome)
+            write_report(file, str(self.name), outcome)
         except InputError as error:
             print_error(str(error))
             return False

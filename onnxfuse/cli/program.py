@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -18,6 +19,8 @@ class Program(click.Group):
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **extra: Any) -> NoReturn:
         extra["standalone_mode"] = False
+        if args is None and sys.platform == "win32":
+            args = [each for word in sys.argv[1:] for each in _expanded(word)]
         code: int | None
         try:
             with unwinding_on_signals():
@@ -29,3 +32,9 @@ class Program(click.Group):
             code, message = diagnose(error)
             print_error(message)
         sys.exit(code or 0)
+
+
+def _expanded(word: str) -> list[str]:
+    """Windows leaves * to the program. click would also expand it in the names of outputs."""
+    is_pattern = word.lower().endswith(".onnx") and ("*" in word or "?" in word)
+    return (is_pattern and sorted(glob.glob(word))) or [word]  # noqa: PTH207

@@ -2,72 +2,57 @@
 
 from __future__ import annotations
 
-import os
 import re
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from onnxfuse.cli.outcome import Outcome
-from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import InputError
 from onnxfuse.report.optimization import SCHEMA_VERSION
 from onnxfuse.version import __version__
+
+if TYPE_CHECKING:
+    from onnxfuse.files import SideFile
 
 EXTENSIONS = (".json", ".md", ".html")
 _SIGNATURE = re.compile(rb'\A## onnxfuse: |<title>onnxfuse: |"onnxfuse_version": ')
 _HEAD_BYTES = 512
 
 
-def check_destination(path: Path, other_files: Sequence[str]) -> None:
+def report_file(path: Path, models: Sequence[str], values: Mapping[str, Any]) -> SideFile:
     """Refuse now what would otherwise fail, or destroy a file, after minutes of work."""
+    from onnxfuse.files import Guard, SideFile, head_of, is_same
+
+    def is_report(file: Path) -> bool:
+        return _SIGNATURE.search(head_of(file)[:_HEAD_BYTES]) is not None
+
     if path.suffix.lower() not in EXTENSIONS:
         raise InputError(f"--report {path}: the name must end in .json, .md or .html")
-    for other in other_files:
-        if os.path.realpath(path) == os.path.realpath(other):
-            raise InputError(f"--report {path} would overwrite {other}, which this command uses")
+    if (failing := values.get("save_failing")) and is_same(path, failing):
+        raise InputError(f"--report {path} would overwrite {failing}, which this command uses")
+    guard = Guard(models, values, values.get("output"))
+    file = SideFile(path, "--report", guard, is_report, follows_link=True)
+    with _naming(file):
+        file.try_out()
+    return file
+
+
+def write_report(file: SideFile, command: str, outcome: Outcome) -> None:
+    text = _render(file.path.suffix.lower(), command, outcome)
+    with _naming(file):
+        # A file name that is not UTF-8 arrives as surrogates.
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def _naming(file: SideFile) -> Iterator[None]:
     try:
-        _require_no_file_of_a_folder(path, other_files)
-        if path.is_dir():
-            raise InputError(f"--report {path} is a folder")
-        folder = next(parent for parent in _real(path).parents if parent.exists())
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _require_no_file_of_a_folder(path: Path, other_files: Sequence[str]) -> None:
-    """Within the input or the output folder, only an earlier report may be replaced."""
-    tops = (_real(Path(each)) for each in other_files if each)
-    names = [_real(path).relative_to(top) for top in tops if top in _real(path).parents]
-    for file in (Path(folder, name) for folder in filter(is_folder, other_files) for name in names):
-        if file.is_file():
-            with file.open("rb") as opened:
-                if not _SIGNATURE.search(opened.read(_HEAD_BYTES)):
-                    raise InputError(f"--report {path} would take the place of {file}")
-
-
-def write_report(path: Path, command: str, outcome: Outcome) -> None:
-    text = _render(path.suffix.lower(), command, outcome)
-    final = _real(path)
-    partial = final.with_name(f".onnxfuse-{os.getpid()}.tmp")
-    try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # unlike Path.resolve, it survives a symlink loop
-
-
-def _unwritable(path: Path, error: OSError) -> InputError:
-    return InputError(f"--report {path} cannot be written: {error.strerror}")
+        yield
+    except InputError as error:
+        cause = re.sub(r"^cannot write .*?: ", "", str(error))
+        raise InputError(f"--report {file} cannot be written: {cause}") from error
 
 
 def _render(extension: str, command: str, outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import sys
@@ -51,7 +52,11 @@ def progress_line(*, quiet: bool) -> Iterator[Progress]:
 
 
 def _takes_styles(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    from rich.console import detect_legacy_windows
+
+    return not detect_legacy_windows()  # Such a console would print the escape codes.
 
 
 def _write(stream: TextIO, text: str) -> None:
@@ -62,6 +67,9 @@ def _write(stream: TextIO, text: str) -> None:
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        # Windows reports a closed pipe as an invalid argument.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
+            raise
         # A reader that left, such as `head`, must not change the exit code when Python flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -9,11 +9,12 @@ from pathlib import Path
 import onnx
 
 from onnxfuse.files import protos
+from onnxfuse.files.links import real_path
 from onnxfuse.files.names import rename_equal_nodes
 from onnxfuse.files.opening import OpenedModel, open_source
 from onnxfuse.files.parse import is_text
 from onnxfuse.files.scratch import scratch_folder, writing
-from onnxfuse.files.weights import is_external, real_path
+from onnxfuse.files.weights import is_external
 from onnxfuse.files.write import belongs_outside, write_with_external_data
 from onnxfuse.options import StrPath
 

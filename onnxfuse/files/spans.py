@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,11 +27,24 @@ class InputFile:
         file = io.FileIO(path)
         status = os.fstat(file.fileno())
         self.size, self._modified = status.st_size, status.st_mtime_ns
-        if hold_open:
+        # Windows lets nobody replace, rename or remove a file that is open.
+        if hold_open and sys.platform != "win32":
             self._held = file
             weakref.finalize(self, file.close)
         else:
             file.close()
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Spares many small reads the cost of opening the file."""
+        if self._held:
+            yield
+            return
+        with io.FileIO(self.path) as self._held:
+            try:
+                yield
+            finally:
+                self._held = None
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         try:

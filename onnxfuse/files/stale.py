@@ -2,47 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-
-from onnxfuse.errors import InputError
-from onnxfuse.files import wire
-from onnxfuse.files.parse import FIRST_BYTE, is_text
+from onnxfuse.files.readers import reader_of
 from onnxfuse.files.scratch import claim
-from onnxfuse.files.spans import InputFile
-from onnxfuse.files.weights import real_path
+from onnxfuse.files.walking import files_near
 from onnxfuse.files.write import is_weights_name
 
 
-def remove_stale_weights(destination: Path, keep: Collection[Path]) -> None:
+def remove_stale_weights(destination: Path, is_in_use: Callable[[Path], object]) -> None:
     """Only a file with a name that onnxfuse gave for `destination` is ever removed."""
     with suppress(OSError):
-        files = sorted(destination.parent.iterdir())
-        for candidate in files:
-            if (
-                is_weights_name(candidate.name, destination.name)
-                and real_path(candidate) not in keep
-            ):
-                with claim(candidate) as unclaimed:
-                    # A renamed or copied earlier output still needs its weights.
-                    models = [destination, *(file for file in files if file != destination)]
-                    if unclaimed and not any(_names(model, candidate) for model in models):
-                        candidate.unlink()
+        for file in sorted(destination.parent.iterdir()):
+            if is_weights_name(file.name, destination.name) and not is_in_use(file):
+                with claim(file) as unclaimed:
+                    if unclaimed and not _is_needed(file, destination):
+                        file.unlink()
 
 
-def _names(model: Path, weights: Path) -> bool:
-    """Whether `model` is a model that mentions `weights`. In doubt, it does."""
-    try:
-        if model.suffix == ".data" or not model.is_file():
-            return False
-        file = InputFile(model)
-        if file.read(0, 1) == FIRST_BYTE:
-            return weights.name.encode() in wire.without_weights(file)
-        return is_text(model) and weights.name.encode() in file.read(0, file.size)
-    except DecodeError:
-        return False
-    except (OSError, InputError):
-        return ".onnx" in model.name
+def _is_needed(weights: Path, destination: Path) -> bool:
+    """A renamed or copied earlier output still needs its weights. In doubt, they stay."""
+    if reader_of(weights, [destination]):
+        return True
+    files = files_near(weights.parent)
+    beside = (each for each in files if each.parent == weights.parent and each.suffix != ".data")
+    is_hidden = any(".onnx" in f.name and f.exists() and not os.access(f, os.R_OK) for f in beside)
+    return is_hidden or reader_of(weights, files) is not None

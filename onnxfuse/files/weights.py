@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import declared, file_kinds, protos
+from onnxfuse.files import declared, file_kinds, hub, protos
+from onnxfuse.files.links import real_path
 from onnxfuse.files.spans import InputFile, Span
 from onnxfuse.files.wire import OWN_FILE
 
@@ -91,7 +91,7 @@ class WeightFiles:
             path = real_path(folder / location)
             is_near = any(map(path.is_relative_to, folders))
             is_plain = ".." not in Path(location).parts and model_path.is_symlink()
-            is_stored = is_plain and _hub_cache(path) & _hub_cache(real_path(model_path))
+            is_stored = is_plain and all(map(hub.leads_to_blob, [model_path, folder / location]))
             if Path(location).is_absolute() or not (is_near or is_stored):
                 raise InputError(
                     f"weights file {location!r} is refused: it must be a relative path that "
@@ -103,19 +103,6 @@ class WeightFiles:
             if path.exists():
                 raise InputError(f"weights file {location!r} is not a regular file")
         raise InputError(f"weights file {location!r} is missing from {folders[0]}")
-
-
-def _hub_cache(blob: Path) -> set[Path]:
-    """The cache that holds a file as CACHE/blobs/XX/HASH or as CACHE/models--NAME/blobs/HASH."""
-    names = [each.name for each in blob.parents[:3]]
-    is_shared = names[1:2] == ["blobs"]
-    is_of_repo = names[:1] == ["blobs"] and len(names) == 3 and "--" in names[1]
-    return {blob.parents[2]} if is_shared or is_of_repo else set()
-
-
-def real_path(path: Path) -> Path:
-    # Path.resolve raises on a loop of links before Python 3.13.
-    return Path(os.path.realpath(path))
 
 
 def _whole_number(entries: dict[str, str], key: str, tensor_name: str) -> int:

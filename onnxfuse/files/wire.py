@@ -57,7 +57,8 @@ class _Field(NamedTuple):
 
 def without_weights(file: InputFile) -> bytes:
     """The model in `file`, with each large tensor as external data that lies in `OWN_FILE`."""
-    return _cut(file.read, 0, file.size, "model", 0)
+    with file.kept_open():
+        return _cut(file.read, 0, file.size, "model", 0)
 
 
 def _cut(read: _Read, start: int, end: int, message: str, depth: int) -> bytes:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfuse.errors import InputError, NotApplicableError, OnnxFuseError
-from onnxfuse.files import Folder, StagedTree, read_folder, real_path, stage_tree
+from onnxfuse.files import Folder, Guard, Mirror, Published, read_folder, stage_folder
 from onnxfuse.options import Options, StrPath, about
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
 from onnxfuse.pipeline.optimize import optimize_file, verdict
@@ -18,6 +18,7 @@ from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.report.folders import FolderReport
 from onnxfuse.report.optimization import Gate, Report
 from onnxfuse.verify import flags_by_model
+from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 # Past this, an exporter wrote a file for each tensor, and no loader knows their names.
 _MOST_WEIGHTS_FILES = 16
@@ -53,13 +54,18 @@ class _FolderJob:
         if report.output == "":
             raise InputError("the name of the output folder is empty")
         options.progress("Loading")
+        guard = Guard([report.input], vars(options), report.output)
+        options = with_guarded_saving(options, guard)
         folder = read_folder(Path(report.input), [report.output] if report.output else [])
         flags = flags_by_model([folder.root / name for name in folder.models], options)
         weights = self._weights_names(folder)
         report.copied = [name.as_posix() for name in folder.others]
+        report.links = [name.as_posix() for name in folder.links]
+        made_from = {m.parent / each: m for m, own in weights.items() for each in own}
+        made_from |= {model: model for model in weights}
+        expected = [n for n, m in made_from.items() if n == m or folder.models[m]]
         with ExitStack() as stack:
-            names = [*weights, *(m.parent / each for m, own in weights.items() for each in own)]
-            staging = stage_tree(self._output, [*names, *folder.others]) if self._output else None
+            staging = stage_folder(folder, self._output, expected, guard) if self._output else None
             tree = stack.enter_context(staging) if staging else None
             for name in folder.models:
                 own = replace(flags[folder.root / name], require={}, max_size=None)
@@ -70,28 +76,30 @@ class _FolderJob:
             report.gates = list(self._gates())
             require_passed(report.gates)
             if tree:
-                self._publish(folder, tree, names)
+                options.progress("Copying the other files")
+                self._tell(tree.publish(made_from))
 
     def _weights_names(self, folder: Folder) -> dict[Path, list[Path]]:
         """For each model, where its weights go, from its own folder."""
         names: dict[Path, list[Path]] = {}
-        taken = {*folder.models, *folder.others}
+        taken = {*folder.models, *folder.others, *folder.links, *folder.held}
+        named = {path for own in folder.models.values() for path in own}
         for model, own in folder.models.items():
-            if own and len(own) <= _MOST_WEIGHTS_FILES and taken.isdisjoint(own):
+            cause = _why_renamed(folder, model, taken)
+            if own and not cause:
                 taken.update(own)
                 names[model] = [path.relative_to(model.parent) for path in own]
                 continue
             spare = model.with_name(f"{model.name}_data")
-            while spare in taken or any(spare in each for each in folder.models.values()):
+            while spare in taken or spare in named:
                 spare = spare.with_name(f"{spare.name}_own")
             names[model] = [Path(spare.name)]
             if own:
-                cause = "shared a weights file" if taken & {*own} else "had a file for each weight"
                 self._report.notes.append(f"{model} {cause}, and now has {spare.name}.")
         return names
 
     def _optimize(
-        self, name: Path, options: Options, weights: dict[Path, list[Path]], tree: StagedTree | None
+        self, name: Path, options: Options, weights: dict[Path, list[Path]], tree: Mirror | None
     ) -> None:
         source, notes = Path(self._report.input, name), list[str]()
         if self._options.inputs and not options.inputs:
@@ -130,20 +138,30 @@ class _FolderJob:
         if (most := self._options.max_size) is not None:
             yield size_gate(most, sum(each.after.bytes for each in reports if each.after))
 
-    def _publish(self, folder: Folder, tree: StagedTree, written: list[Path]) -> None:
-        self._options.progress("Copying the other files")
-        for name in folder.others:
-            tree.copy(folder.root / name, name)
-        # Unless that was asked for, a model that lies below the input is not ours to replace.
-        root, output = real_path(folder.root), Path(self._report.output or "")
-        places = () if real_path(output) == root else written
-        precious = [n for n in places if real_path((output / n).parent).is_relative_to(root)]
-        kept = {n: tree.keep_earlier(n) for n in dict.fromkeys([*folder.others, *precious])}
-        tree.publish()
+    def _tell(self, published: Published) -> None:
         report = self._report
         report.written = True
         report.notes += [
-            f"The earlier {k} differed, and is kept as {v}." for k, v in kept.items() if v
+            *(f"The earlier {k} is kept as {v}." for k, v in published.kept.items()),
+            *(
+                f"{link} was a link to {end}, where nothing was changed; it is now a folder."
+                for link, end in published.opened.items()
+            ),
+            *(f"{name} is left out, since no link can be made here." for name in published.unmade),
         ]
+        unmade = {name.as_posix() for name in published.unmade}
+        report.links = [name for name in report.links if name not in unmade]
         for each in report.models.values():
             each.written, each.verdict = True, verdict(self._options, each.output)
+
+
+def _why_renamed(folder: Folder, model: Path, taken: set[Path]) -> str | None:
+    own = folder.models[model]
+    for name in own:
+        if (reader := folder.held.get(name)) and reader != name:
+            return f"leaves {name} to {reader.relative_to(folder.root)}, which needs it"
+    if not taken.isdisjoint(own):
+        return "shared a weights file"
+    if any(".." in name.parts or not name.is_relative_to(model.parent) for name in own):
+        return "had its weights in another folder"
+    return "had a file for each weight" if len(own) > _MOST_WEIGHTS_FILES else None

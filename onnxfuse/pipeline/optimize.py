@@ -12,7 +12,7 @@ import onnx
 
 from onnxfuse.errors import InputError, OnnxFuseError
 from onnxfuse.files import (
-    Staged,
+    Guard,
     check_destination,
     load_model,
     model_stats,
@@ -21,7 +21,7 @@ from onnxfuse.files import (
     source_files,
 )
 from onnxfuse.options import TARGETS, Options, StrPath
-from onnxfuse.pipeline.candidate import Source, make_candidate
+from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates, require_passed
 from onnxfuse.pipeline.job import Job, require_expected
 from onnxfuse.pipeline.phases import make_plan
@@ -29,6 +29,7 @@ from onnxfuse.pipeline.surgery import operated
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
 from onnxfuse.verify import Reference, at_last_token, home_of
+from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 
 class Result(NamedTuple):
@@ -61,11 +62,22 @@ def optimize_file(
     path = None if output is None else os.fspath(output)
     report = Report(label, path, options.target or TARGETS[0], options.provider)
     try:
-        with ExitStack() as stack:
-            staged = _checked_result(source, output, options, weights_names, report, stack)
+        guard = Guard([source], vars(options), output)
+        options = with_guarded_saving(options, guard)
+        destination = None if options.dry_run else output
+        with ExitStack() as staging:
+            # Windows renames no file that a runtime has open, so those are ended first.
+            with ExitStack() as stack:
+                job, candidate, original = _prepared(
+                    source, destination, options, weights_names, guard, report, stack
+                )
+                staged = staging.enter_context(job.first_sound_result(candidate, report))
+                gated = candidate.plan.options
+                report.gates = list(evaluate_gates(report, gated, original, staged.path))
+                require_passed(report.gates)
             on_result(staged.path)
-            if output is not None and not options.dry_run:
-                staged.publish()
+            if destination is not None:
+                staged.publish(guard)
                 report.written = True
                 report.notes += [
                     f"{path} is no longer used by the model." for path in staged.left_behind
@@ -82,22 +94,24 @@ def verdict(options: Options, written: str | None) -> str:
     return f"{checked}; {f'wrote {written}' if written else 'nothing was written'}."
 
 
-def _checked_result(
+def _prepared(
     source: Source,
     output: StrPath | None,
     options: Options,
     weights_names: Sequence[Path],
+    guard: Guard,
     report: Report,
     stack: ExitStack,
-) -> Staged:
+) -> tuple[Job, Candidate, Path]:
+    """The job, its first candidate, and the original as a runtime takes it."""
     plan = make_plan(options)
     if options.expect and not options.verify:
         raise InputError("--expect asks for a check, which --no-verify switches off")
     options.progress("Loading")
     loaded = load_model(source)
-    destination = None if output is None or options.dry_run else Path(output)
-    if destination is not None:
-        check_destination(destination, loaded)
+    destination = None if output is None else Path(output)
+    if output is not None:
+        check_destination(output, guard)
     report.before = model_stats(loaded.model, loaded.size)
     home, sources = home_of(source), source_files(loaded.model)
     edited = stack.enter_context(operated(source, loaded.model, plan))
@@ -128,8 +142,4 @@ def _checked_result(
         candidate, report.tuning = tune(source, candidate, reference)
     external = options.external_data or loaded.external
     job = Job(source, destination, external, reference, weights_names, sources)
-    staged = stack.enter_context(job.first_sound_result(candidate, report))
-
-    report.gates = list(evaluate_gates(report, options, original, staged.path))
-    require_passed(report.gates)
-    return staged
+    return job, candidate, original

@@ -30,6 +30,9 @@ def folder_documents(report: FolderReport, *, explain: bool) -> tuple[Document, 
     rows = [_optimized_row(name, each) for name, each in report.models.items()]
     table = Section("", Table(["Model", ">Fused", ">Nodes", ">Size", "Parity"], rows))
     own = [*gate_entries(report.gates), *(("Note", note) for note in report.notes)]
+    if report.links:
+        names = ", ".join(report.links)
+        own.insert(0, ("Links", f"These lead outside the input, and stay links: {names}"))
     if report.written:
         own.insert(0, ("Copied", f"{plural(len(report.copied), 'other file')}, unchanged"))
     lines = {name: list(_lines(each, explain)) for name, each in report.models.items()}

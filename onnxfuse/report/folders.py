@@ -24,6 +24,7 @@ class FolderReport:
     notes: list[str] = field(default_factory=list)
     schema_version: int = SCHEMA_VERSION
     onnxfuse_version: str = __version__
+    links: list[str] = field(default_factory=list)  # what lies outside, and was not copied
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -9,9 +9,10 @@ from typing import Any
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import load_model, runnable
+from onnxfuse.files import Guard, load_model, runnable
 from onnxfuse.options import StrPath, VerifyOptions
 from onnxfuse.report.parity import Parity
+from onnxfuse.verify.inputs.storage import with_guarded_saving
 from onnxfuse.verify.last_token import at_last_token
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.tolerance import Budget
@@ -31,6 +32,8 @@ def verify(original: Model, candidate: Model | None = None, **run_options: Any) 
     budget = Budget(*limits) if limits != (None, None, None) else None
     if budget and (options.rtol, options.atol) != (None, None):
         raise InputError("--max-error, --min-top1 and --min-cosine replace --rtol and --atol")
+    models = [original] if candidate is None else [original, candidate]
+    options = with_guarded_saving(options, Guard(models, vars(options)))
     with ExitStack() as stack:
 
         def on_disk(model: Model) -> Path:

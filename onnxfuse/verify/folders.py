@@ -7,16 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxfuse.errors import NoScoresError
-from onnxfuse.files import read_folder
+from onnxfuse.files import Guard, read_folder
 from onnxfuse.options import StrPath, VerifyOptions, about
 from onnxfuse.report.parity import Parity
 from onnxfuse.verify.entry import verify
 from onnxfuse.verify.folder_flags import flags_by_model
+from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 
 def verify_folders(
     original: StrPath, candidate: StrPath, options: VerifyOptions
 ) -> dict[str, Parity]:
+    options = with_guarded_saving(options, Guard([original, candidate], vars(options)))
     first, second = (
         read_folder(Path(original), [candidate]),
         read_folder(Path(candidate), [original]),

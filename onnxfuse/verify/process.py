@@ -13,6 +13,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from onnxfuse.files import remove_leftovers
 from onnxfuse.verify.child import send
 from onnxfuse.verify.failure import Failure, Stage
 
@@ -22,6 +23,7 @@ _LAUNCHER = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
 )
+_WINDOWS_FAULTS = 0xC0000000
 
 
 class ChildProcess:
@@ -72,6 +74,7 @@ class ChildProcess:
             with contextlib.suppress(OSError):
                 if stream:
                     stream.close()
+        remove_leftovers()  # Windows would not remove the files that it had open.
 
     def _time_out(self) -> None:
         self._timed_out = True
@@ -88,6 +91,8 @@ class ChildProcess:
             return Failure(stage, "timeout", f"did not {verb} within {timeout:g} s")
         code = self._process.returncode
         how = (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit code {code}"
+        if code >= _WINDOWS_FAULTS:
+            how = f"exception 0x{code:X}"
         if how == "Killed":
             how += ", perhaps for lack of memory"
         return Failure(stage, "crash", f"{self.runtime} crashed ({how}) {last_words}".strip())

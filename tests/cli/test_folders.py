@@ -121,18 +121,18 @@ def test_a_killed_run_leaves_the_output_as_it_was(cli, folder):
 
 @pytest.mark.parametrize("renames", range(1, 6))
 def test_moving_files_one_by_one_is_undone_if_it_is_interrupted(folder, monkeypatch, renames):
-    before, rename, left = earlier_output(), Path.rename, iter(range(renames, -9, -1))
+    before, rename, left = earlier_output(), tree.move, iter(range(renames - 1, -99, -1))
 
     def interrupted(self, target):
         if not next(left):
             raise KeyboardInterrupt
         return rename(self, target)
 
-    monkeypatch.setattr(tree, "_can_swap", lambda _folder: False)
-    monkeypatch.setattr(Path, "rename", interrupted)
+    monkeypatch.setattr(tree, "can_swap", lambda _folder: False)
+    monkeypatch.setattr(tree, "move", interrupted)
     with pytest.raises(KeyboardInterrupt):
         onnxfuse.optimize_folder("in", "out", verify=False)
-    assert listing("out") == before
+    assert listing("out") == before and not list(Path("out").glob(".onnxfuse*"))
 
 
 def test_flags_apply_to_the_models_that_have_what_they_name(folder):

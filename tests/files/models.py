@@ -1,5 +1,9 @@
 """Small models, and ways to save and run them."""
 
+import os
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,6 +15,10 @@ from onnxfuse.files import load_model, stage_model, to_bytes
 
 HEADER = '<ir_version: 10, opset_import: ["" : 18, "local" : 1]>\n'
 X = np.ones((1, 32), np.float32)
+
+IS_WINDOWS = sys.platform == "win32"
+IS_ROOT = not IS_WINDOWS and os.geteuid() == 0
+posix_only = pytest.mark.skipif(IS_WINDOWS, reason="it needs symbolic links, modes or signals")
 
 
 def parse(text):
@@ -69,3 +77,47 @@ def refusal(source):
         load_model(source)
     assert "\n" not in str(caught.value)
     return str(caught.value)
+
+
+def changing(path, weights=None, seed=0):
+    """Saves a model whose weights the optimizer changes, and gives it."""
+    model = weighted(seed)
+    model.graph.node[0].input[1] = "t"
+    model.graph.node.insert(0, onnx.helper.make_node("Transpose", ["a"], ["t"]))
+    save(model, Path(path), weights)
+    return model
+
+
+def put(path, content="made up", mode=None):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content, encoding="utf-8")
+    if mode is not None:
+        path.chmod(mode)
+    return path
+
+
+def link(path, target):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).symlink_to(target)
+
+
+def contents(top="."):
+    """What each file below `top` holds, and where each link points."""
+    paths = (Path(at, name) for at, folders, files in os.walk(top) for name in [*folders, *files])
+    return {
+        p.relative_to(top).as_posix(): p.readlink() if p.is_symlink() else p.read_bytes()
+        for p in paths
+        if p.is_symlink() or p.is_file()
+    }
+
+
+def agrees(path, model):
+    """Whether the file, with the weights that it finds beside its name, computes `model`."""
+    loaded = onnx.load(path, "protobuf", load_external_data=False)
+    for tensor in loaded.graph.initializer:
+        if place := {each.key: each.value for each in tensor.external_data}:
+            data = (Path(path).parent / place["location"]).read_bytes()
+            tensor.raw_data = data[int(place["offset"]) :][: int(place["length"])]
+            tensor.ClearField("data_location")
+    return np.allclose(run(loaded), run(model), rtol=1e-4, atol=1e-3)

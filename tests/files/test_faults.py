@@ -1,6 +1,5 @@
 """Whatever stops a save, the old output or the new one is whole."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -9,7 +8,10 @@ import pytest
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, to_bytes
-from tests.files.models import computes, copy_model, listing, save, weighted
+from tests.files.models import IS_WINDOWS, computes, copy_model, listing, posix_only, save, weighted
+
+if not IS_WINDOWS:
+    import resource
 
 # Runs the command, which signals itself just before its nth change to the files of the output.
 INTERRUPTED = """
@@ -28,18 +30,20 @@ runpy.run_module("onnxfuse", run_name="__main__")
 """
 
 
+# On Windows, each signal that a process sends itself kills it outright.
+KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL
+CAUGHT = [] if IS_WINDOWS else [(signal.SIGINT, 3), (signal.SIGTERM, 3)]
+
+
 # The steps: name the new weights, move them in, move the model in, remove the old weights.
-@pytest.mark.parametrize(
-    ("number", "step"),
-    [*((signal.SIGKILL, step) for step in (1, 2, 3, 4)), (signal.SIGINT, 3), (signal.SIGTERM, 3)],
-)
+@pytest.mark.parametrize(("number", "step"), [*((KILL, step) for step in (1, 2, 3, 4)), *CAUGHT])
 def test_a_signal_at_each_step_of_publishing(tmp_path, number, step):
     source, output = save(weighted(1), tmp_path / "in.onnx"), tmp_path / "out" / "out.onnx"
     copy_model(weighted(0), output, external_data=True)
     before = listing(output.parent)
     arguments = [int(number), step, "optimize", source, output, "--no-verify", "--external-data"]
     result = subprocess.run([sys.executable, "-c", INTERRUPTED, *map(str, arguments)])
-    assert result.returncode in (-number, 128 + number)
+    assert result.returncode in ([number] if IS_WINDOWS else [-number, 128 + number])
     assert computes(output, weighted(1 if step == 4 else 0))
     if number == signal.SIGINT:
         assert listing(output.parent) == before
@@ -47,6 +51,7 @@ def test_a_signal_at_each_step_of_publishing(tmp_path, number, step):
     assert listing(output.parent) == before
 
 
+@posix_only
 @pytest.mark.parametrize("flags", [[], ["--external-data"]])
 def test_a_full_disk(tmp_path, flags):
     source, output = save(weighted(1, width=256), tmp_path / "in.onnx"), tmp_path / "out.onnx"
@@ -63,6 +68,7 @@ def test_a_full_disk(tmp_path, flags):
     assert listing(tmp_path) == before
 
 
+@posix_only
 def test_an_absurd_tensor_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     model = weighted()
     model.graph.initializer[0].dims[:] = [1 << 19, 1 << 19]

@@ -10,20 +10,24 @@ import pytest
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import (
+    Guard,
+    SideFile,
     check_destination,
     load_model,
     read_proto,
     runnable,
     stage_model,
     write,
-    write_atomically,
 )
 from tests.files.models import (
     HEADER,
+    IS_ROOT,
+    IS_WINDOWS,
     computes,
     copy_model,
     listing,
     parse,
+    posix_only,
     refusal,
     run,
     save,
@@ -40,10 +44,11 @@ def runs_unchanged(source, model):
 @pytest.mark.parametrize("output", ["out.onnx", "new/folder/m.onnx", "../déjà vu/a..b é.onnx"])
 def test_relative_names_and_new_folders(tmp_path, monkeypatch, output, external):
     monkeypatch.chdir(save(weighted(), tmp_path / "mes modèles" / "m.onnx", "w.bin").parent)
+    weights_mode = Path("w.bin").stat().st_mode
     staged = copy_model("m.onnx", Path(output), external_data=external)
     assert computes(output, weighted()) and computes("m.onnx", weighted())
     assert staged.external == external and staged.size > 8192
-    assert Path(output).stat().st_mode == Path("m.onnx").stat().st_mode
+    assert Path(output).stat().st_mode == Path("m.onnx").stat().st_mode & weights_mode
     assert read_proto(output).graph.initializer == weighted().graph.initializer
 
 
@@ -59,6 +64,7 @@ def test_several_hard_linked_files_in_a_read_only_folder(tmp_path):
     path.parent.chmod(0o755)
 
 
+@posix_only
 @pytest.mark.parametrize("link_weights", [True, False])
 def test_links_into_a_blob_store(tmp_path, link_weights):
     blob = save(weighted(), tmp_path / "blobs" / "0a", "w.bin")
@@ -104,7 +110,7 @@ def test_in_place_twice_keeps_the_users_weights_and_no_stale_ones(tmp_path):
     copy_model(path, path)
     assert listing(tmp_path).keys() == {"m.onnx", "m.onnx.data"}
     assert listing(tmp_path)["m.onnx.data"] == weights
-    assert tensor.tobytes() == weighted().graph.initializer[0].raw_data
+    assert IS_WINDOWS or tensor.tobytes() == weighted().graph.initializer[0].raw_data
 
 
 def test_old_weights_stay_while_a_renamed_output_needs_them(tmp_path):
@@ -151,28 +157,31 @@ def test_an_unpublished_model_leaves_nothing(tmp_path):
         ("w.bin", "holds the weights"),
         ("m.onnx/out.onnx", "not a folder"),
         ("out.onnxtxt", "binary"),
-        ("pipe", "device or a pipe"),
-        ("x" * 300, "too long"),
+        pytest.param("pipe", "device or a pipe", marks=posix_only),
+        ("x" * 300, "cannot write" if IS_WINDOWS else "too long"),
     ],
 )
 def test_bad_destinations(tmp_path, name, cause):
-    loaded = load_model(save(weighted(), tmp_path / "m.onnx", "w.bin"))
-    os.mkfifo(tmp_path / "pipe")
+    guard = Guard([save(weighted(), tmp_path / "m.onnx", "w.bin")])
+    if name == "pipe":
+        os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match=cause):
-        check_destination(tmp_path / name, loaded)
+        check_destination(tmp_path / name, guard)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+@pytest.mark.skipif(IS_ROOT or IS_WINDOWS, reason="the mode would not stop a write")
 def test_an_unwritable_folder(tmp_path):
     (tmp_path / "locked").mkdir(mode=0o555)
     with pytest.raises(InputError, match="Permission denied"):
-        check_destination(tmp_path / "locked" / "m.onnx", load_model(weighted()))
+        check_destination(tmp_path / "locked" / "m.onnx", Guard([]))
 
 
+@posix_only
 def test_a_replaced_file_keeps_its_permissions(tmp_path):
     path = tmp_path / "new" / "report.json"
-    write_atomically(path, b"old")
+    file = SideFile(path, "--report", Guard([]), lambda _path: True)
+    file.write(b"old")
     path.chmod(0o600)
-    write_atomically(path, b"new")
+    file.write(b"new")
     assert listing(path.parent) == {"report.json": b"new"}
     assert path.stat().st_mode & 0o777 == 0o600

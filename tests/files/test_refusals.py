@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, to_bytes
-from tests.files.models import HEADER, parse, refusal, save, weighted
+from tests.files.models import HEADER, parse, posix_only, refusal, save, weighted
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
 
@@ -46,6 +46,7 @@ def test_a_file_of_another_kind_is_named(tmp_path, cause):
     assert cause in refusal(path).removeprefix(str(path))
 
 
+@posix_only
 def test_paths_that_are_no_model(tmp_path):
     (tmp_path / "link.onnx").symlink_to("gone")
     assert refusal(tmp_path / "m.onnx") == f"{tmp_path / 'm.onnx'}: no such file"
@@ -79,7 +80,7 @@ def test_a_damaged_file_is_refused_or_can_be_saved(tmp_path):
     ("key", "value", "cause"),
     [
         ("location", "../secret", "outside"),
-        ("location", "link", "outside"),
+        pytest.param("location", "link", "outside", marks=posix_only),
         ("location", "{folder}/secret", "outside"),
         ("location", "gone.bin", "'gone.bin' is missing"),
         ("location", "pointer", "Git LFS"),
@@ -92,7 +93,8 @@ def test_a_damaged_file_is_refused_or_can_be_saved(tmp_path):
 def test_bad_external_data_even_with_a_bare_name(tmp_path, monkeypatch, key, value, cause):
     path = save(weighted(), tmp_path / "in" / "m.onnx", "w.bin")
     (tmp_path / "secret").write_bytes(bytes(9000))
-    path.with_name("link").symlink_to(tmp_path / "secret")
+    if value == "link":
+        path.with_name("link").symlink_to(tmp_path / "secret")
     path.with_name("pointer").write_bytes(LFS)
     model = onnx.load(path, load_external_data=False)
     entry = next(entry for entry in model.graph.initializer[0].external_data if entry.key == key)

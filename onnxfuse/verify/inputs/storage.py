@@ -9,8 +9,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx
@@ -18,14 +19,17 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import write_atomically
-from onnxfuse.options import StrPath
+from onnxfuse.files import Guard, SideFile
+from onnxfuse.options import RunOptions, StrPath
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.interface import Port
 
 # An .npz file holds arrays only, so item 0 of a sequence "x" is stored as "x[0]", and a map as
 # "x[keys]" and "x[values]". "x[]" stands for an empty sequence.
 _PART = re.compile(r"(.+)\[(\d*|keys|values)\]")
+_SIGNATURE = b"onnxfuse: a failing input"
+
+Flags = TypeVar("Flags", bound=RunOptions)
 
 
 def read_cases(
@@ -66,6 +70,27 @@ def read_cases(
     return cases
 
 
+def with_guarded_saving(options: Flags, guard: Guard) -> Flags:
+    """Refuses now, before the work, a --save-failing that would replace a file in use."""
+    path = options.save_failing
+    return replace(options, save_failing=_failing_file(path, guard)) if path else options
+
+
+def _failing_file(path: StrPath, guard: Guard) -> SideFile:
+    # One that is guarded already comes from the run on a whole folder, which knows more.
+    if isinstance(path, SideFile):
+        return path
+    return SideFile(Path(path), "--save-failing", guard, _is_saved_case)
+
+
+def _is_saved_case(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == _SIGNATURE
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
 def save_case(case: Case, path: StrPath) -> None:
     """Write a file that `--inputs` reads back."""
     arrays: dict[str, Any] = {}
@@ -79,11 +104,12 @@ def save_case(case: Case, path: StrPath) -> None:
     buffer = io.BytesIO()
     # Not np.savez, which takes inputs named "file" or "allow_pickle" for its own arguments.
     with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = _SIGNATURE
         for name, value in arrays.items():
             array = np.asarray(value)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
-    write_atomically(path, buffer.getvalue())
+    _failing_file(path, Guard([])).write(buffer.getvalue())
 
 
 @contextmanager

@@ -1,0 +1,58 @@
+"""Lists files for the checks that must go on where a folder is broken or huge."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+
+from onnxfuse.files.links import identity, is_link, real_path
+from onnxfuse.files.scratch import is_scratch
+from onnxfuse.options import StrPath
+
+MOST_FILES, DEEPEST = 100_000, 32
+_LEVELS_ABOVE, _LEVELS_BELOW = 2, 3
+
+
+def is_left_out(path: Path) -> bool:
+    return path.name == ".git" or is_scratch(path)
+
+
+def files_below(top: Path, skipped: Collection[StrPath] = (), depth: int = DEEPEST) -> list[Path]:
+    """All but folders. What lies behind a link comes last, and so is cut first at the limit."""
+    return list(islice(_walk(top, skipped, depth), MOST_FILES))
+
+
+def files_above(folder: Path) -> list[Path]:
+    """Those of the nearest parents, since a model may keep its weights in a subfolder."""
+    parents = real_path(folder).parents[:_LEVELS_ABOVE]
+    return [path for parent in parents for path in files_below(parent, depth=0)]
+
+
+def files_near(folder: Path) -> list[Path]:
+    """Where a model would lie that has weights in `folder`."""
+    return [*files_below(folder, depth=_LEVELS_BELOW), *files_above(folder)]
+
+
+def _walk(top: Path, skipped: Collection[StrPath], depth: int) -> Iterator[Path]:
+    seen = {*map(identity, [*skipped, *real_path(top).parents])}
+    plain: deque[tuple[Path, int]] = deque([(top, 0)])
+    linked: deque[tuple[Path, int]] = deque()
+    for _ in range(MOST_FILES):
+        if not (plain or linked):
+            return
+        folder, level = (plain or linked).popleft()
+        if (own := identity(folder)) in seen and level:
+            continue
+        seen.add(own)
+        try:
+            paths = sorted(folder.iterdir())
+        except OSError:
+            continue
+        for path in paths:
+            if not os.path.isdir(path):  # noqa: PTH112  Path.is_dir raises where it may not look.
+                yield path
+            elif level < depth and not is_left_out(path):
+                (linked if is_link(path) else plain).append((path, level + 1))
