@@ -2,7 +2,8 @@
 
     python scripts/runtime_matrix.py [CORPUS_DIR ...] --python VENV/bin/python --node NPM_DIR
 
-Both flags repeat. A Python needs numpy and a runtime, and a folder for node needs onnxruntime-web.
+`--provider NAME PYTHON` runs them on a provider of that Python's onnxruntime. All three flags
+repeat. A Python needs numpy and a runtime, and a folder for node needs onnxruntime-web.
 With no folder it runs the small models: every form, the examples and the traps. It prints a
 Markdown table, and exits 1 if an output fails or differs where its input ran.
 """
@@ -17,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from scripts.markdown_table import table_head, table_row
 from scripts.matrix import subjects
-from scripts.matrix.environments import Environment, Node, Python
+from scripts.matrix.environments import Environment, Node, Python, title
 from scripts.matrix.trials import Trial, Trials, faults_of
 
 
@@ -45,13 +46,17 @@ def main() -> int:
     parser.add_argument("corpora", nargs="*", type=Path)
     parser.add_argument("--python", action="append", default=[])
     parser.add_argument("--node", action="append", default=[], type=Path)
+    parser.add_argument(
+        "--provider", action="append", default=[], nargs=2, metavar=("NAME", "PYTHON")
+    )
     parser.add_argument("--only", default="", help="run the models whose names hold this text")
     arguments = parser.parse_args()
     places: list[Environment] = [*map(Python, arguments.python), *map(Node, arguments.node)]
+    places += (Python(python, provider=name) for name, python in arguments.provider)
     here, faults = Python(optimize=False), 0
-    print(table_head(["Model", *(f"{each.runtime} {each.version}" for each in places)]))
+    print(table_head(["Model", *map(title, places)]))
     with tempfile.TemporaryDirectory() as inputs:
-        for title, group in groups(arguments.corpora, Path(inputs)):
+        for heading, group in groups(arguments.corpora, Path(inputs)):
             rows = []
             for subject in (each for each in group if arguments.only in each.name):
                 with tempfile.TemporaryDirectory() as outputs:
@@ -62,7 +67,7 @@ def main() -> int:
                     faults += 1
             if rows:
                 columns = map(list, zip(*rows, strict=True))
-                print(table_row([title, *map(cell, columns)]), flush=True)
+                print(table_row([heading, *map(cell, columns)]), flush=True)
     return int(faults > 0)
 
 

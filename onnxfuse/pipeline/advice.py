@@ -20,6 +20,7 @@ from onnxfuse.graph.nodes import kind, made_by, operand, subgraphs, walk
 from onnxfuse.ops import OPS
 from onnxfuse.ops.definition import Trait
 from onnxfuse.options import StrPath
+from onnxfuse.pipeline.loaders import readers
 from onnxfuse.pipeline.phases import Plan, rewrite
 from onnxfuse.verify import has_cache, matching, scores_by_position
 
@@ -63,14 +64,29 @@ class Adviser:
         shapes = {value: facts.shape(value) or () for value in outputs}
         by_token = [value for value, shape in shapes.items() if len(shape) == 3 and shape[1] != 1]
         is_pooled = any(len(shapes[v]) in (2, 3) for v in outputs if v not in by_token)
-        dropped = [v for v in outputs if _holds_weights(v) or (is_pooled and v in by_token)]
-        kept = [value.name or "" for value in outputs if value not in dropped]
-        if not (dropped and kept and _has_attention(workspace.journal)):
+        is_map = {v.name or "": _holds_weights(v) for v in outputs}
+        spare = {v.name for v in outputs if is_pooled and v in by_token}
+        droppable = {name: each for name, each in is_map.items() if each or name in spare}
+        if len(droppable) == len(outputs) or not _has_attention(workspace.journal):
             return
-        gained = self._gained(workspace.journal, outputs=kept)
-        if gains := [text.format(count=gained[k]) for k, text in _GAINS.items() if k in gained]:
-            names = ",".join(_as_globs(kept, [value.name or "" for value in dropped]))
-            yield f"--outputs {shlex.quote(names)} is exact, and {' and '.join(gains)}."
+        read = readers(self._plan.home, droppable)
+        unread = [name for name in droppable if name not in read]
+        safe = self._gains_without(unread, workspace)
+        if safe:
+            yield f"{_outputs_flag(unread, workspace)} is exact, and {safe}."
+        if read and (gains := self._gains_without([*droppable], workspace)) not in ("", safe):
+            names = _as_globs([*read], [name for name in is_map if name not in read])
+            yield (
+                f"{_outputs_flag([*droppable], workspace)} {gains}, but drops {', '.join(names)}, "
+                f"which this folder's loader reads ({'; '.join(dict.fromkeys(read.values()))})."
+            )
+
+    def _gains_without(self, dropped: Sequence[str], workspace: Workspace) -> str:
+        kept = _kept(dropped, workspace)
+        gained = self._gained(workspace.journal, outputs=kept) if dropped else {}
+        return " and ".join(
+            text.format(count=gained[k]) for k, text in _GAINS.items() if k in gained
+        )
 
     def _gained(self, journal: Journal, **flags: Any) -> dict[str, int]:
         options = replace(self._plan.options, progress=lambda _step: None, **flags)
@@ -79,6 +95,14 @@ class Adviser:
         except InputError:
             return {}
         return dict(tried[0].journal.fusions - journal.fusions)
+
+
+def _kept(dropped: Sequence[str], workspace: Workspace) -> list[str]:
+    return [value.name or "" for value in workspace.graph.outputs if value.name not in dropped]
+
+
+def _outputs_flag(dropped: Sequence[str], workspace: Workspace) -> str:
+    return f"--outputs {shlex.quote(','.join(_as_globs(_kept(dropped, workspace), dropped)))}"
 
 
 def _has_attention(journal: Journal) -> bool:

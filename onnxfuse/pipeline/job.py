@@ -24,7 +24,7 @@ from onnxfuse.files import (
 )
 from onnxfuse.pipeline import recovery
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
-from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met
+from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met, untimed_runtimes
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report
 from onnxfuse.report.parity import Parity
@@ -113,6 +113,7 @@ class Job:
         needs = needs_of(model, target.deployed)
         require_met(needs, target.binding)
         report.runs_on = runs_on(needs)
+        report.notes += untimed_runtimes(options, report)
         if not candidate.plan.deployment.named and target.standard_only:
             report.suggestions += lost_runtimes(self.source, model, candidate.plan.deployment)
         if complaint := self._invalid(model, report.notes):

@@ -104,7 +104,7 @@ def _prepared(
     stack: ExitStack,
 ) -> tuple[Job, Candidate, Path]:
     """The job, its first candidate, and the original as a runtime takes it."""
-    plan = make_plan(options)
+    plan = make_plan(options, home_of(source))
     if options.expect and not options.verify:
         raise InputError("--expect asks for a check, which --no-verify switches off")
     options.progress("Loading")

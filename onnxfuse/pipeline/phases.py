@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -50,6 +51,8 @@ class Plan:
     left_out: frozenset[tuple[str, str]] = frozenset()
     # Whether the source has had the sizes of its inputs set already.
     is_resized: bool = False
+    # The folder in which the user keeps the model.
+    home: Path | None = None
 
     @property
     def sets_sizes(self) -> bool:
@@ -61,7 +64,7 @@ class Plan:
         return [each.name for each in rules.catalog()] + [r.name for r in self.extensions.rules]
 
 
-def make_plan(options: Options) -> Plan:
+def make_plan(options: Options, home: Path | None = None) -> Plan:
     """Check the options that need no model, and read the user's patterns."""
     if options.precision is not None:
         shrink.check_request(options)
@@ -80,7 +83,7 @@ def make_plan(options: Options) -> Plan:
     runtimes = [*options.runtimes, *_deployed_releases(options)]
     deployment = Deployment.of(runtimes, options.target, options.provider, options.opset)
     checker = installed_version() if options.verify else None
-    return Plan(options, replace(deployment, checker=checker), extensions)
+    return Plan(options, replace(deployment, checker=checker), extensions, home=home)
 
 
 def _deployed_releases(options: Options) -> list[str]:

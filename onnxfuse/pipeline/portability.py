@@ -10,10 +10,13 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.ops.inference import infer_model
+from onnxfuse.options import Options
 from onnxfuse.pipeline.candidate import Source
-from onnxfuse.runtimes.deployment import Deployment
+from onnxfuse.report.optimization import Report
+from onnxfuse.runtimes.deployment import ONNXRUNTIME, Deployment
 from onnxfuse.runtimes.limits import greatest_need
 from onnxfuse.runtimes.profile import Need, Profile
+from onnxfuse.runtimes.releases import NEVER
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
 
@@ -33,14 +36,22 @@ def require_met(needs: dict[Profile, Need], binding: Sequence[Profile]) -> None:
             raise InputError(f"{profile} does not run {need.what}{node}, and it has no other form")
 
 
+def untimed_runtimes(options: Options, report: Report) -> Iterator[str]:
+    """A runtime that is only named is never timed, and its speed may be quite another."""
+    is_timed = options.tune or options.min_speedup is not None
+    is_timed |= bool(report.shrink and report.shrink.speedup is not None)
+    others = [each.runtime for each in report.runs_on if each.runtime != ONNXRUNTIME]
+    if is_timed and others and not options.runtime_pythons:
+        yield f"The timings are those of the installed onnxruntime, and not of {', '.join(others)}."
+
+
 def lost_runtimes(source: Source, model: ir.Model, deployment: Deployment) -> Iterator[str]:
     """Standard ops are no promise that a runtime which read the input reads the output."""
     profiles = deployment.every_runtime()
     before, after = (needs_of(each, profiles) for each in (load_model(source).model, model))
     lost = [each for each in profiles if before[each].since <= each.release < after[each].since]
-    # A release that is lost on the CPU is lost on every provider.
-    whole = {each.runtime for each in lost if each.on_cpu}
-    if lost := [each for each in lost if each.on_cpu or each.runtime not in whole]:
+    # A provider is worth naming only if no later release brings it back.
+    if lost := [each for each in lost if each.on_cpu or after[each].since == NEVER]:
         yield (
             f"Unlike the input, it does not run on {', '.join(map(str, lost))}, for "
             f"{after[lost[0]].what}. --runtime NAME or --provider NAME keeps to what one has."

@@ -72,6 +72,8 @@ class Profile:
 
         It also does until the release that has a float16 kernel, since the runtime adds the Casts.
         """
+        if op in self.provider.withheld:
+            return False
         kernels = (self.runtime if self.on_cpu else self.provider).kernels(op, opset)
         since = kernels.get(dtype, NEVER)
         widening = widening and self.has(Feature.WIDENED_FLOAT16)
@@ -96,8 +98,11 @@ class Profile:
         opset = (None if node.domain else first_opset(op, opset)) or opset
         since = on_cpu = runtime.first_to_run(op, opset, dtype)
         own = self.provider.kernels(op, opset)
-        if since == NEVER or op in self.provider.breaks:
+        if since == NEVER:
             since = own.get(None, NEVER)
+        is_doubted = op in self.provider.withheld and not self.is_named_provider
+        if is_doubted or op in self.provider.breaks:
+            since = NEVER
         if on_cpu != NEVER or own or not (node.domain and self.is_named_provider):
             typed = dtype is not None and on_cpu != runtime.first_to_run(op, opset, None)
             yield Need(since, f"{node.op_type} on {type_name(dtype)}" if typed else node.op_type)

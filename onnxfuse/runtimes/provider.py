@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from onnxfuse.options import CPU, PROVIDERS
+from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
-from onnxfuse.runtimes.tables import Kernels, kernels_in, read_profile
+from onnxfuse.runtimes.tables import Kernels, kernels_in, profile_file, read_profile
 
 
 class Provider:
@@ -22,6 +22,10 @@ class Provider:
         self.highest_opset: int | None = data.get("highest_opset")
         self.features = frozenset(Feature[each.upper()] for each in data["features"].split())
         self.takes_branches_whole: bool = data.get("takes_branches_whole", False)
+        self.takes_calibrated_integers: bool = data.get("takes_calibrated_integers", False)
+        # Kernels that are wrong on some inputs. An input keeps its own, and none is added.
+        self.withheld = frozenset(data.get("withheld", "").split())
+        # Ops that it takes, and then fails on.
         self.breaks = frozenset(data.get("breaks", "").split())
         self.uncapturable = frozenset(data.get("uncapturable", "").split())
         self.ops: Mapping[str, Any] = data["kernels"]
@@ -36,4 +40,5 @@ def provider_named(name: str) -> Provider:
         # Its kernels and features are those in each runtime's own file.
         features = " ".join(each.name for each in Feature)
         return Provider(CPU, {"title": "CPU", "features": features, "kernels": {}})
-    return Provider(name, read_profile(f"providers/{name if name in PROVIDERS else 'other'}"))
+    own = f"providers/{name}"
+    return Provider(name, read_profile(own if profile_file(own).is_file() else "providers/other"))

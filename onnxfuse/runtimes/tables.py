@@ -5,6 +5,7 @@ from __future__ import annotations
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -15,9 +16,12 @@ from onnxfuse.runtimes.releases import ALWAYS, Release, parse_release
 Kernels: TypeAlias = dict[ir.DataType | None, Release]
 
 
+def profile_file(name: str) -> Traversable:
+    return files(__package__).joinpath("profiles", *f"{name}.toml".split("/"))
+
+
 def read_profile(name: str) -> dict[str, Any]:
-    path = files(__package__).joinpath("profiles", *f"{name}.toml".split("/"))
-    data = tomllib.loads(path.read_text(encoding="utf-8"))
+    data = tomllib.loads(profile_file(name).read_text(encoding="utf-8"))
     return _overlaid(read_profile(data["extends"]), data) if "extends" in data else data
 
 

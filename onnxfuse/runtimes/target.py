@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from onnxfuse.ops import FUNCTIONS, DeclinedError
 from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.profile import Profile
+from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.runtime import type_name, typed_input
 
 # The newest opset that a lowering asks for.
@@ -119,12 +121,13 @@ class Target:
         return _unmet(self.binding, node, facts)
 
     def hands_off(self, node: ir.Node) -> bool:
-        """Whether a provider that is given standard ops would leave this node to another."""
-        providers = (each.provider for each in self.binding if each.is_named_provider)
-        return node.domain == MICROSOFT and any(
-            Feature.CONTRIB_OPS not in each.features and kind(node) not in each.ops
-            for each in providers
-        )
+        """Whether the named provider would leave this fused op to another, but run its parts."""
+        provider = provider_named(self.provider)
+        if self.on_cpu or kind(node) in provider.ops:
+            return False
+        if node.domain:
+            return node.domain == MICROSOFT and Feature.CONTRIB_OPS not in provider.features
+        return (first_opset(node.op_type, 1) or 0) > (provider.highest_opset or math.inf)
 
 
 def _unmet(profiles: tuple[Profile, ...], node: ir.Node, facts: Facts) -> str | None:

@@ -106,7 +106,9 @@ class _Run:
             narrowed = self._fastest()
         else:
             result = self._searched(_with_items(self._open(precision), precision))
-            narrowed = self._timed([result]) if precision.is_for_speed else self._kept([result], 0)
+            # The CPU's speed says nothing of another provider's.
+            is_timed = precision.is_for_speed and self._target.on_cpu
+            narrowed = self._timed([result]) if is_timed else self._kept([result], 0)
         narrowed.notes[:0] = self._notes
         return narrowed
 

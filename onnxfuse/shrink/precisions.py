@@ -11,6 +11,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import quantized
 from onnxfuse.shrink.mixed import MixedHalf
@@ -33,14 +34,18 @@ class Precision:
     max_error: float | None = None
     ops: tuple[str, ...] = ()
     is_for_speed: bool = False
+    is_calibrated: bool = False
 
     def open(self, model: ir.Model, target: Target, observer: Observer | None) -> Mode:
         """The mode, on a copy of a finished model."""
         if self.is_for_speed:
-            if not target.on_cpu:
+            is_taken = (
+                self.is_calibrated and provider_named(target.provider).takes_calibrated_integers
+            )
+            if not (target.on_cpu or is_taken):
                 raise InputError(f"--precision {self.name} is for the CPU; on a GPU use mixed-fp16")
-            on_cpu = tuple(each for each in target.profiles if each.on_cpu)
-            target = replace(target, profiles=on_cpu)
+            asked = tuple(each for each in target.profiles if each.on_cpu or each.is_named_provider)
+            target = replace(target, profiles=asked)
         self._require_ops(target)
         wide = reopen(model.clone(), target)
         self._make_room(wide)
@@ -74,7 +79,7 @@ def integer_precision(
     def make(wide: Workspace, observer: Observer | None) -> Mode:
         return quantized.Quantized(wide, recipe, observer)
 
-    return Precision(name, make, first_opset, error, ops, is_for_speed=True)
+    return Precision(name, make, first_opset, error, ops, True, recipe is quantized.STATIC)
 
 
 _ALL = (

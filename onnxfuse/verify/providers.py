@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from difflib import get_close_matches
 
 from onnxfuse.errors import InputError
@@ -15,11 +14,8 @@ _PACKAGES = {
     "openvino": "onnxruntime-openvino",
     "webgpu": "onnxruntime-webgpu",
 }
-# By default these round products to 8 or 10 bits, which would hide faults and raise false alarms.
-_EXACT = {
-    "cuda": {"use_tf32": "0"},
-    "openvino": {"load_config": json.dumps({"CPU": {"INFERENCE_PRECISION_HINT": "f32"}})},
-}
+# TF32 rounds products to 10 bits, which would hide faults and raise false alarms.
+_EXACT = {"cuda": {"use_tf32": "0"}}
 # What a provider leaves goes to these, before the CPU.
 _BEHIND = {"tensorrt": ("cuda",)}
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
-from onnxfuse.options import Options
-from onnxfuse.verify import Failure, Runner
+from onnxfuse.options import CPU, Options
+from onnxfuse.verify import Failure, Runner, require_provider
 
 Arrays = dict[str, np.ndarray]
 
@@ -18,6 +18,7 @@ Arrays = dict[str, np.ndarray]
 class Environment(Protocol):
     runtime: str
     version: str
+    provider: str
 
     def run(self, model: Path, feed: Arrays) -> Arrays | str:
         """The outputs, or why there are none."""
@@ -25,12 +26,24 @@ class Environment(Protocol):
     def close(self) -> None: ...
 
 
+def title(there: Environment) -> str:
+    provider = "" if there.provider == CPU else f" on {there.provider}"
+    return f"{there.runtime} {there.version}{provider}"
+
+
 class Python:
     def __init__(
-        self, python: str | None = None, *, optimize: bool = True, runtime: str = "onnxruntime"
+        self,
+        python: str | None = None,
+        *,
+        optimize: bool = True,
+        runtime: str = "onnxruntime",
+        provider: str = CPU,
     ) -> None:
         """`runtime` is preferred where the environment has several."""
-        self._runner = Runner(Options(runtimes=runtime), python).__enter__()
+        self._runner = Runner(Options(runtimes=runtime, provider=provider), python, deployed=True)
+        require_provider([self._runner.__enter__()])
+        self.provider = provider
         self._optimize = optimize
         self.runtime, self.version = self._runner.runtime, self._runner.version
 
@@ -46,7 +59,7 @@ class Python:
 
 
 class Node:
-    runtime = "onnxruntime-web"
+    runtime, provider = "onnxruntime-web", CPU
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

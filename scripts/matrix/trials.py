@@ -10,7 +10,7 @@ import numpy as np
 
 import onnxfuse
 from onnxfuse.runtimes.releases import parse_release
-from scripts.matrix.environments import Arrays, Environment
+from scripts.matrix.environments import Arrays, Environment, title
 from scripts.matrix.subjects import Subject
 
 TOLERANCES = {"float16": 2e-2, "float32": 1e-3}
@@ -50,13 +50,14 @@ def distance(expected: Arrays, found: Arrays) -> float:
 
 def requests(there: Environment, *, every_target: bool) -> Iterator[dict[str, Any]]:
     """The options whose output is promised to run in this environment."""
-    named = {"runtimes": [f"{there.runtime}:{there.version}"]}
+    named = {"runtimes": [f"{there.runtime}:{there.version}"], "provider": there.provider}
     yield named
     default = there.runtime.startswith("onnxruntime") and parse_release(there.version) >= (1, 18)
-    yield from [{}] if default else []
+    plain = {"provider": there.provider}
+    yield from [plain] if default else []
     if every_target:
         yield from ({**named, "target": each} for each in ("ort", "onnx"))
-        yield from [{"target": "ort"}] if default else []
+        yield from [{**plain, "target": "ort"}] if default else []
 
 
 class Trials:
@@ -77,7 +78,7 @@ class Trials:
         self._rounding = 0 if isinstance(moved, str) else distance(expected, moved)
 
     def run(self, there: Environment, *, every_target: bool) -> Trial:
-        subject, label = self._subject, f"{there.runtime} {there.version}"
+        subject, label = self._subject, title(there)
         before = there.run(subject.path, subject.feed)
         if isinstance(before, str) or (noise := distance(self._expected, before)) > UNLIKE:
             return Trial(subject.name, label, False, [])

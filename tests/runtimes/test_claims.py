@@ -5,6 +5,7 @@ environments, separated as in PATH; `.ci/run` gives it onnxruntime's oldest rele
 """
 
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -13,10 +14,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from click.testing import CliRunner
 
+import onnxfuse
 from onnxfuse.cli import main
+from onnxfuse.graph.facts import Facts
+from onnxfuse.graph.nodes import split_kind
+from onnxfuse.inspection import inspect
 from onnxfuse.runtimes.profile import Profile
 from onnxfuse.runtimes.releases import parse_release
 from onnxfuse.runtimes.runtime import runtime_named
@@ -28,6 +34,19 @@ from scripts.matrix.trials import Trials, faults_of
 OLD = [each for each in os.environ.get("ONNXFUSE_TEST_PYTHONS", "").split(os.pathsep) if each]
 BESIDE = [each for each in ("openvino", "nxrt") if importlib.util.find_spec(each)]
 RELEASED = Path(__file__).parents[1] / "released" / "models"
+
+ML = "ai.onnx.ml"
+TREE = """TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2],
+    nodes_featureids = [0, 0, 0], nodes_modes = ["BRANCH_LT", "LEAF", "LEAF"],
+    nodes_values = [0.25, 0.0, 0.0], nodes_truenodeids = [2, 0, 0], nodes_falsenodeids = [1, 0, 0],
+    target_treeids = [0, 0], target_nodeids = [1, 2], target_ids = [0, 0],
+    target_weights = [3.0, -1.0]>"""
+OF_OTHER_DOMAINS = [
+    (ML, TREE),
+    (ML, "Binarizer"),
+    (ML, "Scaler<offset = [1.0], scale = [2.0]>"),
+    ("com.microsoft", "Gelu"),
+]
 
 every_onnxruntime = pytest.mark.parametrize("python", [sys.executable, *OLD])
 
@@ -45,6 +64,13 @@ def start():
     yield lambda *given, **more: started.append(Python(*given, **more)) or started[-1]
     for each in started:
         each.close()
+
+
+def one_node(domain, version, node, standard):
+    """A model need not import the standard domain at all."""
+    imports = f'"{domain}" : {version}' + (f', "" : {standard}' if standard else "")
+    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: [{imports}]>
+        g (float[N, 1] x) => (float[N, 1] y) {{ y = {domain}.{node}(x) }}""")
 
 
 def profile_of(there):
@@ -87,6 +113,48 @@ def test_it_has_every_kernel_of_its_profile(python, start):
                 checked += 1
                 missing += [] if dtype.short_name() in registry[op, version] else [(op, dtype)]
     assert checked > 1000 and missing == []
+
+
+@every_onnxruntime
+def test_its_profile_denies_no_kernel_that_it_has(python, start):
+    profile = profile_of(start(python))
+    dump = json.loads(subprocess.check_output([python, "-c", kernel_table.DUMP]))
+    denied, registry = [], kernel_table.kernels_in(dump)
+    for op, version in registry:
+        node = ir.Node(*split_kind(op), [ir.Value()])
+        needs = profile.needs(node, Facts(profile.opset), version)
+        denied += [(op, version) for each in needs if each.since > profile.release]
+    assert len(registry) > 400 and denied == []
+
+
+@every_onnxruntime
+@pytest.mark.parametrize("standard", [None, 13])
+def test_an_op_of_another_domain_goes_by_that_domain(python, standard, start, tmp_path):
+    there, path, seen = start(python), tmp_path / "model.onnx", set()
+    for (domain, node), version in itertools.product(OF_OTHER_DOMAINS, range(1, 7)):
+        onnx.save(one_node(domain, version, node, standard), path)
+        runs = not isinstance(there.run(path, {"x": np.float32([[-1], [1]])}), str)
+        (said,) = inspect(path, runtimes="onnxruntime").runs_on
+        first = parse_release(said.since or "999") if said.limit else ()
+        # `inspect` tells of no release before the default one.
+        if profile_of(there).release >= (1, 18) or said.limit:
+            assert (first <= profile_of(there).release) == runs, (node, version, said)
+        seen.add(runs)
+    assert seen == {True, False}
+
+
+@every_onnxruntime
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("standard", [None, 13])
+def test_a_tree_is_written_for_a_release_that_runs_it(python, version, standard):
+    model = one_node(ML, version, TREE, standard)
+    report = onnxfuse.optimize(model, runtime_pythons=python).report
+    assert report.parity.status == "passed" and report.runs_on[0].limit is None
+
+
+def test_a_version_of_a_domain_that_is_too_new_is_named():
+    with pytest.raises(onnxfuse.InputError, match=r"1\.16 does not run ai\.onnx\.ml opset 4"):
+        onnxfuse.optimize(one_node(ML, 4, TREE, 13), runtimes="onnxruntime:1.16")
 
 
 @pytest.mark.parametrize("python", OLD)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array, fixed
+from onnxfuse.runtimes.features import Feature
 
 # In steps. The sums of the products must fit into int32 beside it.
 LARGEST_BIAS = 2.0**30
@@ -27,7 +28,11 @@ class Range:
         return cls(step, round(float(-low.min() / step)))
 
     def rounded(self, x: ir.Value, build: Builder) -> ir.Value:
-        grid = build.const(self.step, ir.DataType.FLOAT), build.const(self.zero, ir.DataType.UINT8)
+        step, zero, dtype = self.step, self.zero, ir.DataType.UINT8
+        if not build.target.allows(Feature.OFFSET_INTEGERS):
+            # The int8 around 0 that reaches both ends.
+            step, zero, dtype = step * max(zero, 255 - zero) / 127, 0, ir.DataType.INT8
+        grid = build.const(step, ir.DataType.FLOAT), build.const(zero, dtype)
         return build.op("DequantizeLinear", build.op("QuantizeLinear", x, *grid), *grid)
 
 
@@ -40,6 +45,8 @@ def dequantized(integers: ir.Value, steps: ir.Value, axis: int, build: Builder) 
 
 def integer_bias(bias: Array, steps: Array, build: Builder) -> ir.Value:
     """`steps` are those of the products that it is added to."""
+    if not build.target.allows(Feature.OFFSET_INTEGERS):  # It has no int32, and rounds this itself.
+        return build.stored(bias.astype(np.float32), "bias")
     steps = np.maximum(steps, 1e-37, dtype=np.float32)
     integers = build.stored(np.rint(bias / steps).astype(np.int32), "bias_int32")
     return dequantized(integers, build.stored(steps, "bias_scales"), 0, build)
