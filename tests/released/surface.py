@@ -6,18 +6,20 @@ To record a release, run this file with that release's source first on PYTHONPAT
 import dataclasses
 import inspect
 import json
+import shutil
 import tempfile
 import typing
 from contextlib import chdir
 from pathlib import Path
 
 import click
+import numpy as np
 import onnx
 from click.testing import CliRunner
 
 import onnxfuse
 from onnxfuse.cli import main
-from onnxfuse.options import Options, RunOptions
+from onnxfuse.options import Options, VerifyOptions
 
 # The second product is needed twice, so its fusion is declined.
 MODEL = """<ir_version: 8, opset_import: ["" : 17]>
@@ -38,6 +40,17 @@ COMMAND_LINES = {
     "verify what cannot run": "verify opaque.onnx opaque.onnx",
     "inspect": "inspect a.onnx",
     "bench": "bench a.onnx b.onnx --seconds 0.01 --profile",
+    "optimize a folder": "optimize folder out",
+    "verify folders": "verify folder folder",
+    "inspect a folder": "inspect folder",
+    "optimize for runtimes": "optimize a.onnx o.onnx --runtime openvino --runtime onnxruntime:1.20",
+    "optimize in place": "optimize wide.onnx wide.onnx --external-data --strip",
+    "optimize with edits": "optimize a.onnx out.onnx --outputs n --start-at h --rename n=z "
+    "--io-type n=float16 --fix-dim B=2",
+    "optimize with a shape": "optimize a.onnx out.onnx --input-shape x=3,2 --opset 13",
+    "verify with a budget": "verify a.onnx b.onnx --max-error 10",
+    "verify and save the input": "verify a.onnx b.onnx --save-failing failing.npz",
+    "verify against expected outputs": "verify a.onnx --inputs x.npz --expect y.npz",
 }
 # The keys of these are names from the model, not fields.
 TALLIES = {"ops", "weight_bytes", "fusions", "simplifications", "wrappers", "saved_bytes"}
@@ -77,7 +90,7 @@ def signatures():
 
 
 def keywords():
-    takes = {"optimize": Options, "verify": RunOptions}
+    takes = {"optimize": Options, "verify": VerifyOptions}
     return {name: [f.name for f in dataclasses.fields(each)] for name, each in takes.items()}
 
 
@@ -94,7 +107,8 @@ def _records_in(hint):
 def attributes():
     """Of the exported classes, and of every record that a result holds."""
     result = typing.get_type_hints(onnxfuse.optimize)["return"]
-    classes = [*_exported(inspect.isclass).values(), *_records_in(onnxfuse.Report), result]
+    of_folder = typing.get_type_hints(onnxfuse.optimize_folder)["return"]
+    classes = [*_exported(inspect.isclass).values(), *_records_in(of_folder), result]
     inherited = {*dir(Exception), *dir(tuple)}
     return {
         each.__name__: sorted(
@@ -157,6 +171,11 @@ def run(line):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for name, text in texts.items():
             onnx.save(onnx.parser.parse_model(text), f"{name}.onnx")
+        Path("folder").mkdir()
+        shutil.copy("a.onnx", "folder")
+        Path("folder/config.json").write_text("{}")
+        np.savez("x.npz", x=np.float32([[0, 0]]))
+        np.savez("y.npz", n=np.float32([[5, 2.5]]))
         result = CliRunner().invoke(main, f"{line} --report r.json", catch_exceptions=False)
         report = json.loads(Path("r.json").read_text(encoding="utf-8"))
     return {"exit_code": result.exit_code, "fields": sorted(fields_of(report))}
