@@ -239,11 +239,11 @@ def _sketch(value: Any) -> dict[str, Any] | None:
     return {"shape": value.shape, "kind": value.dtype.kind, "rows": projected}
 
 
-def _read_requests(requests: queue.SimpleQueue[Any]) -> None:
+def _read_requests(stream: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:
     # The pipe closes however the parent ends, and this thread sees it even during a run.
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(stream))
     finally:
         os._exit(0)
 
@@ -255,8 +255,11 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not end up among the replies
+    # On Windows, a library that looks at standard input as it loads waits for a pending read.
+    incoming = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
+    threading.Thread(target=_read_requests, args=(incoming, requests), daemon=True).start()
     sessions = Sessions()
     while True:
         method, arguments = requests.get()
