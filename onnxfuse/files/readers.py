@@ -33,7 +33,8 @@ def is_binary_model(file: Path) -> bool:
 def head_of(file: Path) -> bytes:
     """The start of a regular file that can be read, and otherwise nothing."""
     with suppress(OSError, ValueError):
-        if file.is_file():
+        # The files of /proc have no size, and reading one may block.
+        if file.is_file() and file.stat().st_size:
             with file.open("rb") as opened:
                 return opened.read(_HEAD_BYTES)
     return b""

@@ -13,7 +13,7 @@ from onnxfuse.files.scratch import is_scratch
 from onnxfuse.options import StrPath
 
 MOST_FILES, DEEPEST = 100_000, 32
-_LEVELS_ABOVE, _LEVELS_BELOW = 2, 3
+_LEVELS_ABOVE, _LEVELS_BELOW, _MOST_NEAR = 2, 3, 10_000
 
 
 def is_left_out(path: Path) -> bool:
@@ -32,11 +32,15 @@ def files_above(folder: Path) -> list[Path]:
 
 
 def files_near(folder: Path) -> list[Path]:
-    """Where a model would lie that has weights in `folder`."""
-    return [*files_below(folder, depth=_LEVELS_BELOW), *files_above(folder)]
+    """Where a model would lie that has weights in `folder`, which may be a home or a root."""
+    below = islice(_walk(folder, (), _LEVELS_BELOW, stays=True), _MOST_NEAR)
+    return list(dict.fromkeys([*files_below(folder, depth=0), *below, *files_above(folder)]))
 
 
-def _walk(top: Path, skipped: Collection[StrPath], depth: int) -> Iterator[Path]:
+def _walk(
+    top: Path, skipped: Collection[StrPath], depth: int, *, stays: bool = False
+) -> Iterator[Path]:
+    """With `stays`, it enters no link and no mount."""
     seen = {*map(identity, [*skipped, *real_path(top).parents])}
     plain: deque[tuple[Path, int]] = deque([(top, 0)])
     linked: deque[tuple[Path, int]] = deque()
@@ -55,4 +59,6 @@ def _walk(top: Path, skipped: Collection[StrPath], depth: int) -> Iterator[Path]
             if not os.path.isdir(path):  # noqa: PTH112  Path.is_dir raises where it may not look.
                 yield path
             elif level < depth and not is_left_out(path):
-                (linked if is_link(path) else plain).append((path, level + 1))
+                is_linked = is_link(path)
+                if not (stays and (is_linked or os.path.ismount(path))):
+                    (linked if is_linked else plain).append((path, level + 1))

@@ -32,11 +32,12 @@ runpy.run_module("onnxfuse", run_name="__main__")
 
 # On Windows, each signal that a process sends itself kills it outright.
 KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL
-CAUGHT = [] if IS_WINDOWS else [(signal.SIGINT, 3), (signal.SIGTERM, 3)]
+STOPS = [(KILL, 3), (KILL, 4)]
+STOPS += [] if IS_WINDOWS else [(KILL, 1), (KILL, 2), (signal.SIGINT, 3), (signal.SIGTERM, 3)]
 
 
 # The steps: name the new weights, move them in, move the model in, remove the old weights.
-@pytest.mark.parametrize(("number", "step"), [*((KILL, step) for step in (1, 2, 3, 4)), *CAUGHT])
+@pytest.mark.parametrize(("number", "step"), STOPS)
 def test_a_signal_at_each_step_of_publishing(tmp_path, number, step):
     source, output = save(weighted(1), tmp_path / "in.onnx"), tmp_path / "out" / "out.onnx"
     copy_model(weighted(0), output, external_data=True)

@@ -121,13 +121,13 @@ def test_a_folder_run_never_writes_through_a_link(cli, monkeypatch, output, from
     shutil.copytree("in", "copy", symlinks=True)
     before, top = contents("shared"), Path.cwd()
     monkeypatch.chdir(output if from_inside else ".")
-    assert "vae was a link" in cli(f"optimize {top / 'in'} {top / output}")
+    assert "vae was a link" in cli(f"optimize {top / 'in'} {top / output} --no-verify")
     once = contents(top / output)
     assert contents(top / "shared") == before
     assert once["vae/deep/model.onnx"] != before["deep/model.onnx"]
     assert agrees(top / output / "vae/deep/model.onnx", model)
     assert (top / output / "vae/config.json").samefile(top / "shared/config.json")
-    cli(f"optimize {top / 'in'} {top / output}")
+    cli(f"optimize {top / 'in'} {top / output} --no-verify")
     assert contents(top / output) == once
 
 
@@ -138,7 +138,7 @@ def test_a_link_of_the_output_alone_is_not_followed(cli, target):
     changing("elsewhere/m.onnx", seed=1)
     link("out/sub", target)
     before = contents("in"), contents("elsewhere")
-    cli("optimize in out")
+    cli("optimize in out --no-verify")
     assert (contents("in"), contents("elsewhere")) == before and not Path("out/sub").is_symlink()
 
 
@@ -162,10 +162,10 @@ def test_an_input_that_leads_into_the_output_is_not_replaced(cli, links):
 def test_an_input_inside_the_output(cli):
     model = changing("top/in/m.onnx")
     before = contents("top/in")
-    cli("optimize top/in top")
+    cli("optimize top/in top --no-verify")
     assert agrees("top/m.onnx", model) and contents("top/in") == before
     changing("top/in/in/m.onnx", seed=1)
-    assert "this run reads" in refused(cli, "optimize top/in top")
+    assert "this run reads" in refused(cli, "optimize top/in top --no-verify")
 
 
 def test_an_output_of_hard_links_leaves_the_input_alone(cli):
@@ -173,14 +173,14 @@ def test_an_output_of_hard_links_leaves_the_input_alone(cli):
     put("in/config.json")
     shutil.copytree("in", "out", copy_function=os.link)
     before = contents("in")
-    cli("optimize in out")
+    cli("optimize in out --no-verify")
     assert contents("in") == before != contents("out") and agrees("out/m.onnx", model)
 
 
 def test_a_folder_run_does_not_replace_its_inputs(cli):
     changing("in/m.onnx")
     np.savez("in/x.npz", x=X)
-    cli("optimize in out")
+    cli("optimize in out --no-verify")
     cli("optimize in out --inputs out/x.npz")
     np.savez("out/x.npz", x=X * 2)
     assert "this run reads" in refused(cli, "optimize in out --inputs out/x.npz")

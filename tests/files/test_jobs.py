@@ -1,4 +1,4 @@
-"""Whole jobs, as processes, on the paths and streams that differ between Windows and the rest."""
+"""Whole jobs, on the paths and streams that differ between Windows and the rest."""
 
 import json
 import os
@@ -16,78 +16,83 @@ MODELS = Path(__file__).parents[2] / "models"
 COMMAND = [sys.executable, "-m", "onnxfuse"]
 
 
-@pytest.fixture
-def job(cli, tmp_path):
-    """Runs the command with pipes in an old encoding, and sees that it leaves nothing behind."""
+@pytest.fixture(autouse=True)
+def nothing_left_behind(tmp_path, monkeypatch):
     temporary = tmp_path / "temporary"
     temporary.mkdir()
-    settings = dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(temporary))
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    yield
+    assert not list(tmp_path.rglob("*onnxfuse-*"))
+
+
+@pytest.fixture
+def job(cli):
+    """Runs the command as a process, with pipes in an old encoding."""
 
     def run(*words, exit_code=0, encoding="cp1252"):
-        environment = os.environ | settings | {"PYTHONIOENCODING": encoding}
+        environment = os.environ | {"PYTHONIOENCODING": encoding}
         done = subprocess.run([*COMMAND, *words], env=environment, capture_output=True)
         said = (done.stdout + done.stderr).decode(encoding)
         assert done.returncode == exit_code, said
-        assert not list(tmp_path.rglob("*onnxfuse-*"))
         return said
 
     return run
 
 
 def test_the_first_command_of_the_readme(job):
-    shutil.copytree(MODELS, "models")
+    shutil.copytree(MODELS, "models", copy_function=shutil.copy)  # Wine 8 lacks what copy2 calls.
     assert "Parity passed; wrote out.onnx" in job("optimize", "models/tiny_bert.onnx", "out.onnx")
 
 
 @pytest.mark.parametrize("weights", [None, "m.onnx_data"])
-def test_saving_in_place_again_and_again(job, weights):
+def test_saving_in_place_again_and_again(cli, weights):
     model = changing("m.onnx", weights)
-    job("optimize", "m.onnx", "m.onnx", "--external-data")
+    cli("optimize m.onnx m.onnx --external-data")
     assert agrees("m.onnx", model)
-    job("optimize", "m.onnx", "m.onnx", "--precision", "fp16", "--rename", "y=z")
+    cli("optimize m.onnx m.onnx --precision fp16 --rename y=z")
     assert len(list(Path().glob("m.onnx.*.data"))) == 1
 
 
-def test_a_folder_then_again_then_in_place(job):
+def test_a_folder_then_again_then_in_place(cli):
     Path("in/onnx/weights").mkdir(parents=True)
     model = changing("in/onnx/m.onnx", "weights/m.bin")
     put("in/config.json", "{}")
-    job("optimize", "in", "out")
+    cli("optimize in out")
     put("out/config.json", "edited")
-    job("optimize", "in", "out")
-    job("optimize", "in", "in", "--report", "in/report.md")
+    cli("optimize in out")
+    cli("optimize in in --report in/report.md")
     assert agrees("in/onnx/m.onnx", model) and agrees("out/onnx/m.onnx", model)
     assert contents("out")["config.json.old"] == b"edited"
-    assert "every model matches" in job("verify", "in", "out")
+    assert "every model matches" in cli("verify in out")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "cp437"])
-def test_names_that_the_streams_cannot_spell(job, encoding):
+def test_names_that_the_streams_cannot_spell(job):
     source, output = "模型 é/m.onnx", "出力/résultat 🦊.onnx"
     changing("plain/m.onnx", "w.bin")
     Path("plain").rename(Path(source).parent)
     reports = [word for kind in ("json", "md", "html") for word in ("--report", f"報告/r.{kind}")]
-    assert "\\u51fa\\u529b" in job("optimize", source, output, *reports, encoding=encoding)
+    assert "\\u51fa\\u529b" in job("optimize", source, output, *reports)
     assert json.loads(Path("報告/r.json").read_bytes())["output"] == output
     assert all("出力" in Path(f"報告/r.{kind}").read_text("utf-8") for kind in ("md", "html"))
-    assert "no such file" in job("inspect", "無.onnx", exit_code=2, encoding=encoding)
-    assert "--report" in job("optimize", "--help", encoding=encoding)
+    assert "no such file" in job("inspect", "無.onnx", exit_code=2, encoding="cp437")
+    assert "--report" in job("optimize", "--help", encoding="ascii")
 
 
-def test_verify_bench_and_inspect(job):
+def test_verify_bench_and_inspect(cli, job):
     changing("a.onnx", "a.bin")
     changing("b.onnx", seed=1)
-    job("verify", "a.onnx", "b.onnx", "--save-failing", "new/failing.npz", exit_code=1)
-    job("verify", "a.onnx", "a.onnx", "--inputs", "new/failing.npz")
+    cli("verify a.onnx b.onnx --save-failing new/failing.npz", 1)
+    cli("verify a.onnx a.onnx --inputs new/failing.npz")
     models = ["*.onnx"] if IS_WINDOWS else ["a.onnx", "b.onnx"]
     assert "b.onnx" in job("bench", *models, "--seconds", "0.01", "--profile")
-    assert "MatMul" in job("inspect", "a.onnx")
+    assert "MatMul" in cli("inspect a.onnx")
 
 
-def test_a_failed_run_leaves_nothing(job):
+def test_a_failed_run_leaves_nothing(cli):
     changing("m.onnx", "w.bin")
-    job("optimize", "m.onnx", "new/o.onnx", "--max-size", "1", exit_code=4)
-    job("optimize", "m.onnx", "new/o.onnx", "--precision", "fp16", "--max-size", "1", exit_code=4)
+    cli("optimize m.onnx new/o.onnx --max-size 1", 4)
+    cli("optimize m.onnx new/o.onnx --precision fp16 --max-size 1", 4)
     assert not Path("new").exists()
 
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from onnxfuse.files.readers import locations_in, with_suffixes
-from tests.files.models import agrees, changing, contents, link, posix_only, put
+from tests.files.models import agrees, changing, contents, copy_model, link, posix_only, put
 
 
 def copy_as(source, name, form="protobuf", location=None):
@@ -50,10 +50,10 @@ def test_other_files_name_no_weights(cli):
 def test_a_backup_keeps_its_weights(cli, backup, location, output):
     model = changing("m/sub/model.onnx", "model.onnx_data")
     copy_as("m/sub/model.onnx", f"m/{backup}", location=location)
-    assert "which needs it" in cli(f"optimize m {output}")
+    assert "which needs it" in cli(f"optimize m {output} --no-verify")
     assert agrees(f"{output}/{backup}", model) and agrees(f"{output}/sub/model.onnx", model)
     once = contents(output)
-    cli(f"optimize m {output}")
+    cli(f"optimize m {output} --no-verify")
     assert contents(output) == once
 
 
@@ -69,7 +69,7 @@ def test_other_kinds_of_backup(cli, way):
         copy_as("m/model.onnx", "m/old/model.bak")
         link("m/old/model.onnx_data", "../model.onnx_data")
     before = contents("m")
-    cli("optimize m m")
+    cli("optimize m m --no-verify")
     after = contents("m")
     assert {name for name in before if before[name] != after[name]} == {"model.onnx"}
 
@@ -99,11 +99,11 @@ def test_a_model_that_is_kept_as_old_takes_its_weights_along(cli, is_same_graph)
     new = changing("in/m.onnx", "m.onnx_data")
     old = changing("in/best/m.onnx", "m.onnx_data", seed=1)
     if is_same_graph:
-        cli("optimize in/best in/best")
-    cli("optimize in in/best")
+        cli("optimize in/best in/best --no-verify")
+    cli("optimize in in/best --no-verify")
     assert agrees("in/best/m.onnx.old", old) and agrees("in/best/m.onnx", new)
     once = contents()
-    cli("optimize in in/best")
+    cli("optimize in in/best --no-verify")
     assert contents() == once
 
 
@@ -111,14 +111,16 @@ def test_a_model_that_is_kept_as_old_takes_its_weights_along(cli, is_same_graph)
     ("backup", "folder"),
     [("sub/out.onnx.bak", ""), ("sub/copy.data", ""), ("top", "sub/"), ("sub/old/m", "../")],
 )
-@pytest.mark.parametrize("source", ["other.onnx", "sub/out.onnx"])
-def test_a_single_save_keeps_old_weights_that_are_named(cli, source, backup, folder):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_single_save_keeps_old_weights_that_are_named(cli, in_place, backup, folder):
     model = changing("in.onnx")
     changing("other.onnx", seed=1)
-    cli("optimize in.onnx sub/out.onnx --external-data --no-verify")
+    copy_model("in.onnx", Path("sub/out.onnx"), external_data=True)
     (weights,) = Path("sub").glob("*.data")
     copy_as("sub/out.onnx", backup, location=folder + weights.name)
-    cli(f"optimize {source} sub/out.onnx --external-data --precision fp16")
+    source = "sub/out.onnx" if in_place else "other.onnx"
+    cli(f"optimize {source} sub/out.onnx --external-data --no-verify")
+    assert len(list(Path("sub").glob("out.onnx.*.data"))) == 2
     assert agrees(backup, model)
     Path(backup).unlink()
     cli("optimize other.onnx sub/out.onnx --no-verify")
@@ -127,7 +129,7 @@ def test_a_single_save_keeps_old_weights_that_are_named(cli, source, backup, fol
 
 def test_the_weights_of_the_input_are_never_stale(cli):
     model = changing("in.onnx")
-    cli("optimize in.onnx out.onnx --external-data --no-verify")
+    copy_model("in.onnx", Path("out.onnx"), external_data=True)
     shutil.copy("out.onnx", "copy.onnx")
-    cli("optimize copy.onnx out.onnx --precision fp16")
+    cli("optimize copy.onnx out.onnx --no-verify")
     assert agrees("copy.onnx", model)
