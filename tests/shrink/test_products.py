@@ -167,3 +167,28 @@ def test_padded_tokens_do_not_shape_the_weights():
         return large_arrays(narrowed(proto, "int8-dynamic", inputs))
 
     np.testing.assert_array_equal(weights(np.float32(0)), weights(normal(64, seed=7)))
+
+
+@pytest.mark.parametrize(
+    ("precision", "height", "width"),
+    [
+        *(("int4", height, 67) for height in (17, 33, 200)),
+        ("int4", 7, 301),
+        *((each, 37, 67) for each in ("auto", "int8", "int8-dynamic", "int8-static", "fp16")),
+    ],
+)
+def test_a_product_may_have_any_width(precision, height, width):
+    text = f"g (float[N, {height}] x) => (float[N, {width}] y) {{ y = MatMul(x, w) }}"
+    proto, x = parse(text, w=normal(height, width)), normal(8, height, seed=99)
+    result = narrowed(proto, precision, examples(1 if precision == "auto" else 64, height), 0.2)
+    assert error(run(proto, x=x), run(result, x=x)) < 0.25
+    assert ("MatMulNBits" in ops(result)) == (height > 16) or precision != "int4"
+
+
+@pytest.mark.parametrize("height", [25, 40])
+def test_a_table_of_any_width_is_looked_up_in_four_bits(height):
+    text = f"g (int64[B, S] ids) => (float[B, S, {height}] y) {{ y = Gather(table, ids) }}"
+    proto, ids = parse(text, table=normal(512, height)), np.arange(512).reshape(8, 64)
+    result = to_proto(unmeasured(proto, "int4").model)
+    assert result.ByteSize() < 0.3 * proto.ByteSize()
+    assert error(run(proto, ids=ids), run(result, ids=ids)) < 0.12

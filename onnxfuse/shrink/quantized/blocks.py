@@ -28,8 +28,10 @@ def _block_size(height: int) -> int:
 
 def _block_peaks(rows: Array) -> Array:
     """For each element, the largest magnitude in its block of its row."""
-    size = _block_size(rows.shape[1])
-    return np.repeat(np.abs(rows).reshape(len(rows), -1, size).max(axis=2), size, axis=1)
+    width = rows.shape[1]
+    size = _block_size(width)
+    peaks = np.maximum.reduceat(np.abs(rows), np.arange(0, width, size), axis=1)
+    return np.repeat(peaks, size, axis=1)[:, :width]
 
 
 class _Blocks(Encoding):
@@ -41,7 +43,7 @@ class _Blocks(Encoding):
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
         has_bits = cls.bits == 4 or target.allows(Feature.EIGHT_BIT_BLOCKS)
         runs = has_bits and target.runs(KERNEL, ir.DataType.FLOAT)
-        return runs and height % _SMALLEST_BLOCK == 0 and super().fits(height, sample, target)
+        return runs and height >= _SMALLEST_BLOCK and super().fits(height, sample, target)
 
     @classmethod
     def input_steps(cls, sample: Sample) -> Array:
@@ -66,6 +68,8 @@ class _Blocks(Encoding):
             return np.asarray(tried[best, np.arange(len(best))])
 
         integers, steps = rounded(weights, Grid(-half, half - 1, steps_for, size), correlation)
+        # The kernel stores a last block that is not full like any other.
+        integers = np.pad(integers, ((0, -self.height % size), (0, 0)))
         codes: Array = integers.view(np.uint8) + np.uint8(half)
         codes = codes[::2] | codes[1::2] << 4 if self.bits == 4 else codes
         return np.ascontiguousarray(codes.T).reshape(self.width, len(steps), -1), steps.T.ravel()
@@ -89,7 +93,10 @@ class _Blocks(Encoding):
         numbers = build.op("Gather", build.const(meanings, ir.DataType.FLOAT), picked)
         steps = build.op("Reshape", steps, build.const([self.width, -1, 1, 1]))
         scaled = build.op("Mul", numbers, build.op("Gather", steps, ids))
-        return build.op("Reshape", scaled, build.const([0] * len(build.shape(ids)) + [self.height]))
+        spare, rank = -self.height % _block_size(self.height), len(build.shape(ids))
+        rows = build.op("Reshape", scaled, build.const([0] * rank + [self.height + spare]))
+        cut = (build.const([each]) for each in (0, self.height, rank))
+        return build.op("Slice", rows, *cut) if spare else rows
 
 
 class EightBitBlocks(_Blocks):
