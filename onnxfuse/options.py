@@ -15,7 +15,7 @@ RUNTIMES = ("onnxruntime", "onnxruntime-web", "openvino", "opencv", "nxrt", "ten
 CPU = "cpu"
 # Those that have a profile, so that a file can be written for them where they are not installed.
 PROVIDERS = (CPU, "cuda", "tensorrt", "dml", "openvino", "coreml", "webgpu")
-IO_TYPES = ("float16", "float32", "float64", "int32", "int64")
+IO_TYPES = ("float16", "float32", "float64", "int32", "int64", "uint8")
 PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mixed-fp16")
 
 

@@ -135,7 +135,6 @@ def test_auto_is_named_where_products_take_the_time(width, is_told):
         ("float[B, S, 32] logits", True),
         ("float[B, S, 32] encoder_out", False),
         ("float[B, S, 40] present_key", False),
-        ("float[S, batch, 40] logits", False),
     ],
 )
 def test_only_logits_are_cut(output, is_cut):
@@ -175,3 +174,61 @@ def test_a_query_is_scaled_beforehand_where_the_keys_are_fed(keys, scale):
     (kernel,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
     assert onnx.helper.get_node_attr_value(kernel, "scale") == scale
     assert onnxfuse.optimize(result, target="ort").model == result
+
+
+def recurrent(ids, logits, steps="l = MatMul(h, head)", last="Identity(l)", axis=0):
+    """Each position reads those before it along `axis` of the tokens."""
+    text = f"""(int64[{ids}] ids) => (float[{logits}] logits) {{
+        e = Gather(table, ids)  c = CumSum(e, axis)  h = Tanh(c)  {steps}  logits = {last} }}"""
+    return parse(text, table=TABLE / 4, head=HEAD, axis=np.array(axis))
+
+
+SWAP = "Transpose<perm = [1, 0, 2]>(l)"
+QUANTIZED = "q, s, z = DynamicQuantizeLinear(h)  d = DequantizeLinear(q, s, z)  l = MatMul(d, head)"
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "axis"),
+    [
+        (recurrent("A, C", "A, C, 40"), (5, 2), 0),
+        (recurrent("A, C", "A, C, 40", axis=1), (2, 5), 1),
+        (recurrent("batch, seq", "batch, seq, 40"), (5, 2), 0),  # The names are wrong.
+        (recurrent("?, ?", "?, ?, 40", last=SWAP, axis=1), (2, 5), 0),
+        (recurrent("A, 1", "A, 1, 40"), (5, 1), 0),
+        (recurrent("5, 2", "5, 2, 40"), (5, 2), 0),
+        (recurrent("A, C", "A, C, 40", QUANTIZED), (5, 2), 0),
+    ],
+)
+def test_the_axis_of_the_positions_is_found_by_experiment(model, shape, axis):
+    feed = {"ids": RANDOM.integers(40, size=shape)}
+    result = onnxfuse.optimize(model, last_token=True).model
+    np.testing.assert_allclose(
+        run(result, feed)[0], run(model, feed)[0].take([-1], axis), atol=1e-4
+    )
+    assert onnxfuse.optimize(result, last_token=True).model == result
+
+
+def test_verify_does_not_take_the_last_row_for_the_last_position():
+    model = recurrent("A, C", "A, C, 40")
+    text = """(int64[A, C] ids) => (float[?, ?, 40] logits) { e = Gather(table, ids)
+        c = CumSum(e, axis)  h = Tanh(c)  l = MatMul(h, head)
+        logits = Gather<axis = %d>(l, end) }"""
+    weights = {"table": TABLE / 4, "head": HEAD, "axis": np.array(0), "end": np.array([-1])}
+    right, wrong = (parse(text % axis, **weights) for axis in (0, 1))
+    assert onnxfuse.verify(model, right, last_token=True).status == "passed"
+    assert onnxfuse.verify(model, wrong, last_token=True).status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (recurrent("A, C", "A, C, 40", "l = MatMul(e, head)"), "nor do their names"),
+        (recurrent("A, C", "A, C, 40", last="Softmax<axis = 1>(l)"), "does not show which axis"),
+        (recurrent("B, S", "B, 40, S", last="Transpose<perm = [0, 2, 1]>(l)", axis=1), "last, and"),
+    ],
+)
+def test_logits_whose_positions_do_not_show_are_refused(model, message):
+    with pytest.raises(onnxfuse.InputError, match=message):
+        onnxfuse.optimize(model, last_token=True)
+    with pytest.raises(onnxfuse.InputError, match=message):
+        onnxfuse.verify(model, model, last_token=True)

@@ -1,4 +1,4 @@
-"""Ops that slide a window or a grid over an image: convolutions, pools and resampling."""
+"""Ops that slide a window or a grid over an image: convolutions, pools, resampling and STFT."""
 
 from __future__ import annotations
 
@@ -81,6 +81,20 @@ def pool(node: ir.Node, facts: Facts) -> list[Fact]:
     spatial = _windows(node, facts, tuple(attribute(node, "kernel_shape")))
     result = like_input(node, facts, (*shape_of(node, facts)[:2], *spatial))
     return [result, Fact(ir.DataType.INT64, result.shape)]
+
+
+def spectrogram(node: ir.Node, facts: Facts) -> Fact:
+    """onnxruntime refuses a signal that is shorter than one frame."""
+    batch, length, *_ = shape_of(node, facts)
+    (step,) = need(facts.ints(node.inputs[1]))
+    has_window = operand(node, 2) is not None
+    (frame,) = need(
+        facts.ints(operand(node, 3)) or (fixed(shape_of(node, facts, 2)) if has_window else None)
+    )
+    need((step > 0 and frame > 0) or None)
+    bins = frame // 2 + 1 if attribute(node, "onesided", 1) else frame
+    frames = _steps(length - frame, step, facts, pooled=False)
+    return like_input(node, facts, (batch, frames, bins, 2))
 
 
 def scales_input(facts: Facts) -> int:
@@ -173,6 +187,7 @@ define(
 )
 define("MaxPool", pool, Trait.MOVEMENT, f"{_WINDOW} ceil_mode storage_order")
 define("AveragePool", pool, Trait.HALF_SAFE, f"{_WINDOW} ceil_mode count_include_pad")
+define("STFT", spectrogram, attributes="onesided", inputs=4)
 define("Upsample", resize, attributes="mode scales")
 define(
     "Resize",

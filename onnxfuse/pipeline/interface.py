@@ -11,13 +11,15 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import ENDLESS
 from onnxfuse.graph.nodes import graphs_in, kind, subgraphs
 from onnxfuse.options import Options
-from onnxfuse.verify import matching, require_scores
+from onnxfuse.verify import matching
 
 _SLICE_INPUTS_SINCE = 10
 
 
-def narrow_interface(model: ir.Model, options: Options) -> list[str]:
-    """Returns the notes for the summary."""
+def narrow_interface(
+    model: ir.Model, options: Options, position_axes: Mapping[str, int]
+) -> list[str]:
+    """Returns the notes for the summary. `position_axes` has the outputs that keep one position."""
     graph, notes = model.graph, []
     if options.freeze_initializers:
         kept = [value for value in graph.inputs if value.const_value is None]
@@ -25,13 +27,12 @@ def narrow_interface(model: ir.Model, options: Options) -> list[str]:
         graph.inputs.extend(kept)
     if options.outputs:
         _keep_outputs(graph, options.outputs)
-    if options.last_token:
-        for value in require_scores(model):
-            axis = list(value.shape or ())[1]
-            notes.append(
-                f"{value.name} has only the last position along '{axis}'; pad on the left."
-            )
-            _keep_last_position(value, model.opset_imports.get("", 0))
+    for value in [each for each in graph.outputs if each.name in position_axes]:
+        axis = position_axes[value.name or ""]
+        dim = list(value.shape or ())[axis]
+        along = f"'{dim}'" if _name(dim) else f"axis {axis}"
+        notes.append(f"{value.name} has only the last position along {along}; pad on the left.")
+        _keep_last_position(value, axis, model.opset_imports.get("", 0))
     fix_dims(graph, options.fix_dims)
     return notes
 
@@ -62,20 +63,23 @@ def _keep_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     graph.outputs.extend(kept)
 
 
-def _keep_last_position(output: ir.Value, opset: int) -> None:
+def _keep_last_position(output: ir.Value, axis: int, opset: int) -> None:
     """A Slice at the end of each branch that makes the output. Pruning moves it on from there."""
     graph, node, name = output.graph, output.producer(), output.name
     assert isinstance(graph, ir.Graph)
     shape = list(output.shape or ())
-    last = ir.Shape([shape[0], 1, shape[2]]) if len(shape) == 3 else None
+    last = ir.Shape([*shape[:axis], 1, *shape[axis + 1 :]]) if len(shape) == 3 else None
     if node and kind(node) == "If" and not output.uses():
         results = [body.outputs[output.index() or 0] for body in subgraphs(node)]
         if all(each.producer() and list(each.graph.outputs).count(each) == 1 for each in results):  # type: ignore[union-attr]
             for each in results:
-                _keep_last_position(each, opset)
+                _keep_last_position(each, axis, opset)
             output.shape = last
             return
-    output.name, cut = f"{name}_of_every_position", {"starts": [-1], "ends": [ENDLESS], "axes": [1]}
+    output.name, cut = (
+        f"{name}_of_every_position",
+        {"starts": [-1], "ends": [ENDLESS], "axes": [axis]},
+    )
     constants = [
         ir.node("Constant", [], {"value": ir.tensor(numbers)}, outputs=[ir.val(f"{name}_{key}")])
         for key, numbers in (cut.items() if opset >= _SLICE_INPUTS_SINCE else ())

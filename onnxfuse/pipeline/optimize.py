@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.surgery import operated
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
-from onnxfuse.verify import Reference, at_last_token, home_of
+from onnxfuse.verify import Reference, at_last_token, home_of, position_axes
 from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 
@@ -118,6 +119,11 @@ def _prepared(
     model = loaded.model if edited.source is source else None
     source, plan, options = edited.source, edited.plan, edited.plan.options
     report.notes += edited.notes
+    if edited.expected:
+        require_expected(edited.expected, "the input", report)
+    if options.last_token:
+        with runnable(source) as path:
+            plan = replace(plan, position_axes=position_axes(path, options, home, options.outputs))
     candidate = make_candidate(source, plan, model)
 
     # Zeroing outputs rests on what the original confirms, so it runs under --no-verify too.
@@ -132,7 +138,8 @@ def _prepared(
             "padding": candidate.padding,
             "home": home,
         }
-        wanted = stack.enter_context(at_last_token(original)) if options.last_token else original
+        axes = plan.position_axes
+        wanted = stack.enter_context(at_last_token(original, axes)) if axes else original
         reference = stack.enter_context(Reference(wanted, options, **changes))  # type: ignore[arg-type]
         reference = reference if options.verify else None
     if reference and options.expect:

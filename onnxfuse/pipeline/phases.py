@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -53,6 +54,8 @@ class Plan:
     is_resized: bool = False
     # The folder in which the user keeps the model.
     home: Path | None = None
+    # For `last_token`: the outputs to cut, each with the axis of its positions.
+    position_axes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def sets_sizes(self) -> bool:
@@ -109,7 +112,7 @@ def rewrite(
     Without `strict` it stops before the steps that refuse a model which does not fit the target.
     """
     options = plan.options
-    notes = narrow_interface(model, options)
+    notes = narrow_interface(model, options, plan.position_axes)
     workspace = _open(model, plan, recorder)
     workspace.journal.notes += notes
 

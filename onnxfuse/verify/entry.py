@@ -13,7 +13,7 @@ from onnxfuse.files import Guard, load_model, runnable
 from onnxfuse.options import StrPath, VerifyOptions
 from onnxfuse.report.parity import Parity
 from onnxfuse.verify.inputs.storage import with_guarded_saving
-from onnxfuse.verify.last_token import at_last_token
+from onnxfuse.verify.last_token import at_last_token, position_axes
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.tolerance import Budget
 
@@ -41,7 +41,9 @@ def verify(original: Model, candidate: Model | None = None, **run_options: Any) 
             return stack.enter_context(runnable(model)) if is_held else Path(model)
 
         first = on_disk(original)
-        first = stack.enter_context(at_last_token(first)) if options.last_token else first
+        if options.last_token:
+            axes = position_axes(first, options, home_of(original))
+            first = stack.enter_context(at_last_token(first, axes))
         reference = Reference(first, options, home=home_of(original))
         stack.enter_context(reference)
         if candidate is None:

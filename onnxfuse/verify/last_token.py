@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,21 +11,20 @@ import onnx_ir as ir
 
 from onnxfuse.errors import NoScoresError
 from onnxfuse.files import load_model, stage_model
+from onnxfuse.options import RunOptions
 from onnxfuse.verify.generation import is_named_as_cache
 from onnxfuse.verify.graphs import append_node, inline_functions
 from onnxfuse.verify.inputs.roles import find_role
-from onnxfuse.verify.interface import Interface, read_interface
+from onnxfuse.verify.interface import Interface, matching, read_interface
 from onnxfuse.verify.outputs.survey import survey_outputs
+from onnxfuse.verify.positions import declared_axis, find_moves, position_axis
 from onnxfuse.verify.runner import Outputs
 
 
 def scores_by_position(model: ir.Model) -> list[ir.Value]:
-    """The outputs that hold [batch, positions, scores], unless they have but one position."""
-    return _not_yet_cut(_scores(model))
-
-
-def _not_yet_cut(scores: Iterable[ir.Value]) -> list[ir.Value]:
-    return [value for value in scores if list(value.shape or ())[1] != 1]
+    """The outputs that are declared like logits of several positions."""
+    shapes = {value: list(value.shape or ()) for value in _scores(model)}
+    return [v for v, shape in shapes.items() if shape[declared_axis(shape) != 0] != 1]
 
 
 def _scores(model: ir.Model) -> list[ir.Value]:
@@ -37,7 +36,7 @@ def _scores(model: ir.Model) -> list[ir.Value]:
     vocabularies = {find_role(value, ports[value.name or ""]).limit for value in fed} - {None}
 
     def are_logits(name: str, shape: list[int | ir.SymbolicDim]) -> bool:
-        if len(shape) != 3 or "batch" in str(shape[1]).lower() or is_named_as_cache(name):
+        if len(shape) != 3 or is_named_as_cache(name):
             return False
         is_wide = traits[name].kind == "scores" and isinstance(shape[2], int)
         return "logit" in name.lower() or (is_wide and shape[2] in vocabularies)
@@ -46,28 +45,40 @@ def _scores(model: ir.Model) -> list[ir.Value]:
     return [v for v in outputs if are_logits(v.name or "", list(v.shape or ()))]
 
 
-def require_scores(model: ir.Model) -> list[ir.Value]:
-    if not (scores := _scores(model)):
+def position_axes(
+    path: Path, options: RunOptions, home: Path | None, kept: Sequence[str] = ()
+) -> dict[str, int]:
+    """For each output that holds logits of several positions, the axis of those."""
+    model = load_model(path).model
+    scores = [v for v in _scores(model) if not kept or any(matching(k, [v.name]) for k in kept)]
+    if not scores:
         raise NoScoresError(
-            "--last-token: no output holds logits that are declared as [batch, positions, scores]"
+            "--last-token: no output holds logits that are declared with three axes, for the "
+            "batch, the positions and the scores"
         )
-    return _not_yet_cut(scores)
+    shapes = {value.name or "": list(value.shape or ()) for value in scores}
+    shapes = {name: shape for name, shape in shapes.items() if shape[:2] != [1, 1]}
+    options.progress("Finding the axis of the positions")
+    moves = find_moves(model, path, options, home) if shapes else {}
+    axes = {name: position_axis(name, shape, moves.get(name)) for name, shape in shapes.items()}
+    return {name: axis for name, axis in axes.items() if shapes[name][axis] != 1}
 
 
 @contextmanager
-def at_last_token(path: Path) -> Iterator[Path]:
+def at_last_token(path: Path, axes: Mapping[str, int]) -> Iterator[Path]:
     """A Gather picks the position after all the work, where the rewrite slices before it."""
     model = load_model(path).model
     graph = model.graph
-    for whole in require_scores(model):
-        name, (batch, _, width) = whole.name or "", list(whole.shape or ())
-        whole.name = f"{name}.every_position"
+    for whole in [value for value in graph.outputs if value.name in axes]:
+        name, sizes = whole.name or "", list(whole.shape or ())
+        axis, whole.name = axes[name], f"{name}.every_position"
         # Gather takes no negative index before opset 11.
         shape = append_node(graph, f"{name}.shape", "Shape", whole)
-        length = append_node(graph, f"{name}.length", "Gather", shape, np.array([1]))
+        length = append_node(graph, f"{name}.length", "Gather", shape, np.array([axis]))
         index = append_node(graph, f"{name}.index", "Sub", length, np.array([1]))
-        last = append_node(graph, name, "Gather", whole, index, axis=1)
-        last.type, last.shape = whole.type, ir.Shape([batch, 1, width])
+        last = append_node(graph, name, "Gather", whole, index, axis=axis)
+        sizes[axis] = 1
+        last.type, last.shape = whole.type, ir.Shape(sizes)
         graph.outputs[graph.outputs.index(whole)] = last
     with stage_model(model, None) as staged:
         yield staged.path
@@ -77,5 +88,7 @@ def keep_last_token(expected: Iterable[Outputs], cut: Interface) -> None:
     """The source framework gave every position."""
     for outputs in expected:
         for name in outputs.keys() & cut.outputs.keys():
-            if np.ndim(outputs[name]) == 3 and (cut.outputs[name].shape or ())[1:2] == (1,):
-                outputs[name] = outputs[name][:, -1:]
+            declared = cut.outputs[name].shape or ()
+            for axis in (0, 1) if np.ndim(outputs[name]) == len(declared) == 3 else ():
+                if declared[axis] == 1:
+                    outputs[name] = outputs[name].take([-1], axis)

@@ -6,8 +6,9 @@ import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
-from onnxfuse.files import stage_model
+from onnxfuse.files import runnable, stage_model
 from onnxfuse.options import Progress
 from onnxfuse.verify.expectation import Expectation
 from onnxfuse.verify.failure import Failure
@@ -82,9 +83,17 @@ class Noise:
 
         Which buffers onnxruntime shares between shapes of one name differs from load to load.
         """
+        if like.stage == "load":
+            return self._fails_to_load
         path, loads = self._original.runnable_path, _LOADS if like.is_shared_buffer else 0
         results = (run_cases(self._runner, path, [case], optimize=True)[0] for _ in range(loads))
         return self.optimized(case) is None or any(isinstance(each, Failure) for each in results)
+
+    @cached_property
+    def _fails_to_load(self) -> bool:
+        """The file as it is: a failing run, or a failing copy with our marks, is no excuse."""
+        with runnable(self._original.path) as path:
+            return self._runner.load(path, optimize=True) is not None
 
     def exact(self, case: Case) -> Outputs | None:
         """The original in float64. None if it cannot be run so."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,12 +19,13 @@ from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.generation import Generation
 from onnxfuse.verify.graphs import inline_functions
 from onnxfuse.verify.inputs.beside import read_settings
-from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
+from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case, Recipe
 from onnxfuse.verify.inputs.given import bound_dims, given_cases, is_complete
 from onnxfuse.verify.inputs.invent import Inventor, Trial
 from onnxfuse.verify.inputs.landmarks import find_landmarks, unequal_rows
 from onnxfuse.verify.inputs.probes import length_probes, row_probes, search_recipes, value_probes
-from onnxfuse.verify.inputs.survey import survey_inputs
+from onnxfuse.verify.inputs.shapes import axis_key
+from onnxfuse.verify.inputs.survey import Input, survey_inputs
 from onnxfuse.verify.interface import read_interface
 from onnxfuse.verify.jitter import add_jitter
 from onnxfuse.verify.outputs.decisions import find_decisions
@@ -34,7 +35,7 @@ from onnxfuse.verify.runner import Feed, Outputs, Runner
 from onnxfuse.verify.seeding import seed_random_ops
 from onnxfuse.verify.stepping import run_cases
 
-HELD_OUT_STREAM = 1
+HELD_OUT_STREAM, EXAMPLE_STREAM = 1, 2
 MOVING_CASES = 3
 MOST_HELD_BYTES = 2e9
 
@@ -133,13 +134,45 @@ class Original:
         return found
 
     def first_failures(self) -> list[Failure | None]:
-        """Why it does not run on the first kind of input, or with branches on the first two."""
+        """Why it does not run on the first kind of input, or with branches on the first two.
+
+        Where the user gave inputs, it need only run on one of those.
+        """
         if failure := self._runner.load(self.runnable_path):
             return [failure]
+        if self.given:
+            found = Accepted()
+            return [None if self._run_given(found) else found.failure]
         inventors = {
             each: self._inventor() for each in PARITY_RECIPES[: 1 + bool(self._branches.labels)]
         }
         return [None if each.follow(recipe) else each.refusal for recipe, each in inventors.items()]
+
+    def example(
+        self, recipe: Recipe, like: Feed | None = None, anew: Container[str] = ()
+    ) -> Trial | None:
+        """One more invented input, if it runs. It is `like` but for the values of those `anew`."""
+        sizes = {
+            axis_key(name, axis): size
+            for name, value in (like or {}).items()
+            if name in anew
+            for axis, size in enumerate(np.shape(value))
+        }
+        options = replace(self._options, dims={**self._options.dims, **sizes})
+        given = {name: value for name, value in (like or {}).items() if name not in anew}
+        inventor = Inventor(
+            self._survey,
+            options,
+            self._execute,
+            given=given,
+            stream=EXAMPLE_STREAM,
+            settings=self._settings,
+        )
+        return inventor.follow(recipe)
+
+    @property
+    def inputs(self) -> list[Input]:
+        return self._survey.inputs
 
     def _generate(self, start: Case, found: Accepted) -> list[Trial]:
         def execute(feed: Feed) -> Outputs | Failure:

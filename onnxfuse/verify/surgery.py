@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,33 +13,31 @@ import numpy as np
 from onnxfuse.errors import InputError, ParityError
 from onnxfuse.files import load_model
 from onnxfuse.options import Options
+from onnxfuse.report.parity import Parity
 from onnxfuse.verify.comparison import Array, compare, is_float
 from onnxfuse.verify.expected import from_files, from_function, with_inputs_of_expected
+from onnxfuse.verify.experiments import for_inputs_of
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.case import Case
 from onnxfuse.verify.inputs.shapes import has_dimension
 from onnxfuse.verify.interface import Interface, Port, read_interface
 from onnxfuse.verify.original import Original
+from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Feed, Outputs, Runner
 
 T = TypeVar("T")
 
 # As a share of the largest value. Both run the same kernels, but not the same Casts.
 _TOLERANCE, _HALF_TOLERANCE = 1e-5, 1e-2
+_BYTES = (0, 255)
 
 
-def first_failures(path: Path, options: Options, home: Path | None) -> list[Failure | None]:
-    """For each of a few invented inputs, why the model does not run on it, if it does not."""
-    interface = read_interface(load_model(path).model)
-    options = replace(_for_inputs_of(interface, options), inputs=(), expect=())
-    with Runner(options) as runner, ExitStack() as stack:
-        return Original(path, options, runner, stack, {}, home).first_failures()
-
-
-def _for_inputs_of(interface: Interface, options: Options) -> Options:
-    dims = {name: size for name, size in options.dims.items() if has_dimension(interface, name)}
-    ranges = {name: ends for name, ends in options.ranges.items() if name in interface.inputs}
-    return replace(options, dims=dims, ranges=ranges)
+@dataclass(frozen=True)
+class Confirmed:
+    options: Options  # in terms of the edited model
+    notes: list[str] = field(default_factory=list)
+    # How the whole model compares with `expect`, where the edited one cannot be held to that.
+    expected: Parity | None = None
 
 
 def _renamed(table: T, names: Mapping[str, str]) -> T:
@@ -56,8 +54,8 @@ def confirm_surgery(
     before: Interface,
     *,
     home: Path | None,
-) -> tuple[Options, list[str]]:
-    """Returns the options in terms of the edited model, and notes. Raises ParityError.
+) -> Confirmed:
+    """Raises ParityError.
 
     `whole` has its first wiring, and the tensors of the cut among its outputs. It is None if that
     is all that was done. `names` are the new ones, and `before` is the input model's interface.
@@ -75,11 +73,28 @@ def confirm_surgery(
         if names.get(name, name) in interface.inputs or name not in before.inputs
     }
     tolerances: dict[str, Any] = {k: _renamed(getattr(options, k), names) for k in ("rtol", "atol")}
-    result = replace(options, dims=dims, ranges=ranges, **tolerances)
     if whole is None:
-        return result, []
+        return Confirmed(replace(options, dims=dims, ranges=ranges, **tolerances))
+    first = read_interface(load_model(whole).model)
+    ports = {**first.outputs, **first.inputs}
+    retyped = {
+        name: (port.dtype, new.dtype)
+        for name, port in ports.items()
+        if (new := {**interface.outputs, **interface.inputs}.get(names.get(name, name)))
+        and port.dtype is not None
+        and new.dtype is not None
+        and port.dtype != new.dtype
+    }
+    # Where one side holds bytes, invented values must be bytes on both.
+    pixels = {
+        name: _BYTES
+        for name, (old, new) in retyped.items()
+        if name in first.inputs and (old == np.uint8 or (new == np.uint8 and is_float(old)))
+    }
+    ranges = {**_renamed(pixels, names), **ranges}
+    result = replace(options, dims=dims, ranges=ranges, **tolerances)
     options.progress("Comparing the edited model with the whole one")
-    own = _for_inputs_of(read_interface(load_model(whole).model), options)
+    own = for_inputs_of(first, replace(options, ranges={**pixels, **options.ranges}))
     own = replace(own, inputs=with_inputs_of_expected(own).inputs)
     with Runner(options) as runner, ExitStack() as stack:
         try:
@@ -94,8 +109,15 @@ def confirm_surgery(
         if not feeds:
             if own.inputs:
                 raise InputError("--inputs: none of them leads to inputs that the result accepts")
-            return result, ["The edits were not compared with the whole model, for lack of inputs."]
-        if own.expect:
+            note = "The edits were not compared with the whole model, for lack of inputs."
+            return Confirmed(result, [note])
+        expected = None
+        if own.expect and retyped:
+            # Its outputs come from inputs that were not rounded, and are not rounded themselves.
+            with Reference(whole, own, home=home) as reference:
+                expected = reference.check_expected()
+            result = replace(result, expect=())
+        elif own.expect:
             known = _expected(own, list(feeds), original)
             kept = [_renamed(each, names) for each in known]
             expect = [{k: v for k, v in each.items() if k in interface.outputs} for each in kept]
@@ -104,7 +126,7 @@ def confirm_surgery(
             result = replace(result, expect=expect)
         if own.inputs or own.expect or (is_cut and not result.inputs):
             result = replace(result, inputs=list(feeds.values()))
-    return result, []
+    return Confirmed(result, expected=expected)
 
 
 def _require_fitting(
@@ -147,7 +169,7 @@ class _Confirmation:
         for case, result in zip(cases, results, strict=True):
             if isinstance(result, Failure):
                 continue
-            values = _renamed({**case.feed, **result}, self._names)
+            values = _renamed({**self._rounded(case), **result}, self._names)
             feed = {n: _as_input(values[n], port) for n, port in ports.items() if n in values}
             if all(ports[n].containers or ports[n].fits(np.shape(v)) for n, v in feed.items()):
                 feeds[case] = feed
@@ -168,7 +190,9 @@ class _Confirmation:
         for name, value in feed.items():
             port = self._interface.inputs.get(self._names.get(name, name))
             if port and isinstance(value, np.ndarray):
-                feed[name] = _as_input(value, port).astype(value.dtype)
+                is_whole = port.dtype == np.uint8 and is_float(value.dtype)
+                own = np.rint(value) if is_whole and not self._original.given else value
+                feed[name] = _as_input(np.asarray(own), port).astype(value.dtype)
         return feed
 
     def _difference(self, want: Any, got: Any, port: Port) -> str | None:
@@ -189,9 +213,9 @@ class _Confirmation:
 
 
 def _in_type(value: Any, port: Port) -> Any:
-    if not isinstance(value, np.ndarray) or port.dtype in (None, value.dtype):
+    if not isinstance(value, np.ndarray) or port.dtype is None or port.dtype == value.dtype:
         return value
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return value.astype(port.dtype)
 
 
@@ -200,7 +224,7 @@ def _lost(value: Any, port: Port) -> str | None:
     narrow: Array = _in_type(value, port)
     if narrow is value:
         return None
-    lost = np.isfinite(value) & ~np.isfinite(narrow) if is_float(value.dtype) else narrow != value
+    lost = np.isfinite(value) & ~np.isfinite(narrow) if is_float(narrow.dtype) else narrow != value
     return f"reaches {value[lost][0]:g}, which {port.type_name} cannot hold" if lost.any() else None
 
 

@@ -142,6 +142,8 @@ CASES = [
     (f"{X}, float[D,2] w", f"{QUANTIZED} y = QLinearMatMul (q, k, z, u, k, z, k, z)"),
     ("float[A,B,1] x", "y = DFT (x)"),
     ("float[A,B,1] x", "y = STFT (x, {1}, , {2})"),
+    ("float[A,B,1] x", "y = STFT (x, {2}, [0.5, 1.0, 0.5])"),
+    ("float[A,B,2] x", "y = STFT <onesided = 0> (x, {3}, [0.5, 1.0], {2})"),
     ("float[A,B] x", "y = EyeLike (x)"),
     ("float[A,B] x, bool[C] k", "y = Compress <axis = 1> (x, k)"),
     ("int64[A,B] x", "y = OneHot (x, {3}, [0.0, 1.0])"),

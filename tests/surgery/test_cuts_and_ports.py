@@ -11,6 +11,7 @@ import onnxfuse
 from onnxfuse.pipeline.surgery import cutting, ports
 from tests.support import runtime
 from tests.support.blocks import cases
+from tests.verify.models import parse
 
 BERT = Path(__file__).parents[2] / "models" / "tiny_bert.onnx"
 MODEL = onnx.parser.parse_model("""
@@ -167,3 +168,122 @@ def test_each_model_of_a_folder_gets_the_edits_that_it_has_names_for(tmp_path):
     onnxfuse.optimize_folder(tmp_path / "in", tmp_path / "out", outputs="rows", renames=renames)
     first, second = (onnx.load(tmp_path / "out" / f"{n}.onnx").graph for n in ("first", "second"))
     assert (names(first.output), names(second.input)[0]) == (["table_rows"], "tokens")
+
+
+def test_inputs_of_the_whole_model_lose_what_the_cut_removed():
+    assert onnxfuse.optimize(MODEL, outputs="a", inputs=FEED).report.parity.status == "passed"
+
+
+WAVE = parse("(float[N, 64] x) => (float[N, 64] y) { s = Mul(x, k)  y = Sin(s) }", k=np.array(9.0))
+
+
+@cases(
+    half_input={"x": "float16"},
+    half_output={"y": "float16"},
+    half={"*": "float16"},
+    double={"*": "float64"},
+)
+@pytest.mark.parametrize("form", ["arrays", "function"])
+def test_expected_outputs_are_those_before_any_rounding(case, form):
+    feed = {"x": np.random.default_rng(0).standard_normal((3, 64), np.float32)}
+
+    def check(off):
+        def wave(fed):
+            return {"y": np.sin(fed["x"] * np.float32(9)) + np.float32(off)}
+
+        expect = wave if form == "function" else wave(feed)
+        return onnxfuse.optimize(WAVE, io_types=case, inputs=feed, expect=expect).report
+
+    assert check(0).expected.status == "passed"
+    with pytest.raises(onnxfuse.ParityError, match="--expect"):
+        check(0.003)
+
+
+@cases(half="float16", double="float64")
+def test_expected_outputs_may_go_with_inputs_of_the_new_type(case):
+    x = np.random.default_rng(0).standard_normal((3, 64)).astype(case)
+    flags = {"io_types": {"*": case}, "inputs": {"x": x}}
+    report = onnxfuse.optimize(WAVE, expect={"y": np.sin(9 * np.float64(x))}, **flags).report
+    assert report.expected.status == "passed"
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (2, 4, 3))
+
+
+def byte_casts(model):
+    casts = (node for node in runtime.nodes_in(model.graph) if node.op_type == "Cast")
+    return sum(node.attribute[0].i == onnx.TensorProto.UINT8 for node in casts)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+@cases(
+    cast=("f = Cast<to = 1>(x)", 0),
+    moved=(
+        "t = Transpose(x)  a, b = Split(t, two)  c = Concat<axis = 0>(b, a)  f = Cast<to = 1>(c)",
+        0,
+    ),
+    measured=("s = Shape(x)  c = Cast<to = 1>(x)  f = Reshape(c, s)", 0),
+    wrapping=("d = Add(x, x)  f = Cast<to = 1>(d)", 1),
+)
+def test_bytes_become_another_type(case, dtype):
+    text = f"(uint8[N, 4, 3] x) => (float[?, ?, ?] y) {{ {case[0]}  y = Sqrt(f) }}"
+    model = parse(text, two=np.array([1, 2]))
+    result, _ = onnxfuse.optimize(model, io_types={"x": dtype})
+    (want,) = runtime.run(model, [{"x": PIXELS.astype(np.uint8)}])
+    (got,) = runtime.run(result, [{"x": PIXELS.astype(dtype)}])
+    np.testing.assert_array_equal(got["y"], want["y"])
+    assert byte_casts(result) == case[1]
+
+
+def test_pixels_and_labels_become_bytes():
+    text = """(float[N, 4, 3] x) => (float[N, 4, 3] y, int64[N, 4] best) {
+        y = Sqrt(x)  best = ArgMax<axis = 2, keepdims = 0>(y) }"""
+    result, _ = onnxfuse.optimize(parse(text), io_types={"x": "uint8", "best": "uint8"})
+    (got,) = runtime.run(result, [{"x": PIXELS.astype(np.uint8)}])
+    np.testing.assert_allclose(got["y"], np.sqrt(PIXELS), rtol=1e-6)
+    assert got["best"].dtype == np.uint8 and (got["best"] == PIXELS.argmax(2)).all()
+    with pytest.raises(onnxfuse.ParityError, match=r"y reaches .* uint8 cannot hold"):
+        onnxfuse.optimize(parse(text), io_types={"y": "uint8"})
+    with pytest.raises(onnxfuse.ParityError, match=r"input x reaches .* uint8 cannot hold"):
+        onnxfuse.optimize(
+            parse(text), io_types={"x": "uint8"}, inputs={"x": np.float32(PIXELS / 255)}
+        )
+
+
+def test_a_pattern_leaves_bytes_alone_where_it_has_other_matches():
+    model = parse("(uint8[N] x) => (float[N] y) { y = Cast<to = 1>(x) }")
+    graph = onnxfuse.optimize(model, io_types={"*": "float16"}).model.graph
+    assert [v.type.tensor_type.elem_type for v in (*graph.input, *graph.output)] == [2, 10]
+
+
+CLASSIFIER = """<ir_version: 8, opset_import: ["" : 15, "ai.onnx.ml" : 1]>
+    g (float[N, 2] x) => (int64[N] label, seq(map(int64, float)) table) {
+        scaled = ai.onnx.ml.Scaler<offset = [1.0, 0.0], scale = [2.0, 3.0]>(x)
+        label, scores = ai.onnx.ml.LinearClassifier<classlabels_ints = [4, 5, 6],
+            coefficients = [1.0, 0.0, 0.0, 1.0, 1.0, 1.0], intercepts = [0.0, 0.0, 0.0]>(scaled)
+        shares = ai.onnx.ml.Normalizer<norm = "L2">(scores)
+        copy = Identity(shares)
+        table = ai.onnx.ml.ZipMap<classlabels_int64s = [4, 5, 6]>(copy) }"""
+
+
+@cases(
+    scaled=("scaled", [[3, 4]]),
+    scores=("scores", [[3, 4, 7]]),
+    before_the_map=("copy", np.array([[3, 4, 7]]) / 74**0.5),
+)
+def test_a_model_is_cut_after_an_op_of_classical_learning(case):
+    name, wanted = case
+    model = onnx.parser.parse_model(CLASSIFIER)
+    result, _ = onnxfuse.optimize(model, outputs=name, renames={name: "table"})
+    onnx.checker.check_model(result, full_check=True)
+    rows, width = result.graph.output[0].type.tensor_type.shape.dim
+    assert (rows.dim_param, width.dim_value) == ("N", len(wanted[0]))
+    (found,) = runtime.run(result, [{"x": np.float32([[2.5, 4 / 3]])}])
+    np.testing.assert_allclose(found["table"], wanted, rtol=1e-6)
+
+
+def test_a_model_starts_after_an_op_of_classical_learning():
+    result, _ = onnxfuse.optimize(
+        onnx.parser.parse_model(CLASSIFIER), start_at="scaled", outputs="label"
+    )
+    assert runtime.run(result, [{"scaled": np.float32([[3, -4]])}])[0]["label"] == [4]

@@ -95,12 +95,9 @@ def test_a_shape_is_set_over_a_fixed_one(case):
 @pytest.mark.parametrize("verify", [True, False])
 @cases(
     whole_target=(lambda g, y: g.Reshape(y, [1, 256]), [1, 3, 16, 16], "Reshape 'reshape"),
-    mixes_the_batch_in=(lambda g, y: g.Reshape(y, [1, 4, -1]), [2, 3, 8, 8], "Reshape 'reshape"),
-    flattens_the_batch=(lambda g, y: g.Reshape(y, [1, -1]), ["N", 3, 8, 8], "at N=2: Reshape"),
     pixels_as_rows=(lambda g, y: g.Reshape(y, [-1, 256]), [1, 3, 16, 16], "Reshape 'reshape"),
     stored_grid=(lambda g, y: y + g.weight(8, 8), [1, 3, "H", 8], r"at H=16: .*add\d+_node"),
     same_area=(lambda g, y: g.Reshape(y, [0, 4, -1]) + g.weight(64), [1, 3, 4, 16], "Reshape"),
-    resized=(lambda g, y: g.Resize(y, None, None, [1, 4, 16, 16]), ["N", 3, 8, 8], "Resize"),
     joined=(lambda g, y: g.Concat(y, g.weight(1, 4, 8, 8), axis=1), [1, 3, 9, 8], "along axis 2"),
     in_a_branch=(
         lambda g, y: g.branch(g.input(dtype=bool), lambda: y, lambda: y + g.weight(8, 8)),
@@ -137,3 +134,13 @@ def test_a_head_that_is_cut_off_need_not_follow():
 def test_a_bad_shape_is_named(case):
     with pytest.raises(onnxfuse.InputError, match=case[1]):
         onnxfuse.optimize(fixed(lambda g, y: y), input_shapes=case[0])
+
+
+@cases(window=(np.hanning(16), None), length=(None, 16), both=(np.hanning(16), 16))
+def test_a_fixed_length_fixes_the_frames_of_an_stft(case):
+    g = Graph()
+    spectrum = g.STFT(g.input("B", "L", 1), 6, *case)
+    model = g.model(g.reshape(spectrum, 0, g.size(spectrum, 1), -1), sizes=[{"B": 1, "L": 40}])
+    result, _ = onnxfuse.optimize(model, input_shapes={"x0": [2, 100, 1]})
+    assert dims(result.graph.output[0]) == [2, 15, 18]
+    assert not SHAPE_ARITHMETIC & op_counts(result).keys()

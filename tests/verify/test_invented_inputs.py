@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import onnxfuse
 from onnxfuse.options import RunOptions
 from onnxfuse.verify import Reference, verify
 from tests.verify import models
@@ -235,3 +236,21 @@ def test_seeds_and_held_out_cases(reference_of, tmp_path):
     other_seed = invented_cases(models.encoder(), tmp_path, seed=1)
     for others in (other_seed, reference.held_out_cases()):
         assert not np.array_equal(first, others[0].feed["a"])
+
+
+@pytest.mark.parametrize(
+    ("declared", "target", "channels"),
+    [
+        ("N, F", [-1, 3, 224, 224], 3),
+        ("F", [1, 3, 200, 300], 3),
+        ("N, P, 3", [0, 3, 299, 299], 3),
+        ("?, ?", [0, -1, 160, 160], 4),
+        ("1, F", [1, 3, 1080, 1920], 3),
+    ],
+)
+def test_the_size_of_a_flat_image_is_solved_from_its_reshape(declared, target, channels):
+    text = f"""(float[{declared}] x) => (float[?, 2, ?, ?] y) {{
+        r = Reshape(x, target)  y = Conv<strides = [64, 64]>(r, w) }}"""
+    weights = np.random.default_rng(0).standard_normal((2, channels, 1, 1))
+    model, other = (parse(text, target=np.array(target), w=weights * k) for k in (1, 1.01))
+    assert onnxfuse.verify(model, other).status == "failed"

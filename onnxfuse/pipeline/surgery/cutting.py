@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import captured, operands, subgraphs, walk
-from onnxfuse.verify import Interface, list_names, matching
+from onnxfuse.graph.nodes import captured, made_by, operands, subgraphs, walk
+from onnxfuse.verify import Feed, Interface, Lab, list_names, matching
 
 
 def inner_tensors(flag: str, patterns: Sequence[str], graph: ir.Graph) -> list[ir.Value]:
@@ -75,6 +77,56 @@ def end_at(outputs: Sequence[ir.Value], graph: ir.Graph, *, drop_inputs: bool) -
     for name, value in list(graph.initializers.items()):
         if value not in needed and not value.is_graph_input():
             del graph.initializers[name]
+
+
+def declare_from_runs(model: ir.Model, lab: Lab, names: Mapping[str, str]) -> None:
+    """Nothing describes what most ops of other domains give, as those of ai.onnx.ml. Runs do."""
+    graph = model.graph
+    foreign = _after_foreign_ops(graph)
+    unknown = [v for v in graph.outputs if v.type is None or (v.shape is None and v in foreign)]
+    unknown = [value for value in unknown if isinstance(value.type, ir.TensorType | None)]
+    # The user's inputs may all be of one size, so they are only the second choice.
+    runs = unknown and (replace(lab, given=()).runs(model) or lab.runs(model))
+    for value in unknown:
+        arrays = [result[value.name or ""] for _, result in runs or ()]
+        if not arrays or not all(isinstance(each, np.ndarray) for each in arrays):
+            if value.type is not None:
+                continue
+            raise InputError(
+                f"the model cannot be cut at '{value.name}', which is no tensor of a known type"
+            )
+        value.type = ir.TensorType(ir.DataType.from_numpy(arrays[0].dtype))
+        if len({each.ndim for each in arrays}) == 1:
+            sizes = zip(*(each.shape for each in arrays), strict=True)
+            stem, feeds = names.get(value.name or "", value.name), [feed for feed, _ in runs or ()]
+            value.shape = ir.Shape(
+                _seen_size(value, axis, each, feeds, graph) or f"{stem}_dim_{axis}"
+                for axis, each in enumerate(sizes)
+            )
+
+
+def _after_foreign_ops(graph: ir.Graph) -> set[ir.Value]:
+    found: set[ir.Value] = set()
+    for node in graph:
+        if node.domain or not found.isdisjoint(operands(node)):
+            found.update(node.outputs)
+    return found
+
+
+def _seen_size(
+    value: ir.Value, axis: int, sizes: tuple[int, ...], feeds: list[Feed], graph: ir.Graph
+) -> int | str | None:
+    """Only an ai.onnx.ml op is known to give a row for each row, of a width that it fixes."""
+    while node := made_by(value, "Identity", "Cast"):
+        value = operands(node)[0]
+    if (node := value.producer()) is None or node.domain != "ai.onnx.ml":
+        return None
+    for each in graph.inputs:
+        for own, dim in enumerate(each.shape or ()):
+            fed = tuple(np.shape(feed.get(each.name or "", 0))[own : own + 1] for feed in feeds)
+            if not isinstance(dim, int) and fed == tuple((size,) for size in sizes):
+                return dim.value if len(set(sizes)) > 1 else None
+    return sizes[0] if axis and len(set(sizes)) == 1 else None
 
 
 def require_ranks(graph: ir.Graph, before: Interface) -> None:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.files import stage_model
 from onnxfuse.graph.dims import Dim, Shape, divide, product
 from onnxfuse.graph.facts import fixed
-from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.graph.nodes import graphs_in, kind, label, walk
 from onnxfuse.ops.inference import infer_model
-from onnxfuse.options import Options
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify import Failure, first_failures
+from onnxfuse.verify import Failure, Lab
 
 _CLASH = re.compile(r"\[ShapeInferenceError\] Can't merge.*=(\d+) Declared=(\d+) Dimension=(\d+)")
 _CLASH_IN_WORDS, _LENGTH = r"gets the sizes \1 and \2 along axis \3", 300
@@ -28,9 +26,23 @@ Sizes = list[int | str]
 Axes = Mapping[tuple[str, int], int]
 
 
-def require_following(
-    model: ir.Model, unchanged: ir.Model, old: Axes, options: Options, home: Path | None
-) -> None:
+def declare(model: ir.Model, shapes: Mapping[str, Sequence[int | str | None]]) -> None:
+    for value in (each for each in model.graph.inputs if each.name in shapes):
+        value.shape = ir.Shape(shapes[value.name or ""])
+
+
+def forget_sizes(graph: ir.Graph) -> None:
+    """Runtimes would hold the stored shapes against the new ones."""
+    for each in graphs_in(graph):
+        own = () if each is graph else each.inputs
+        for value in (*own, *(value for node in each for value in node.outputs)):
+            is_output = each is graph and value.is_graph_output()
+            if value.shape is not None:
+                keeps_names = (None if isinstance(dim, int) else dim for dim in value.shape)
+                value.shape = ir.Shape(keeps_names if is_output else [None] * len(value.shape))
+
+
+def require_following(model: ir.Model, unchanged: ir.Model, old: Axes, lab: Lab) -> None:
     """`model` has the new shapes. `old` has the fixed sizes that they replace in `unchanged`.
 
     An axis that was fixed and is now dynamic must work at twice its size, or else at half.
@@ -38,7 +50,7 @@ def require_following(
     declared = {value.name: list(value.shape or ()) for value in model.graph.inputs}
     opened = {(n, a): str(declared[n][a]) for n, a in old if not isinstance(declared[n][a], int)}
     usual = {axis: old[axis] for axis in opened}
-    trial = _Trial(model, unchanged, old, options, home)
+    trial = _Trial(model, unchanged, old, lab)
     trial.require([usual], "")
     for name in dict.fromkeys(opened.values()):
         own = [axis for axis in opened if opened[axis] == name]
@@ -48,54 +60,60 @@ def require_following(
         )
 
 
+def regrouping(model: ir.Model, old: Axes, new: Axes) -> str | None:
+    """A Reshape with a -1, or a Resize, takes any size, and mixes up axes without a word."""
+    earlier = dict(_reshapes(_sized(model, old))) if old else {}
+    for key, (source, result) in _reshapes(_sized(model, new)) if old else ():
+        before = earlier.get(key)
+        if before and not _KEEPING[key[0]](*before, source, result):
+            return (
+                f"{key[0]} '{key[1]}' was written for {_text(before[0])} → {_text(before[1])}, "
+                f"and would make {_text(result)} of {_text(source)}"
+            )
+    return None
+
+
+def in_words(failure: Failure) -> str:
+    return _CLASH.sub(_CLASH_IN_WORDS, failure.text)[:_LENGTH]
+
+
+def _sized(model: ir.Model, sizes: Axes) -> ir.Model:
+    model = model.clone()
+    for value in (each for each in model.graph.inputs if each.shape is not None):
+        dims = enumerate(value.shape or ())
+        value.shape = ir.Shape(sizes.get((value.name or "", axis), dim) for axis, dim in dims)
+    for value in (each for each in model.graph.outputs if not each.is_graph_input()):
+        value.shape = None
+    for node in walk(model.graph):
+        node.name = label(node)
+    return model
+
+
+@dataclass(frozen=True)
 class _Trial:
-    def __init__(
-        self, model: ir.Model, unchanged: ir.Model, old: Axes, options: Options, home: Path | None
-    ) -> None:
-        self._model, self._unchanged, self._old = model, unchanged, old
-        self._options, self._home = options, home
-        self._old_reshapes = dict(_reshapes(self._sized(old))) if old else {}
+    model: ir.Model
+    unchanged: ir.Model
+    old: Axes
+    lab: Lab
 
     def require(self, choices: list[Axes], where: str) -> None:
         reasons = []
         for sizes in choices:
-            if (reason := self._regrouping(sizes) or self._refusal(sizes)) is None:
+            if (reason := regrouping(self.model, self.old, sizes) or self._refusal(sizes)) is None:
                 return
             reasons.append(reason)
         raise InputError(f"--input-shape: the graph cannot follow{where}: {reasons[0]}")
 
-    def _sized(self, sizes: Axes) -> ir.Model:
-        model = self._model.clone()
-        for value in (each for each in model.graph.inputs if each.shape is not None):
-            dims = enumerate(value.shape or ())
-            value.shape = ir.Shape(sizes.get((value.name or "", axis), dim) for axis, dim in dims)
-        for value in (each for each in model.graph.outputs if not each.is_graph_input()):
-            value.shape = None
-        for node in walk(model.graph):
-            node.name = label(node)
-        return model
-
-    def _regrouping(self, sizes: Axes) -> str | None:
-        """A Reshape with a -1, or a Resize, takes any size, and mixes up axes without a word."""
-        for key, (source, result) in _reshapes(self._sized(sizes)) if self._old else ():
-            before = self._old_reshapes.get(key)
-            if before and not _KEEPING[key[0]](*before, source, result):
-                return (
-                    f"{key[0]} '{key[1]}' was written for {_text(before[0])} → {_text(before[1])}, "
-                    f"and would make {_text(result)} of {_text(source)}"
-                )
-        return None
-
     def _refusal(self, sizes: Axes) -> str | None:
-        failures = self._failures(self._sized(sizes))
+        model = _sized(self.model, sizes)
+        failures = self.lab.first_failures(model)
+        # At sizes that the input model declares, a branch that fails does so there too.
+        if not any(failures) or (not self.old and self.lab.runs(model)):
+            return None
         # What did not run before either is for the parity check to report.
-        earlier = self._failures(self._unchanged) if any(failures) else ()
+        earlier = replace(self.lab, given=()).first_failures(self.unchanged)
         new = (now for now, then in zip(failures, earlier, strict=False) if now and not then)
-        return next((_CLASH.sub(_CLASH_IN_WORDS, each.text)[:_LENGTH] for each in new), None)
-
-    def _failures(self, model: ir.Model) -> list[Failure | None]:
-        with stage_model(model, None) as staged:
-            return first_failures(staged.path, self._options, self._home)
+        return next(map(in_words, new), None)
 
 
 def _text(shape: Shape) -> str:

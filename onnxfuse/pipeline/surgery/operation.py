@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
-from onnxfuse.files import stage_model
+from onnxfuse.files import runnable, stage_model
+from onnxfuse.options import Options
 from onnxfuse.pipeline.candidate import Source
 from onnxfuse.pipeline.phases import Plan
-from onnxfuse.pipeline.surgery import cutting, ports, sizing
-from onnxfuse.verify import confirm_surgery, home_of, matching, read_interface
+from onnxfuse.pipeline.surgery import branches, cutting, ports, sizing
+from onnxfuse.pipeline.surgery.following import Sizes, declare, in_words
+from onnxfuse.report.parity import Parity
+from onnxfuse.verify import (
+    Feed,
+    Lab,
+    Runner,
+    confirm_surgery,
+    given_feeds,
+    home_of,
+    matching,
+    read_interface,
+)
 
 
 @dataclass(frozen=True)
@@ -23,48 +37,114 @@ class Operated:
     source: Source
     plan: Plan
     notes: tuple[str, ...] = ()
+    # How the input compares with `expect`, where the result has types that cannot be held to it.
+    expected: Parity | None = None
 
 
 @contextmanager
 def operated(source: Source, model: ir.Model, plan: Plan) -> Iterator[Operated]:
     """`model` is the loaded source. It is changed only if the source that is given back differs."""
-    options, graph, before = plan.options, model.graph, read_interface(model)
+    options, before = plan.options, read_interface(model)
     is_cut = bool(options.start_at) or not all(matching(n, before.outputs) for n in options.outputs)
-    if not (is_cut or options.input_shapes or options.renames or options.io_types):
-        yield Operated(source, plan)
-        return
+    is_edited = is_cut or options.input_shapes or options.renames or options.io_types
+    with ExitStack() as stack:
+        done = None
+        if is_edited or (options.fix_dims and branches.has_choices(model)):
+            with Runner(options) as runner:
+                lab = Lab(runner, options, home_of(source))
+                if is_edited or branches.breaks_when_fixed(model, options.fix_dims, lab):
+                    done = _operate(source, model, plan, lab, stack, is_cut=is_cut)
+        yield done or Operated(source, plan)
+
+
+def _operate(
+    source: Source, model: ir.Model, plan: Plan, lab: Lab, stack: ExitStack, *, is_cut: bool
+) -> Operated:
+    options, graph, before = plan.options, model.graph, read_interface(model)
     starts = cutting.inner_tensors("--start-at", options.start_at, graph)
     outputs = cutting.wanted_outputs(options.outputs, graph)
     if both := next((value for value in starts if value in outputs), None):
         raise InputError(f"--start-at: '{both.name}' is an output too; --outputs can leave it out")
+    given = given_feeds(model, options, lab.home)
     shapes = sizing.checked_shapes(options.input_shapes, [*graph.inputs, *starts])
-    shapes = sizing.with_fixed_dims(shapes, options.fix_dims, graph)
+    sizing.apply_fixed_dims(shapes, options.fix_dims, graph)
     of_starts = {value.name: shapes.pop(value.name) for value in starts if value.name in shapes}
+    start_names = [value.name for value in starts]
 
     cutting.end_at([*outputs, *starts], graph, drop_inputs=is_cut)
-    hints = sizing.set_shapes(model, shapes, plan, home_of(source))
+    lab = replace(lab, given=given or _given_for_the_result(model, shapes, options, lab))
+    resized = sizing.set_shapes(model, shapes, plan, lab)
+    model, hints, notes = resized.model, resized.hints, resized.notes
+    graph = model.graph
+    options = _with_inputs_for(resized, given, options)
     is_rewired = starts or options.renames or options.io_types
     is_run = options.verify or options.min_speedup is not None
-    with ExitStack() as stack:
-        whole = (
-            stack.enter_context(stage_model(model, None)).path if is_rewired and is_run else None
-        )
-        if starts:
-            cutting.start_at(starts, graph)
-            hints |= sizing.set_shapes(model, of_starts, plan, home_of(source))
-        cutting.require_ranks(graph, before)
-        ports.change_types(options.io_types, graph)
-        ports.rename(options.renames, graph)
-        edited = stack.enter_context(stage_model(model, None)).path
+    whole = stack.enter_context(stage_model(model, None)).path if is_rewired and is_run else None
+    if starts:
+        made = {value.name: value for value in graph.outputs}
+        cutting.start_at([made[name] for name in start_names], graph)
+        resized = sizing.set_shapes(model, of_starts, plan, lab)
+        model, hints, notes = resized.model, hints | resized.hints, notes + resized.notes
+        graph = model.graph
+    cutting.require_ranks(graph, before)
+    ports.change_types(options.io_types, graph)
+    ports.rename(options.renames, graph)
+    edited = stack.enter_context(stage_model(model, None)).path
+    if options.verify:
+        _require_loading(edited, source, lab.runner)
+    lab.runner.close()
 
-        rest = replace(options, start_at=(), input_shapes={}, renames={}, io_types={}, fix_dims={})
-        after = read_interface(model)
-        rest = replace(rest, outputs=(), dims={**hints, **options.dims})
-        notes = [f"It takes {ports.described(after.inputs)}."] if starts else []
-        rest, remarks = confirm_surgery(
-            whole, edited, rest, options.renames, before, home=home_of(source)
-        )
-        is_resized = bool(options.input_shapes or options.fix_dims)
-        yield Operated(
-            edited, replace(plan, options=rest, is_resized=is_resized), (*notes, *remarks)
-        )
+    rest = replace(options, start_at=(), input_shapes={}, renames={}, io_types={}, fix_dims={})
+    rest = replace(rest, outputs=(), dims={**hints, **options.dims})
+    if starts:
+        notes.append(f"It takes {ports.described(read_interface(model).inputs)}.")
+    found = confirm_surgery(whole, edited, rest, options.renames, before, home=lab.home)
+    is_resized = bool(options.input_shapes or options.fix_dims)
+    plan = replace(plan, options=found.options, is_resized=is_resized)
+    return Operated(edited, plan, (*notes, *found.notes), found.expected)
+
+
+def _given_for_the_result(
+    model: ir.Model, shapes: Mapping[str | None, Sizes], options: Options, lab: Lab
+) -> list[Feed]:
+    """Inputs that have the new shapes, names and types, with the old names and types."""
+    if not (options.inputs or options.expect):
+        return []
+    result, own = model.clone(), read_interface(model).inputs
+    declare(
+        result, sizing.with_fixed_dims({n or "": s for n, s in shapes.items()}, options.fix_dims)
+    )
+    with suppress(InputError):  # They may name a tensor that only the cut makes an input.
+        ports.change_types(options.io_types, result.graph)
+        ports.rename(options.renames, result.graph)
+    old_names = {new: old for old, new in options.renames.items()}
+    feeds = [
+        {old_names.get(name, name): value for name, value in feed.items()}
+        for feed in given_feeds(result, options, lab.home)
+    ]
+    return [
+        {n: v.astype(own[n].dtype) if isinstance(v, np.ndarray) else v for n, v in feed.items()}
+        for feed in feeds
+    ]
+
+
+def _with_inputs_for(resized: sizing.Resized, given: list[Feed], options: Options) -> Options:
+    """Those of the input model lose what a cut removed, and fill a larger batch."""
+    interface = read_interface(resized.model)
+    feeds: list[Feed] = [interface.select(feed) for feed in given]
+    is_changed = any(len(own) < len(feed) for own, feed in zip(feeds, given, strict=True))
+    for batch in resized.batches if not options.expect else ():
+        if isinstance(batch.new, int):
+            feeds, is_changed = batch.filled(feeds), bool(feeds)
+    return replace(options, inputs=feeds) if is_changed else options
+
+
+def _require_loading(edited: Path, source: Source, runner: Runner) -> None:
+    """The parity check excuses what a default session does to the edited model too."""
+    if failure := runner.load(edited, optimize=True):
+        with runnable(source) as path:
+            if runner.load(path, optimize=True) is None:
+                raise InputError(
+                    "onnxruntime loads the input, but not with these edits to its inputs and "
+                    f"outputs: {in_words(failure)}"
+                )

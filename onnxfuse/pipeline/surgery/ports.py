@@ -10,12 +10,17 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import graphs_in
+from onnxfuse.graph.movement import LAYOUT
+from onnxfuse.graph.nodes import graphs_in, kind
 from onnxfuse.options import IO_TYPES
 from onnxfuse.runtimes.runtime import type_name
 from onnxfuse.verify import Port, list_names, matching
 
 _TYPES = {type_name(dtype): dtype for dtype in ir.DataType if type_name(dtype) in IO_TYPES}
+_BYTES = ir.DataType.UINT8
+# These take any type, and hand on their first input's elements, or read only its shape.
+_PASSING = LAYOUT | {"Identity", "Slice", "Gather", "Split", "Concat", "Expand", "Tile"}
+_CONVERTING = ("Cast", "CastLike", "Shape", "Size")
 
 
 def described(ports: Mapping[str, Port]) -> str:
@@ -52,10 +57,17 @@ def _unused_name(stem: str, taken: set[str | None]) -> str:
     return name
 
 
-def _may_become(value: ir.Value, dtype: ir.DataType) -> bool:
-    own = value.dtype if isinstance(value.type, ir.TensorType) else None
-    is_alike = own in _TYPES.values() and own and own.is_integer() == dtype.is_integer()
-    return bool(is_alike) and not (value.is_graph_input() and value.is_initializer())
+def _takers(values: list[ir.Value], dtype: ir.DataType) -> list[ir.Value]:
+    """Bytes are as often pixels as counts, so they change only where no other match does."""
+    plain = [
+        value
+        for value in values
+        if isinstance(value.type, ir.TensorType) and value.dtype in _TYPES.values()
+        if not (value.is_graph_input() and value.is_initializer())
+    ]
+    wide = [value for value in plain if value.dtype != _BYTES]
+    alike = [v for v in wide if v.dtype and v.dtype.is_integer() == dtype.is_integer()]
+    return alike or [value for value in plain if _BYTES in (value.dtype, dtype)]
 
 
 def change_types(types: Mapping[str, str], graph: ir.Graph) -> None:
@@ -66,10 +78,10 @@ def change_types(types: Mapping[str, str], graph: ir.Graph) -> None:
             raise InputError(f"--io-type {pattern}: '{name}' is not one of {', '.join(IO_TYPES)}")
         if not (found := [ports[each] for each in matching(pattern, ports)]):
             raise _unknown("--io-type", pattern, graph)
-        if not (fitting := [value for value in found if _may_become(value, _TYPES[name])]):
+        if not (fitting := _takers(found, _TYPES[name])):
             raise InputError(
                 f"--io-type {pattern}={name}: '{found[0].name}' is {type_name(found[0].dtype)}; "
-                "only a float can become another float, and an integer another integer, "
+                "a float can become another float, an integer another integer, and either uint8, "
                 "where it is a plain tensor with no default"
             )
         wanted.update(dict.fromkeys(fitting, _TYPES[name]))
@@ -79,13 +91,38 @@ def change_types(types: Mapping[str, str], graph: ir.Graph) -> None:
             _convert(value, dtype, _unused_name(value.name or "", taken), graph)
 
 
+def _only_converting(value: ir.Value, dtype: ir.DataType) -> set[ir.Node]:
+    """If the elements are only moved and then cast, these nodes take the new type as it is."""
+    carriers, nodes = {value: None}, dict[ir.Node, None]()
+    pending = list(value.consumers())
+    for node in (each for each in pending if each not in nodes):
+        nodes[node] = None
+        if kind(node) in _PASSING:
+            carriers.update(dict.fromkeys(node.outputs))
+            pending += (later for each in node.outputs for later in each.consumers())
+
+    def takes_any_type(node: ir.Node) -> bool:
+        count = len(node.inputs) if kind(node) == "Concat" else 1
+        is_own = all((each in carriers) == (slot < count) for slot, each in enumerate(node.inputs))
+        return is_own and kind(node) in (*_PASSING, *_CONVERTING)
+
+    inner = list(carriers)[1:]
+    if not all(map(takes_any_type, nodes)) or any(each.is_graph_output() for each in inner):
+        return set()
+    for each in (each for each in inner if each.type is not None):
+        each.type = ir.TensorType(dtype)
+    return set(nodes)
+
+
 def _convert(value: ir.Value, dtype: ir.DataType, inner_name: str, graph: ir.Graph) -> None:
     """The model computes as before, between Casts."""
     old = value.dtype
     assert old is not None
     if value.is_graph_input():
         inner = ir.Value(name=inner_name)
-        if links.redirect(value, inner):
+        # A runtime that lacks bytes would lack them inside too.
+        direct = _only_converting(value, dtype) if old == _BYTES else set()
+        if links.redirect(value, inner, sparing=direct):
             graph.insert_before(graph[0], ir.node("Cast", [value], {"to": old}, outputs=[inner]))
         value.type = ir.TensorType(dtype)
         return

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import graphs_in
 from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan, simplified
-from onnxfuse.pipeline.surgery.following import Sizes, require_following
-from onnxfuse.verify import list_names
+from onnxfuse.pipeline.surgery import batching, branches, cutting
+from onnxfuse.pipeline.surgery.following import Sizes, declare, forget_sizes, require_following
+from onnxfuse.verify import Batch, Lab, list_names, read_interface
+
+
+@dataclass(frozen=True)
+class Resized:
+    model: ir.Model
+    # The sizes that named axes got, which the other inputs must be fed with.
+    hints: dict[str, int]
+    batches: list[Batch]
+    notes: list[str]
 
 
 def checked_shapes(
@@ -42,10 +50,10 @@ def checked_shapes(
     return checked
 
 
-def with_fixed_dims(
+def apply_fixed_dims(
     shapes: Mapping[str | None, Sizes], sizes: Mapping[str, int], graph: ir.Graph
-) -> dict[str | None, Sizes]:
-    """Apply `--fix-dim` to the model, and to the shapes that are still to be set."""
+) -> None:
+    """Apply `--fix-dim` to the model. A name may also be in the shapes that are to be set."""
     for value in (each for each in graph.inputs if each.name in shapes):
         for old, new in zip(value.shape or (), shapes[value.name], strict=False):
             if (size := sizes.get(str(old))) is not None and sizes.get(str(new), new) != size:
@@ -53,36 +61,51 @@ def with_fixed_dims(
     given = {dim for dims in shapes.values() for dim in dims}
     own = {str(dim) for value in graph.inputs for dim in value.shape or ()}
     fix_dims(graph, {name: n for name, n in sizes.items() if name in own or name not in given})
+
+
+def with_fixed_dims(shapes: Mapping[str, Sizes], sizes: Mapping[str, int]) -> dict[str, Sizes]:
     return {name: [sizes.get(str(dim), dim) for dim in dims] for name, dims in shapes.items()}
 
 
 def set_shapes(
-    model: ir.Model, shapes: Mapping[str | None, Sizes], plan: Plan, home: Path | None
-) -> dict[str, int]:
-    """Set those of the inputs, and declare those of the outputs anew.
-
-    Returns the sizes that named axes got, which the other inputs must be fed with.
-    """
-    graph, unchanged, fixed = model.graph, model.clone(), {}
-    inputs = {value: shapes[value.name] for value in graph.inputs if value.name in shapes}
+    model: ir.Model, shapes: Mapping[str | None, Sizes], plan: Plan, lab: Lab
+) -> Resized:
+    """Set those of the inputs, and declare those of the outputs anew."""
+    stated = {v.name or "": shapes[v.name] for v in model.graph.inputs if v.name in shapes}
+    inputs = with_fixed_dims(stated, plan.options.fix_dims)
     changed: dict[tuple[str, int], int] = {}
-    for value, sizes in inputs.items():
-        _require_settable(value, sizes)
+    fixed: dict[str, int] = {}
+    for value in (each for each in model.graph.inputs if each.name in inputs):
+        _require_settable(value, sizes := inputs[value.name or ""])
         for axis, (old, new) in enumerate(zip(value.shape or (), sizes, strict=False)):
             if isinstance(old, int) and old >= 0 and old != new:
                 changed[value.name or "", axis] = old
             elif not isinstance(old, int) and old.value and isinstance(new, int):
                 fixed[old.value] = new
-        value.shape = ir.Shape(sizes)
+    unchanged, notes = model.clone(), list[str]()
+    # The batch comes last, so that its rows can be run alone at their new sizes.
+    batches = batching.find_batches(unchanged, stated, changed, lab, plan.options.fix_dims)
+    waiting = {(name, axis): each.old for each in batches for name, axis in each.axes.items()}
+    declare(
+        model, {n: [waiting.get((n, a), d) for a, d in enumerate(s)] for n, s in inputs.items()}
+    )
+    changed = {axis: size for axis, size in changed.items() if axis not in waiting}
     if changed:
-        _forget_sizes(graph)
-    _declare_outputs(model, plan)
-    left = {str(dim) for value in graph.inputs for dim in value.shape or ()}
+        forget_sizes(model.graph)
+    left = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
     fixed = {name: size for name, size in fixed.items() if name in left}
-    if inputs:
-        options = replace(plan.options, dims={**fixed, **plan.options.dims})
-        require_following(model, unchanged, changed, options, home)
-    return fixed
+    lab = replace(lab, options=replace(lab.options, dims={**fixed, **lab.options.dims}))
+    is_resized = read_interface(model).inputs != read_interface(unchanged).inputs
+    # A branch that ran at the old fixed sizes goes only if the user's inputs do without it.
+    if (is_resized or plan.options.fix_dims) and (not changed or lab.given or lab.options.ranges):
+        model, notes = branches.without_unfit(model, lab)
+    if is_resized:
+        require_following(model, unchanged, changed, lab)
+    for batch in batches:
+        model, remarks = batching.rebatched(model, batch, lab, checks=plan.options.verify)
+        notes += remarks
+    _declare_outputs(model, plan, lab)
+    return Resized(model, fixed, batches, notes)
 
 
 def _require_settable(value: ir.Value, sizes: Sizes) -> None:
@@ -95,18 +118,7 @@ def _require_settable(value: ir.Value, sizes: Sizes) -> None:
         )
 
 
-def _forget_sizes(graph: ir.Graph) -> None:
-    """Runtimes would hold the stored shapes against the new ones."""
-    for each in graphs_in(graph):
-        own = () if each is graph else each.inputs
-        for value in (*own, *(value for node in each for value in node.outputs)):
-            is_output = each is graph and value.is_graph_output()
-            if value.shape is not None:
-                keeps_names = (None if isinstance(dim, int) else dim for dim in value.shape)
-                value.shape = ir.Shape(keeps_names if is_output else [None] * len(value.shape))
-
-
-def _declare_outputs(model: ir.Model, plan: Plan) -> None:
+def _declare_outputs(model: ir.Model, plan: Plan, lab: Lab) -> None:
     """Simplifying shows more sizes than inference alone."""
     workspace = simplified(model.clone(), plan)
     facts, names = workspace.facts, dict[Dim, str]()
@@ -114,11 +126,7 @@ def _declare_outputs(model: ir.Model, plan: Plan) -> None:
         fact = facts[twin]
         if value.is_graph_input() or not isinstance(value.type, ir.TensorType | None):
             continue
-        if value.type is None and fact.dtype is None:
-            raise InputError(
-                f"the model cannot be cut at '{value.name}', which is no tensor of a known type"
-            )
-        value.type = value.type or ir.TensorType(fact.dtype or ir.DataType.UNDEFINED)
+        value.type = value.type or (ir.TensorType(fact.dtype) if fact.dtype else None)
         old, name = list(value.shape or ()), plan.options.renames.get(value.name or "", value.name)
         if fact.shape is not None:
             old = old if len(old) == len(fact.shape) else [ir.SymbolicDim(None)] * len(fact.shape)
@@ -126,6 +134,7 @@ def _declare_outputs(model: ir.Model, plan: Plan) -> None:
                 _declared(dim, was, f"{name}_dim_{axis}", names, facts)
                 for axis, (dim, was) in enumerate(zip(fact.shape, old, strict=True))
             )
+    cutting.declare_from_runs(model, lab, plan.options.renames)
 
 
 def _declared(

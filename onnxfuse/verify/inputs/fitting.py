@@ -13,6 +13,9 @@ Fits = Mapping[str, Fit]
 
 LARGEST_SIZE = 1 << 16
 MOST_NUMBERS = 12
+# The elements of an input that a Reshape asks for outright, as for an image that comes in flat.
+LARGEST_RESHAPED = 1 << 25
+_RESHAPE = re.compile(r"Input shape:\{([\d,]*)\}, requested shape:\{([-\d,]*)\}")
 
 
 def solve_sizes(
@@ -50,6 +53,7 @@ def _place(failure: Failure) -> str:
 def _changes(
     fits: Fits, failure: Failure, sizes: Mapping[str, int], from_weights: list[int]
 ) -> Iterator[Fits]:
+    yield from _filling_the_reshape(fits, failure, sizes)
     named = [n for n in _numbers(failure) if n not in sizes.values()]
     # The last axes are the likeliest to hold features, which weights fix.
     for numbers in (named[:MOST_NUMBERS], [2, 1, *from_weights][:MOST_NUMBERS]):
@@ -62,6 +66,21 @@ def _changes(
                 yield {**fits, **dict.fromkeys(sizes, fit)}
 
 
+def _filling_the_reshape(fits: Fits, failure: Failure, sizes: Mapping[str, int]) -> Iterator[Fits]:
+    """For each dimension, the least size at which a Reshape gets the elements that it asks for."""
+    if not (found := _RESHAPE.search(failure.text)):
+        return
+    given, wanted = ([int(n) for n in text.split(",") if n] for text in found.groups())
+    needed = math.prod(size for size in wanted if size > 0)
+    for symbol, size in reversed(list(sizes.items())):
+        size = fits[symbol].nearest(size) if symbol in fits else size
+        # The Reshape may come after a step that changed the size, so it need not divide.
+        others = math.prod(given) // size if size and math.prod(given) % size == 0 else 1
+        unit = needed // math.gcd(needed, others)
+        if unit > 1:
+            yield {**fits, symbol: Fit(unit) if -1 in wanted else Fit(unit, unit)}
+
+
 def _readings(number: int, size: int, old: Fit) -> Iterator[Fit]:
     """A number may be the most that a dimension can be, or what it is a multiple of."""
     if number < size:
@@ -69,6 +88,9 @@ def _readings(number: int, size: int, old: Fit) -> Iterator[Fit]:
     if 1 < (unit := math.lcm(old.unit, number)) <= LARGEST_SIZE:
         yield Fit(unit, max(old.most, unit))
     yield Fit(number, number)
+    if old.unit > LARGEST_SIZE // number or math.gcd(old.unit, number) > 1:
+        # So many of the pieces that a Reshape makes, such as the channels of an image.
+        yield Fit(old.unit * number, old.unit * number)
 
 
 def _numbers(failure: Failure) -> list[int]:

@@ -16,7 +16,7 @@ from onnxfuse.verify.comparison import compare, flatten, is_float
 from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.inputs.beside import configured_dims
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case, Recipe
-from onnxfuse.verify.inputs.fitting import Fits, solve_sizes
+from onnxfuse.verify.inputs.fitting import LARGEST_RESHAPED, Fits, solve_sizes
 from onnxfuse.verify.inputs.given import bound_dims
 from onnxfuse.verify.inputs.probes import USUAL_LENGTH
 from onnxfuse.verify.inputs.shapes import TIES, Fit, Shapes, Ties, choose_shapes, unequal_shapes
@@ -37,7 +37,7 @@ MOST_DECLARED_ELEMENTS = 1 << 30  # in one whose size the model or the user chos
 LARGE_ELEMENTS = 100_000  # from here on, fewer and smaller batches are run
 # Such weights, or such a product of weights and input elements, get only the likeliest probes.
 COSTLY_BYTES, COSTLY_WORK = 8 << 20, 1e9
-SOLVING_RUNS, MOST_SOLUTIONS = 300, 3
+SOLVING_RUNS, MOST_LARGE_RUNS, MOST_SOLUTIONS = 300, 4, 3
 
 
 class Inventor:
@@ -102,13 +102,16 @@ class Inventor:
         if self._crashes or (self.refusal and self.refusal.cause == "timeout"):
             return False
         size = self._sizes[0] if self._kept else None
-        tried = []
+        tried, large = [], 0
 
         def attempt(fits: Fits) -> Failure | bool:
+            nonlocal large
             shapes = self._shapes(recipe, TIES[0], size, {}, fits)
-            if shapes.of in tried or _largest(shapes) > MOST_ELEMENTS or self._crashes:
+            most = MOST_ELEMENTS if large >= MOST_LARGE_RUNS else LARGEST_RESHAPED
+            if shapes.of in tried or _largest(shapes) > most or self._crashes:
                 return False
             tried.append(shapes.of)
+            large += _largest(shapes) > MOST_ELEMENTS
             result = self._execute(self._case(recipe, shapes, self._style).feed)
             self._crashes += isinstance(result, Failure) and result.cause != "error"
             return result if isinstance(result, Failure) else True

@@ -122,10 +122,12 @@ def _symbols(
 ) -> Iterator[int | str]:
     shape: tuple[Dim, ...] = item.shape if item.shape is not None else (None,) * _GUESSED_RANK[ties]
     for axis, dim in enumerate(shape):
-        if isinstance(dim, int):
-            yield dim
-        elif axis_key(item.name, axis) in pinned:
+        # What the first weights ask for may hold in one branch only, so a size that is set wins.
+        declared = item.port.shape[axis] if item.port.shape else None
+        if axis_key(item.name, axis) in pinned and not isinstance(declared, int):
             yield pinned[axis_key(item.name, axis)]
+        elif isinstance(dim, int):
+            yield pinned.get(declared, dim) if isinstance(declared, str) else dim
         elif axis == item.cache_axis:
             yield dim if dim and not _also_sizes_tokens(dim, inputs) else "(past)"
         elif _spans_the_cache(item, axis, inputs):

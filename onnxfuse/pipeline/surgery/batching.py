@@ -1,0 +1,107 @@
+"""`--input-shape` with another batch: which axes that is, and which rewrite keeps rows apart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from onnxfuse.errors import InputError, UnverifiableError
+from onnxfuse.graph.fingerprint import fingerprint
+from onnxfuse.pipeline.surgery.following import Axes, Sizes, forget_sizes, regrouping
+from onnxfuse.pipeline.surgery.rebatching import rebatch
+from onnxfuse.verify import Batch, Lab, RowsAlone, explain_unrunnable, read_interface
+
+_BATCH_NAME = re.compile(r".*batch.*|bs?", re.IGNORECASE)
+_LENGTH_NAME = re.compile(
+    r".*(seq|len|time|step|frame|token|past|total|height|width|channel).*|[tslhwc]", re.IGNORECASE
+)
+_UNNAMED = re.compile(r".*_dim_\d+")
+_HINT = "; if that axis is no batch, name it as a length, such as 'length'"
+
+
+def find_batches(
+    model: ir.Model, shapes: Mapping[str, Sizes], changed: Axes, lab: Lab, sizes: Mapping[str, int]
+) -> list[Batch]:
+    """`changed` has the fixed sizes that `shapes` replaces, and `sizes` those of `--fix-dim`."""
+    ports, batches = read_interface(model).inputs, []
+    groups: dict[tuple[int, int | str], dict[str, int]] = {}
+    for name, dims in shapes.items():
+        if (axis := _possible_batch(name, dims, changed)) is not None:
+            new = "" if _UNNAMED.fullmatch(str(dims[axis])) else dims[axis]
+            groups.setdefault((changed[name, axis], new), {})[name] = axis
+    for (old, _), axes in groups.items():
+        name, axis = min(axes.items(), key=lambda each: each[1])
+        stated = shapes[name][axis]
+        # Another input may have had this dynamic axis all along.
+        others = {n: list(shapes.get(n, port.shape or ())) for n, port in ports.items()}
+        if isinstance(stated, str):
+            axes = {n: dims.index(stated) for n, dims in others.items() if stated in dims} | axes
+        batch = Batch(axes, old, sizes.get(str(stated), stated))
+        # One row cannot show whether it is a row of a batch, so it is held to be.
+        is_early = axis == 0 or (axis == 1 and (old == 1 or len(shapes[name]) <= 3))
+        if batch.new != 0 and (
+            _BATCH_NAME.fullmatch(str(stated))
+            or (is_early and (old == 1 or RowsAlone(model, batch, lab).are_independent()))
+        ):
+            batches.append(batch)
+    return batches
+
+
+def _possible_batch(name: str, dims: Sizes, changed: Axes) -> int | None:
+    """An input has one batch axis at most, and what the user calls its axes goes first."""
+    words = ["" if _UNNAMED.fullmatch(str(dim)) else str(dim) for dim in dims]
+    axes = [axis for axis, word in enumerate(words) if _BATCH_NAME.fullmatch(word)]
+    axes = axes or [axis for axis, word in enumerate(words) if not _LENGTH_NAME.fullmatch(word)]
+    axes = [axis for axis in axes if changed.get((name, axis))]
+    return min(axes, key=lambda axis: changed[name, axis] != 1, default=None)
+
+
+def rebatched(
+    model: ir.Model, batch: Batch, lab: Lab, *, checks: bool
+) -> tuple[ir.Model, list[str]]:
+    """A model with the new batch, and notes. Without `checks`, one that cannot run is accepted."""
+    lab.options.progress("Comparing a batch with its rows run alone")
+    rows, problems = RowsAlone(model, batch, lab), []
+    old = dict.fromkeys(batch.axes.items(), batch.old)
+    new = dict.fromkeys(old, batch.new if isinstance(batch.new, int) else 2 * batch.old)
+    for candidate, count in _candidates(model, batch):
+        outcome = rows.outcome(candidate)
+        problem = outcome.problem
+        # What no run showed is at least held to the shapes.
+        if problem or outcome.missed or not outcome.is_shown:
+            mixing = regrouping(candidate, old, new)
+            problem = f"{problem}; {mixing}" if problem and mixing else problem or mixing
+        if problem:
+            problems.append(problem)
+            continue
+        if checks and rows.groups and not outcome.is_shown:
+            raise UnverifiableError(
+                "Parity could not be checked: every row gives the same result, so it does not "
+                "show whether a batch keeps its rows apart; give rows that differ with --inputs"
+            )
+        if checks and not rows.groups and rows.failure:
+            why = explain_unrunnable("the original", rows.failure, lab.runner.version)
+            raise UnverifiableError(f"Parity could not be checked: {why}")
+        nodes = "1 node" if count == 1 else f"{count} nodes"
+        return candidate, [
+            f"The old batch of {batch.old} was held in {nodes}, now rewritten."
+        ] * bool(count)
+    hint = "" if _BATCH_NAME.fullmatch(str(batch.new)) else _HINT
+    raise InputError(f"--input-shape: the graph cannot follow a new batch: {problems[0]}{hint}")
+
+
+def _candidates(model: ir.Model, batch: Batch) -> Iterator[tuple[ir.Model, int]]:
+    """Each with the number of nodes that were changed. The last is the graph as it is."""
+    seen: set[object] = set()
+    for contrary in (False, True, None):
+        candidate = model.clone()
+        count = 0 if contrary is None else rebatch(candidate, batch, contrary=contrary)
+        for value in (each for each in candidate.graph.inputs if each.name in batch.axes):
+            dims, axis = list(value.shape or ()), batch.axes[value.name or ""]
+            value.shape = ir.Shape([*dims[:axis], batch.new, *dims[axis + 1 :]])
+        forget_sizes(candidate.graph)
+        if (key := fingerprint(candidate) if count else "") not in seen:
+            seen.add(key)
+            yield candidate, count
