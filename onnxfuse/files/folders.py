@@ -29,6 +29,7 @@ class Folder:
     others: list[Path]  # the files to copy
     links: list[Path]  # the files and folders that lie outside, and are not to be copied
     held: dict[Path, Path]  # the weights files that must not change, each with who else needs it
+    holds_skipped: bool  # whether a skipped folder lies in it, or behind one of its links
 
 
 class _Item(NamedTuple):
@@ -63,7 +64,7 @@ def read_folder(root: Path, skipped: Collection[StrPath] = ()) -> Folder:
     filled = {parent for name in [*models, *weights, *copied] for parent in name.parents}
     foreign = {name for name in others if not found[name].is_own and name not in filled}
     links = sorted(name for name in foreign if foreign.isdisjoint(name.parents))
-    return Folder(root, models, copied, links, held)
+    return Folder(root, models, copied, links, held, walk.has_skipped)
 
 
 def needed_by(top: Path, names: Collection[Path], files: Iterable[Path]) -> dict[Path, Path]:
@@ -101,12 +102,13 @@ def _weights_of(root: Path, model: Path) -> list[Path]:
         return sorted(set(found))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Walk:
     """In each method, `above` holds the real paths of the folders that were entered."""
 
     root: Path
     skipped: set[Path]
+    has_skipped: bool = False
 
     def inside(self, folder: Path, above: list[Path]) -> Iterator[_Item]:
         if len(above) > DEEPEST:
@@ -150,6 +152,7 @@ class _Walk:
         """Each with its real path."""
         paths = (path for path in sorted(folder.iterdir()) if not is_left_out(path))
         real = {p: real_path(p) if is_link(p) else above[-1] / p.name for p in paths}
+        self.has_skipped |= not self.skipped.isdisjoint(real.values())
         return {path: each for path, each in real.items() if each not in self.skipped}
 
     def _holds(self, real: Path) -> bool:

@@ -169,7 +169,7 @@ class Mirror:
         replaced = set(filter(self._replaces, names))
         root = self._folder.root
         # Unless that was asked for, a model that lies below the input is not ours to replace.
-        is_inside = not self._in_place and self._old.is_relative_to(real_path(root))
+        is_inside = not self._in_place and self._folder.holds_skipped
         copies = {n for n in self._links if is_equal(root / n, self._old / n)}
         precious = {n for n in replaced - copies if is_inside or n not in made}
         return keep_earlier(self._old, self.path, replaced, precious)

@@ -23,6 +23,7 @@ from onnxfuse.report.parity import Parity
 # The lines of a model's own summary that the folder's table cannot hold.
 _TOLD = ("Fused", "Wrappers", "Declined", "Precision", "Speed", "Gate", "Left out", "Generated")
 _REMARKS = ("Runs on", "Note", "Try")
+_MOST_LINKS = 50
 
 
 def folder_documents(report: FolderReport, *, explain: bool) -> tuple[Document, Document]:
@@ -31,7 +32,9 @@ def folder_documents(report: FolderReport, *, explain: bool) -> tuple[Document, 
     table = Section("", Table(["Model", ">Fused", ">Nodes", ">Size", "Parity"], rows))
     own = [*gate_entries(report.gates), *(("Note", note) for note in report.notes)]
     if report.links:
-        names = ", ".join(report.links)
+        names = ", ".join(report.links[:_MOST_LINKS])
+        if more := report.links[_MOST_LINKS:]:
+            names += f", and {len(more):,} more that a JSON report lists"
         own.insert(0, ("Links", f"These lead outside the input, and stay links: {names}"))
     if report.written:
         own.insert(0, ("Copied", f"{plural(len(report.copied), 'other file')}, unchanged"))

@@ -159,6 +159,16 @@ def test_an_input_that_leads_into_the_output_is_not_replaced(cli, links):
     assert "this run reads" in refused(cli, "optimize in out")
 
 
+@posix_only
+@pytest.mark.parametrize("target", ["../far/vae", "../far"])
+def test_a_model_of_an_output_that_the_input_links_to_is_kept(cli, target):
+    changing("in/m.onnx")
+    linked = changing("far/vae/m.onnx", seed=1)
+    link("in/vae", target)
+    cli("optimize in far/vae --no-verify")
+    assert agrees("far/vae/m.onnx.old", linked)
+
+
 def test_an_input_inside_the_output(cli):
     model = changing("top/in/m.onnx")
     before = contents("top/in")
