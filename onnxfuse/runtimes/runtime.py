@@ -16,7 +16,7 @@ from onnxfuse.runtimes.releases import ALWAYS, NEVER, Release, parse_release
 from onnxfuse.runtimes.tables import Kernels, kernels_in, read_profile
 
 # Ops of any other domain come from a library of the user's own.
-_SHIPPED_DOMAINS = ("", MICROSOFT, "ai.onnx.ml")
+_SHIPPED_DOMAINS = ("", MICROSOFT, "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training")
 
 
 class Runtime:

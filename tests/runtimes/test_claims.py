@@ -152,6 +152,14 @@ def test_a_tree_is_written_for_a_release_that_runs_it(python, version, standard)
     assert report.parity.status == "passed" and report.runs_on[0].limit is None
 
 
+@pytest.mark.parametrize(
+    ("domain", "is_claimed"), [("ai.onnx.preview.training", False), ("com.example", True)]
+)
+def test_only_a_domain_of_the_users_own_is_left_to_their_library(domain, is_claimed):
+    said = inspect(one_node(domain, 1, "Momentum", 13), runtimes="onnxruntime").runs_on[0]
+    assert (said.since is not None) == is_claimed
+
+
 def test_a_version_of_a_domain_that_is_too_new_is_named():
     with pytest.raises(onnxfuse.InputError, match=r"1\.16 does not run ai\.onnx\.ml opset 4"):
         onnxfuse.optimize(one_node(ML, 4, TREE, 13), runtimes="onnxruntime:1.16")
