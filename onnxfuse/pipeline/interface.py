@@ -22,9 +22,7 @@ def narrow_interface(
     """Returns the notes for the summary. `position_axes` has the outputs that keep one position."""
     graph, notes = model.graph, []
     if options.freeze_initializers:
-        kept = [value for value in graph.inputs if value.const_value is None]
-        graph.inputs.clear()
-        graph.inputs.extend(kept)
+        freeze_initializers(graph)
     if options.outputs:
         _keep_outputs(graph, options.outputs)
     for value in [each for each in graph.outputs if each.name in position_axes]:
@@ -35,6 +33,12 @@ def narrow_interface(
         _keep_last_position(value, axis, model.opset_imports.get("", 0))
     fix_dims(graph, options.fix_dims)
     return notes
+
+
+def freeze_initializers(graph: ir.Graph) -> None:
+    kept = [value for value in graph.inputs if value.const_value is None]
+    graph.inputs.clear()
+    graph.inputs.extend(kept)
 
 
 def declare_output_sizes(workspace: Workspace) -> None:

@@ -17,7 +17,7 @@ from onnxfuse.verify.last_token import at_last_token, position_axes, scores_by_p
 from onnxfuse.verify.providers import installed_version, known_provider
 from onnxfuse.verify.reference import Reference
 from onnxfuse.verify.runner import Feed, Runner
-from onnxfuse.verify.surgery import confirm_surgery
+from onnxfuse.verify.surgery import confirm_surgery, held_to_expected
 from onnxfuse.verify.tolerance import Budget
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "flags_by_model",
     "given_feeds",
     "has_cache",
+    "held_to_expected",
     "home_of",
     "installed_version",
     "known_provider",

@@ -15,11 +15,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.nodes import attribute
+from onnxfuse.verify.branches import forced, ways_to
 from onnxfuse.verify.comparison import Array, compare, flatten, is_float
 from onnxfuse.verify.examiner import Examiner
 from onnxfuse.verify.experiments import Lab
 from onnxfuse.verify.failure import Failure
-from onnxfuse.verify.graphs import sources_of
+from onnxfuse.verify.graphs import SHAPE_READERS, data_values, made_from, sources_of
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
 from onnxfuse.verify.inputs.invent import Trial
 from onnxfuse.verify.runner import Feed, Outputs
@@ -86,6 +87,7 @@ class Outcome:
     problem: str | None = None  # how a batch differs from its rows
     is_shown: bool = False  # whether the rows had results of their own, so that mixing would show
     missed: list[str] = field(default_factory=list)  # the branches that no row took
+    undecided: str | None = None  # one of those, which the rows would have to choose together
 
 
 class _MisfitError(Exception):
@@ -150,6 +152,20 @@ class RowsAlone:
         return False
 
     def outcome(self, rebatched: ir.Model) -> Outcome:
+        """A branch that the inputs' values decide, and that no row took, is forced in both."""
+        outcome, graph = self._as_they_run(rebatched), self._model.graph
+        fed = (value for value in graph.inputs if value.name in self._batch.axes)
+        of_rows = made_from(graph, fed, lambda node: node.op_type not in SHAPE_READERS)
+        by_rows = (label for label, _ in ways_to(graph, of_rows) if label in outcome.missed)
+        outcome.undecided = next(by_rows, None)
+        for label, way in ways_to(graph, data_values(graph)):
+            if label in outcome.missed and not outcome.problem:
+                rows = RowsAlone(forced(self._model, way), self._batch, self._lab)
+                if problem := rows._as_they_run(forced(rebatched, way)).problem:
+                    outcome.problem = f"with {label} taken, {problem}"
+        return outcome
+
+    def _as_they_run(self, rebatched: ir.Model) -> Outcome:
         outcome = Outcome(missed=self._missed if self.groups else [])
         lab, truth, actual = replace(self._lab, given=()), dict[Case, Outputs](), []
         with ExitStack() as stack:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.graph.nodes import attribute
+from onnxfuse.graph.nodes import attribute, subgraphs
 from onnxfuse.verify.graphs import append_node, node_label, scalar_constant
 from onnxfuse.verify.runner import Outputs
+
+# The condition of some Ifs, each by its place among all of a model's.
+Way = Mapping[int, bool]
 
 _NAME = "onnxfuse.branches"
 _AXES_AS_INPUT = 13  # of ReduceSum
@@ -22,6 +25,45 @@ class Branches:
 
     def taken(self, results: Iterable[Outputs]) -> set[int]:
         return {int(n) for each in results for n in np.flatnonzero(each.get(_NAME, ()))}
+
+
+def branch_label(node: ir.Node, side: str) -> str:
+    return f"the {side} branch of {node_label(node)}"
+
+
+def ways_to(graph: ir.Graph, deciding: Container[ir.Value | None]) -> Iterator[tuple[str, Way]]:
+    """Each branch of an If that one of these values decides, with the way that leads there."""
+    numbers = {node: number for number, node in enumerate(_ifs(graph))}
+
+    def inside(body: ir.Graph, way: Way) -> Iterator[tuple[str, Way]]:
+        for node in body:
+            if node not in numbers:
+                yield from (each for inner in subgraphs(node) for each in inside(inner, way))
+                continue
+            for side in ("then", "else"):
+                further = way
+                if node.inputs[0] in deciding:
+                    further = {**way, numbers[node]: side == "then"}
+                    yield branch_label(node, side), further
+                yield from inside(attribute(node, f"{side}_branch"), further)
+
+    return inside(graph, {})
+
+
+def forced(model: ir.Model, way: Way) -> ir.Model:
+    """A copy in which every run goes this way."""
+    model = model.clone()
+    for number, node in enumerate(_ifs(model.graph)):
+        if number in way and node.graph is not None:
+            value = {"value": ir.tensor(np.array(way[number]))}
+            fixed = ir.node("Constant", [], value, outputs=[ir.val(f"{_NAME}.forced.{number}")])
+            node.graph.insert_before(node, fixed)
+            node.replace_input_with(0, fixed.outputs[0])
+    return model
+
+
+def _ifs(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph.all_nodes() if node.op_identifier() == ("", "If", "")]
 
 
 def has_branches(nodes: Iterable[ir.Node]) -> bool:
@@ -57,7 +99,7 @@ class _Marker:
             if _is_branching(node):
                 for side in ("then", "else"):
                     own = np.eye(1, self._width, len(self.labels), np.float32)[0]
-                    self.labels.append(f"the {side} branch of {node_label(node)}")
+                    self.labels.append(branch_label(node, side))
                     body = attribute(node, f"{side}_branch")
                     mark = append_node(body, self._name(), "Identity", own)
                     body.outputs.append(self.total(body, [mark, *self.counts_in(body)]))

@@ -112,18 +112,19 @@ def confirm_surgery(
             note = "The edits were not compared with the whole model, for lack of inputs."
             return Confirmed(result, [note])
         expected = None
-        if own.expect and retyped:
-            # Its outputs come from inputs that were not rounded, and are not rounded themselves.
-            with Reference(whole, own, home=home) as reference:
-                expected = reference.check_expected()
-            result = replace(result, expect=())
-        elif own.expect:
-            known = _expected(own, list(feeds), original)
-            kept = [_renamed(each, names) for each in known]
-            expect = [{k: v for k, v in each.items() if k in interface.outputs} for each in kept]
-            if not all(expect):
+        if own.expect:
+            known = _expected(own, list(feeds), original, before, names)
+            kept = [
+                {k: v for k, v in each.items() if names.get(k, k) in interface.outputs}
+                for each in known
+            ]
+            if not all(kept):
                 raise InputError("--expect holds none of the outputs that are kept")
-            result = replace(result, expect=expect)
+            result = replace(result, expect=[_renamed(each, names) for each in kept])
+            if retyped:
+                # They come from inputs that were not rounded, and are not rounded themselves.
+                exact = replace(own, inputs=[case.feed for case in feeds], expect=kept)
+                expected, result = held_to_expected(whole, exact, home), replace(result, expect=())
         if own.inputs or own.expect or (is_cut and not result.inputs):
             result = replace(result, inputs=list(feeds.values()))
     return Confirmed(result, expected=expected)
@@ -140,12 +141,44 @@ def _require_fitting(
         raise InputError(f"{refusal}; nor does it fit the edited model: {other}") from other
 
 
-def _expected(options: Options, cases: list[Case], original: Original) -> list[Outputs]:
-    if callable(options.expect):
-        results = from_function(options.expect, cases, original.interface).results
-    else:
-        results = from_files(options.expect, original.given, original.interface).results
-    return [results.get(case, {}) for case in cases]
+def held_to_expected(path: Path, options: Options, home: Path | None) -> Parity:
+    with Reference(path, options, home=home) as reference:
+        return reference.check_expected()
+
+
+def _expected(
+    options: Options,
+    cases: list[Case],
+    original: Original,
+    before: Interface,
+    names: Mapping[str, str],
+) -> list[Outputs]:
+    """By their old names. They may be the outputs of the cut, of the input or of the result."""
+    own, refusals = original.interface, []
+    renamed = {names.get(name, name): port for name, port in own.outputs.items()}
+    old_names = {new: old for old, new in names.items()}
+    for outputs, back in ((own.outputs, {}), (before.outputs, {}), (renamed, old_names)):
+        interface = replace(own, outputs=outputs)
+        try:
+            if callable(options.expect):
+                found = from_function(options.expect, cases, interface)
+            else:
+                found = from_files(options.expect, original.given, interface)
+        except InputError as refusal:
+            refusals.append(refusal)
+            continue
+        results = [_renamed(found.results.get(case, {}), back) for case in cases]
+        # The type that they came in tells how many digits they have.
+        return [
+            {
+                k: v.astype(found.narrow_types[k])
+                if k in found.narrow_types and isinstance(v, np.ndarray)
+                else v
+                for k, v in each.items()
+            }
+            for each in results
+        ]
+    raise refusals[0]
 
 
 class _Confirmation:

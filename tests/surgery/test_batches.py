@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 import onnxfuse
@@ -65,6 +66,12 @@ def recurrent(g, x):
     return g.Reshape(state, [1, 4])
 
 
+def in_a_scan(g, x):
+    body = g.body(lambda state, row: g.Tanh(state + row), *[(np.float32, (1, 8))] * 2)
+    body.output[0].type.CopyFrom(body.input[0].type)
+    return g.Scan(g.weight(1, 8), g.transpose(x, 1, 0, 2), body=body, num_scan_inputs=1)
+
+
 def in_a_loop(g, x):
     return g.loop(2, x, [1, 6, 8], lambda s: g.Reshape(g.Softmax(g.Reshape(s, [1, -1])), [1, 6, 8]))
 
@@ -85,6 +92,11 @@ def in_a_loop(g, x):
     looked_up=lambda g, x: g.GatherND(x, [[[0, 4], [0, 1]]]),
     looked_up_flat=lambda g, x: g.Gather(g.Reshape(x, [-1]), [[3, 40]]),
     in_a_loop=in_a_loop,
+    in_a_scan=in_a_scan,
+    squeezed=lambda g, x: g.Softmax(g.unsqueeze(g.Relu(g.Squeeze(g.mean(x, 1))), 0)),
+    partly_computed=lambda g, x: g.reshape(
+        x, 1, g.cast(g.Sqrt(g.cast(g.size(x, 2) * 2)), np.int64), -1
+    ),
 )
 def test_constants_that_hold_a_batch_of_one_are_rewritten(case):
     model = built(case, (1, 6, 8))
@@ -156,7 +168,7 @@ def by_loudness(g, x):
     faint=lambda g, x: x + 0.02 * g.mean(x, 0),
     total=lambda g, x: (g.Relu(x), g.ReduceSum(x)),
     first_row=lambda g, x: g.Gather(x, 0),
-    squeezed=lambda g, x: g.squeeze(x, 0),
+    squeezed=lambda g, x: g.Softmax(g.squeeze(x, 0), axis=0),
     running_sum=lambda g, x: g.CumSum(x, 0),
     behind_a_label=lambda g, x: g.ArgMax(g.CumSum(x, 0) + g.const(np.arange(8) * 99.0), axis=2),
     in_a_loop=lambda g, x: g.loop(2, x, [1, 6, 8], lambda s: s / g.ReduceMax(s)),
@@ -203,3 +215,45 @@ def test_inputs_may_have_the_old_batch_or_the_new(rows):
     model, x = built(attention, (1, 6, 8)), RANDOM.standard_normal((rows, 6, 8), np.float32)
     report = onnxfuse.optimize(model, input_shapes={"x0": [3, 6, 8]}, inputs={"x0": x}).report
     assert report.parity.status == "passed"
+
+
+def test_expected_outputs_may_be_those_of_the_old_batch():
+    model, x = built(attention, (1, 6, 8)), RANDOM.standard_normal((1, 6, 8), np.float32)
+    flags = {"input_shapes": {"x0": [3, 6, 8]}, "inputs": {"x0": x}}
+    right, wrong = runtime.run(model, [{"x0": x}, {"x0": -x}])
+    assert onnxfuse.optimize(model, expect=right, **flags).report.expected.status == "passed"
+    with pytest.raises(onnxfuse.ParityError, match="--expect"):
+        onnxfuse.optimize(model, expect=wrong, **flags)
+
+
+def test_sizes_that_a_caller_could_override_are_rewritten_once_they_are_frozen():
+    model = onnx.parser.parse_model("""<ir_version: 7, opset_import: ["" : 11]>
+        g (float[1,2,2] x, int64[2] s) => (float[1,4] y)
+        <int64[2] s = {1,4}> { y = Reshape(x, s) }""")
+    result, _ = onnxfuse.optimize(model, input_shapes={"x": [3, 2, 2]}, freeze_initializers=True)
+    assert_rows_alone(model, result, {"x": RANDOM.standard_normal((3, 2, 2), np.float32)})
+
+
+@cases(
+    apart=(lambda g, x: g.Reshape(g.Softmax(g.Reshape(x, [1, -1])), [1, 2, 4]), True),
+    mixing=(lambda g, x: x - g.ReduceMean(x), False),
+)
+def test_a_branch_that_no_input_takes_is_checked_too(case):
+    g = Graph()
+    x, key = g.input(1, 2, 4), g.input(dtype=np.int64)
+    is_rare = g.Equal(key * key * key, 4321**3)
+    model, flags = g.model(g.branch(is_rare, lambda: case[0](g, x), lambda: x)), {"x0": ["B", 2, 4]}
+    if case[1]:
+        assert onnxfuse.optimize(model, input_shapes=flags).report.parity.status == "passed"
+    else:
+        with pytest.raises(onnxfuse.InputError, match=r"with the then branch of .* taken"):
+            onnxfuse.optimize(model, input_shapes=flags)
+
+
+def test_a_branch_that_the_rows_choose_must_be_seen():
+    def build(g, x):
+        is_rare = g.Equal(g.ReduceSum(g.Sin(x), keepdims=0), 0.125)
+        return g.branch(is_rare, lambda: -x, lambda: x)
+
+    with pytest.raises(onnxfuse.UnverifiableError, match="would choose together"):
+        onnxfuse.optimize(built(build, (1, 4)), input_shapes={"x0": ["B", 4]})

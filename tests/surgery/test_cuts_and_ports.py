@@ -287,3 +287,13 @@ def test_a_model_starts_after_an_op_of_classical_learning():
         onnx.parser.parse_model(CLASSIFIER), start_at="scaled", outputs="label"
     )
     assert runtime.run(result, [{"scaled": np.float32([[3, -4]])}])[0]["label"] == [4]
+
+
+@cases(
+    dropped=({"outputs": ["y", "b"]}, {"y": np.sin(B), "best": np.array([0])}),
+    renamed=({"renames": {"y": "z"}}, {"z": np.sin(B)}),
+    rounded=({"renames": {"y": "z"}, "io_types": {"y": "float16"}}, {"z": np.float16(np.sin(B))}),
+)
+def test_expected_outputs_may_have_the_names_of_either_model(case):
+    report = onnxfuse.optimize(MODEL, inputs=FEED, expect=case[1], **case[0]).report
+    assert report.expected.status == "passed"

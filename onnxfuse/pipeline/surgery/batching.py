@@ -11,6 +11,7 @@ from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.pipeline.surgery.following import Axes, Sizes, forget_sizes, regrouping
 from onnxfuse.pipeline.surgery.rebatching import rebatch
+from onnxfuse.targets.inline import inline_functions
 from onnxfuse.verify import Batch, Lab, RowsAlone, explain_unrunnable, read_interface
 
 _BATCH_NAME = re.compile(r".*batch.*|bs?", re.IGNORECASE)
@@ -63,6 +64,7 @@ def rebatched(
 ) -> tuple[ir.Model, list[str]]:
     """A model with the new batch, and notes. Without `checks`, one that cannot run is accepted."""
     lab.options.progress("Comparing a batch with its rows run alone")
+    inline_functions(model)  # Each call has its own shapes, and takes its own branches.
     rows, problems = RowsAlone(model, batch, lab), []
     old = dict.fromkeys(batch.axes.items(), batch.old)
     new = dict.fromkeys(old, batch.new if isinstance(batch.new, int) else 2 * batch.old)
@@ -80,6 +82,11 @@ def rebatched(
             raise UnverifiableError(
                 "Parity could not be checked: every row gives the same result, so it does not "
                 "show whether a batch keeps its rows apart; give rows that differ with --inputs"
+            )
+        if checks and outcome.undecided:
+            raise UnverifiableError(
+                f"Parity could not be checked: no row takes {outcome.undecided}, which the rows of "
+                "a batch would choose together; give one that does with --inputs"
             )
         if checks and not rows.groups and rows.failure:
             why = explain_unrunnable("the original", rows.failure, lab.runner.version)

@@ -14,6 +14,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import runnable, stage_model
 from onnxfuse.options import Options
 from onnxfuse.pipeline.candidate import Source
+from onnxfuse.pipeline.interface import freeze_initializers
 from onnxfuse.pipeline.phases import Plan
 from onnxfuse.pipeline.surgery import branches, cutting, ports, sizing
 from onnxfuse.pipeline.surgery.following import Sizes, declare, in_words
@@ -24,6 +25,7 @@ from onnxfuse.verify import (
     Runner,
     confirm_surgery,
     given_feeds,
+    held_to_expected,
     home_of,
     matching,
     read_interface,
@@ -37,7 +39,7 @@ class Operated:
     source: Source
     plan: Plan
     notes: tuple[str, ...] = ()
-    # How the input compares with `expect`, where the result has types that cannot be held to it.
+    # How the input compares with `expect`, where the result's types or batch do not fit it.
     expected: Parity | None = None
 
 
@@ -65,6 +67,8 @@ def _operate(
     outputs = cutting.wanted_outputs(options.outputs, graph)
     if both := next((value for value in starts if value in outputs), None):
         raise InputError(f"--start-at: '{both.name}' is an output too; --outputs can leave it out")
+    if options.freeze_initializers:
+        freeze_initializers(graph)  # They may hold the batch.
     given = given_feeds(model, options, lab.home)
     shapes = sizing.checked_shapes(options.input_shapes, [*graph.inputs, *starts])
     sizing.apply_fixed_dims(shapes, options.fix_dims, graph)
@@ -76,8 +80,13 @@ def _operate(
     resized = sizing.set_shapes(model, shapes, plan, lab)
     model, hints, notes = resized.model, resized.hints, resized.notes
     graph = model.graph
+    expected = None
+    if options.expect and given and any(isinstance(each.new, int) for each in resized.batches):
+        with runnable(source) as path:  # The outputs are those of batches of the old size.
+            expected = held_to_expected(path, options, lab.home)
+        options = replace(options, expect=())
     options = _with_inputs_for(resized, given, options)
-    is_rewired = starts or options.renames or options.io_types
+    is_rewired = starts or options.renames or options.io_types or (is_cut and options.expect)
     is_run = options.verify or options.min_speedup is not None
     whole = stack.enter_context(stage_model(model, None)).path if is_rewired and is_run else None
     if starts:
@@ -101,7 +110,7 @@ def _operate(
     found = confirm_surgery(whole, edited, rest, options.renames, before, home=lab.home)
     is_resized = bool(options.input_shapes or options.fix_dims)
     plan = replace(plan, options=found.options, is_resized=is_resized)
-    return Operated(edited, plan, (*notes, *found.notes), found.expected)
+    return Operated(edited, plan, (*notes, *found.notes), found.expected or expected)
 
 
 def _given_for_the_result(
@@ -133,7 +142,7 @@ def _with_inputs_for(resized: sizing.Resized, given: list[Feed], options: Option
     interface = read_interface(resized.model)
     feeds: list[Feed] = [interface.select(feed) for feed in given]
     is_changed = any(len(own) < len(feed) for own, feed in zip(feeds, given, strict=True))
-    for batch in resized.batches if not options.expect else ():
+    for batch in resized.batches:
         if isinstance(batch.new, int):
             feeds, is_changed = batch.filled(feeds), bool(feeds)
     return replace(options, inputs=feeds) if is_changed else options

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -17,12 +17,11 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import ENDLESS, Dim, divide, names_in, product, symbol, terms_of
 from onnxfuse.graph.facts import Fact, fixed
 from onnxfuse.graph.movement import RESHAPES
-from onnxfuse.graph.nodes import attribute, kind, operand, operands, subgraphs
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands, subgraphs
 from onnxfuse.ops import BROADCASTING, control
 from onnxfuse.ops.inference import forget, infer
 from onnxfuse.ops.layout import sizes_in
 from onnxfuse.runtimes.target import Target
-from onnxfuse.targets.inline import inline_functions
 from onnxfuse.verify import Batch
 
 _NAME = "#batch"
@@ -45,7 +44,6 @@ def rebatch(model: ir.Model, batch: Batch, *, contrary: bool) -> int:
 
     Where the batch could be on either of two axes, `contrary` takes the less likely one.
     """
-    inline_functions(model)
     follower = _Follower(workspace := Workspace(model, Target()), batch, contrary)
     follower.follow(model.graph)
     workspace.tidy(reorder=False)
@@ -56,6 +54,7 @@ class _Follower:
     def __init__(self, workspace: Workspace, batch: Batch, contrary: bool) -> None:
         self._workspace, self._facts = workspace, workspace.facts
         self._old, self._contrary = batch.old, contrary
+        self._was_squeezed = False
         self._outer: dict[ir.Value, Dim] = {}
         self.changed: set[ir.Node] = set()
         for value in workspace.graph.inputs:
@@ -66,11 +65,12 @@ class _Follower:
                 self._facts[value] = replace(self._facts[value], shape=tuple(shape))
 
     def follow(self, graph: ir.Graph) -> None:
-        for node in list(graph):
-            self._mend(node)
+        for given in list(graph):
+            self._mend(node := self._as_reshape(given))
             for body in subgraphs(node):
                 self._enter(body, node)
                 self.follow(body)
+                self._mend_states(node, body)
             infer(node, self._facts)
             for value in node.outputs:
                 self._locate(value, node)
@@ -133,9 +133,6 @@ class _Follower:
             return
         elif op == "Reshape":
             self._mend_reshape(node, place)
-        elif op == "Flatten" and attribute(node, "axis", 1) == 0 and self._old == 1:
-            node.attributes["axis"] = ir.AttrInt64("axis", 1)
-            self.changed.add(node)
         elif op in ("Resize", "Expand", "Slice"):
             self._mend_sizes(node, place)
         elif op in _RECURRENT:
@@ -147,12 +144,62 @@ class _Follower:
         elif op == "GridSample":
             self._repeat(node, 1, 0, place, broadcasts=False)
 
+    def _as_reshape(self, node: ir.Node) -> ir.Node:
+        """A Reshape for a node that takes a batch of 1 for an idle axis, or puts that axis back."""
+        op, facts, source = kind(node), self._facts, operand(node, 0)
+        if op not in ("Squeeze", "Unsqueeze", "Flatten") or source is None or self._old != 1:
+            return node
+        if (place := self._place(source)) is None:
+            return node
+        fact, is_folded = facts[source], place.outer * place.inner != 1
+        if op == "Squeeze":
+            axes, rank = facts.setting(node, "axes", 1), len(fact.shape or ())
+            is_due = not is_folded and (not axes or place.axis in [n % rank for n in axes])
+        else:
+            is_due = is_folded and self._was_squeezed
+            is_due = attribute(node, "axis", 1) == 0 if op == "Flatten" else is_due
+        if not is_due:
+            return node
+        facts[source] = replace(fact, shape=tuple(map(self._as_it_was, fact.shape or ())))
+        infer(node, facts)
+        facts[source], shape = fact, facts.shape(node.outputs[0])
+        facts.forget(node.outputs)
+        sizes = [dim if isinstance(dim, int) else -1 for dim in shape or ()]
+        if shape is None or sizes.count(-1) > 1 or 0 in sizes or node.graph is None:
+            return node
+        # Where no axis is left, one is made. The check refuses it if an output keeps it.
+        spare = self._op(node, "Reshape", source, self._constant(sizes or [1]))
+        facts.forget([spare])
+        links.swap_producers(result := node.outputs[0], spare)
+        links.detach(node)
+        node.graph.remove(node)
+        self._was_squeezed |= op == "Squeeze"
+        self.changed.add(reshape := cast(ir.Node, result.producer()))
+        reshape.name = node.name
+        return reshape
+
+    def _mend_states(self, node: ir.Node, body: ir.Graph) -> None:
+        """A constant first state, where each turn gives one for every row."""
+        if kind(node) in ("Loop", "Scan"):
+            first = 2 if kind(node) == "Loop" else 0
+            count = len(node.inputs) - first - attribute(node, "num_scan_inputs", 0)
+            for slot, result in enumerate(body.outputs[first // 2 :][:count], first):
+                if place := self._place(result):
+                    self._repeat(node, slot, place.axis, place, broadcasts=False)
+
+    def _target(self, value: ir.Value | None) -> list[Dim] | None:
+        """A Reshape's sizes, with a symbol for each that is computed in a way that is not known."""
+        facts = self._facts
+        if (dims := facts.dims(value)) is not None or not (joined := made_by(value, "Concat")):
+            return dims
+        lengths = [fixed(facts.shape(each)) for each in joined.inputs]
+        if not all(length and len(length) == 1 for length in lengths):
+            return None
+        return [dim for each in joined.inputs for dim in sizes_in(each, facts)]
+
     def _mend_reshape(self, node: ir.Node, place: _Place) -> None:
         source, facts = self._facts.shape(node.inputs[0]) or (), self._facts
-        if not (length := fixed(facts.shape(node.inputs[1]))) or len(length) != 1:
-            return
-        target = sizes_in(node.inputs[1], facts)
-        if facts.dims(node.inputs[1]) is None or any(map(_has_batch, target)):
+        if (target := self._target(node.inputs[1])) is None or any(map(_has_batch, target)):
             return  # It is computed from the shapes at run time.
         copies = not attribute(node, "allowzero")
         sizes = [
@@ -165,6 +212,8 @@ class _Follower:
             sizes[sizes.index(-1)] = divide(total, rest) or facts.symbols.unknown()
         before = product(source[: place.axis]) * place.outer
         if (axis := self._new_axis(before, sizes, target, place)) is None:
+            return
+        if _is_unknown(target[axis]):
             return
         rest = divide(sizes[axis], self._old) or 1
         new: dict[int, Dim] = {}
