@@ -180,10 +180,13 @@ def recurrent(ids, logits, steps="l = MatMul(h, head)", last="Identity(l)", axis
     """Each position reads those before it along `axis` of the tokens."""
     text = f"""(int64[{ids}] ids) => (float[{logits}] logits) {{
         e = Gather(table, ids)  c = CumSum(e, axis)  h = Tanh(c)  {steps}  logits = {last} }}"""
-    return parse(text, table=TABLE / 4, head=HEAD, axis=np.array(axis))
+    return parse(
+        text, table=TABLE / 4, head=HEAD, axis=np.array(axis), joined=np.array([1, -1, 40])
+    )
 
 
 SWAP = "Transpose<perm = [1, 0, 2]>(l)"
+JOINED = "Reshape(l, joined)"
 QUANTIZED = "q, s, z = DynamicQuantizeLinear(h)  d = DequantizeLinear(q, s, z)  l = MatMul(d, head)"
 
 
@@ -224,6 +227,7 @@ def test_verify_does_not_take_the_last_row_for_the_last_position():
     [
         (recurrent("A, C", "A, C, 40", "l = MatMul(e, head)"), "nor do their names"),
         (recurrent("A, C", "A, C, 40", last="Softmax<axis = 1>(l)"), "does not show which axis"),
+        (recurrent("B, S", "1, ?, 40", last=JOINED, axis=1), "all rows on one axis"),
         (recurrent("B, S", "B, 40, S", last="Transpose<perm = [0, 2, 1]>(l)", axis=1), "last, and"),
     ],
 )

@@ -85,6 +85,7 @@ class Batch:
 @dataclass
 class Outcome:
     problem: str | None = None  # how a batch differs from its rows
+    runs: bool = True
     is_shown: bool = False  # whether the rows had results of their own, so that mixing would show
     missed: list[str] = field(default_factory=list)  # the branches that no row took
     undecided: str | None = None  # one of those, which the rows would have to choose together
@@ -179,7 +180,7 @@ class RowsAlone:
             ]
             for case, (group, rows), got in zip(cases, plans, original.results(cases), strict=True):
                 if isinstance(got, Failure):
-                    return Outcome(f"{case.label} does not run: {got.message}")
+                    return Outcome(f"{case.label} does not run: {got.message}", runs=False)
                 truth[case] = {}
                 for name in original.interface.outputs:
                     alone = [result[name] for _, result in group]

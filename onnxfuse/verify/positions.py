@@ -24,7 +24,7 @@ from onnxfuse.verify.original import Original
 from onnxfuse.verify.runner import Runner
 from onnxfuse.verify.smoothing import smooth
 
-_CHANGE = 1e-5  # of the largest score; less is rounding
+_CHANGE = 1e-5  # of a usual score; less is rounding
 _SIZES = (3, 4)  # of the batch and the length
 _RECIPES = (Recipe(1, *_SIZES), Recipe(0, *_SIZES, past=2), Recipe(0, 1, 4), Recipe(1, 1, 4))
 _BATCH_NAME = re.compile(r".*batch.*|b|bs|n", re.IGNORECASE)
@@ -107,6 +107,8 @@ def position_axis(name: str, shape: list[int | ir.SymbolicDim], moves: Moves | N
         reached = [axis for axis in (0, 1) if np.moveaxis(first, axis, 0)[1:].any()]
         if last[..., -1].any() and last.shape[2] > 1 and not last[..., :-1].any():
             raise InputError(f"--last-token: {name} has its positions last, and not its scores")
+        if min(fed := moves.fed_sizes[:2]) > 1 and fed[0] * fed[1] in first.shape[:2]:
+            raise InputError(f"--last-token: {name} has the positions of all rows on one axis")
         if len(reached) == 1:
             return reached[0]
     # Where no position reads another, or only one was run, what is declared is all there is.

@@ -257,3 +257,17 @@ def test_a_branch_that_the_rows_choose_must_be_seen():
 
     with pytest.raises(onnxfuse.UnverifiableError, match="would choose together"):
         onnxfuse.optimize(built(build, (1, 4)), input_shapes={"x0": ["B", 4]})
+
+
+def test_a_batch_that_is_only_declared_dynamic_becomes_so():
+    model = built(lambda g, x: g.Softmax(g.Reshape(x, [1, 6])), (1, 3, 2))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "N"
+    result, _ = onnxfuse.optimize(model, input_shapes={"x0": ["batch", 3, 2]})
+    assert_rows_alone(model, result, {"x0": RANDOM.standard_normal((4, 3, 2), np.float32)})
+
+
+def test_rows_that_mix_in_a_dynamic_model_still_do():
+    model = built(lambda g, x: x - g.mean(g.Reshape(x, [1, -1]), 1), ("N", "C"))
+    result, _ = onnxfuse.optimize(model, input_shapes={"x0": ["batch", 2]})
+    (found,) = runtime.run(result, [{"x0": np.float32([[1, 2], [3, 6]])}])[0].values()
+    np.testing.assert_allclose(found, [[-2, -1], [0, 3]])

@@ -91,12 +91,48 @@ def rebatched(
         if checks and not rows.groups and rows.failure:
             why = explain_unrunnable("the original", rows.failure, lab.runner.version)
             raise UnverifiableError(f"Parity could not be checked: {why}")
-        nodes = "1 node" if count == 1 else f"{count} nodes"
-        return candidate, [
-            f"The old batch of {batch.old} was held in {nodes}, now rewritten."
-        ] * bool(count)
+        return candidate, _notes(batch, count)
     hint = "" if _BATCH_NAME.fullmatch(str(batch.new)) else _HINT
     raise InputError(f"--input-shape: the graph cannot follow a new batch: {problems[0]}{hint}")
+
+
+def truly_dynamic(
+    model: ir.Model, shapes: Mapping[str, Sizes], lab: Lab
+) -> tuple[ir.Model, list[str]]:
+    """For a batch that is declared dynamic while constants hold it at 1, as after an edit by hand.
+
+    If it runs on several rows as it is, its results are what the user has today, so it stays.
+    """
+    ports = read_interface(model).inputs
+    stated = (dim for dims in shapes.values() for dim in dims if _BATCH_NAME.fullmatch(str(dim)))
+    name = next(stated, "")
+    axes = {
+        n: port.shape.index(name) for n, port in ports.items() if port.shape and name in port.shape
+    }
+    if not axes:
+        return model, []
+    batch, alone = Batch(axes, 1, name), model.clone()
+    inline_functions(alone)
+    _declare_batch(alone, batch, 1)
+    candidates, rows = list(_candidates(alone, batch)), RowsAlone(alone, batch, lab)
+    if any(count for _, count in candidates) and not rows.outcome(candidates[-1][0]).runs:
+        for candidate, count in candidates[:-1]:
+            found = rows.outcome(candidate)
+            if found.is_shown and not (found.problem or found.undecided):
+                return candidate, _notes(batch, count)
+    return model, []
+
+
+def _notes(batch: Batch, count: int) -> list[str]:
+    nodes = "1 node" if count == 1 else f"{count} nodes"
+    return [f"The old batch of {batch.old} was held in {nodes}, now rewritten."] if count else []
+
+
+def _declare_batch(model: ir.Model, batch: Batch, size: int | str) -> None:
+    for value in (each for each in model.graph.inputs if each.name in batch.axes):
+        dims, axis = list(value.shape or ()), batch.axes[value.name or ""]
+        value.shape = ir.Shape([*dims[:axis], size, *dims[axis + 1 :]])
+    forget_sizes(model.graph)
 
 
 def _candidates(model: ir.Model, batch: Batch) -> Iterator[tuple[ir.Model, int]]:
@@ -105,10 +141,7 @@ def _candidates(model: ir.Model, batch: Batch) -> Iterator[tuple[ir.Model, int]]
     for contrary in (False, True, None):
         candidate = model.clone()
         count = 0 if contrary is None else rebatch(candidate, batch, contrary=contrary)
-        for value in (each for each in candidate.graph.inputs if each.name in batch.axes):
-            dims, axis = list(value.shape or ()), batch.axes[value.name or ""]
-            value.shape = ir.Shape([*dims[:axis], batch.new, *dims[axis + 1 :]])
-        forget_sizes(candidate.graph)
+        _declare_batch(candidate, batch, batch.new)
         if (key := fingerprint(candidate) if count else "") not in seen:
             seen.add(key)
             yield candidate, count

@@ -104,6 +104,9 @@ def set_shapes(
     for batch in batches:
         model, remarks = batching.rebatched(model, batch, lab, checks=plan.options.verify)
         notes += remarks
+    if not batches:
+        model, remarks = batching.truly_dynamic(model, inputs, lab)
+        notes += remarks
     _declare_outputs(model, plan, lab)
     return Resized(model, fixed, batches, notes)
 
