@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from onnxfuse.render.document import Entry
 from onnxfuse.report.optimization import OnProvider, RunsOn
-from onnxfuse.runtimes.provider import provider_named
 
 
 def runs_on_entries(records: Sequence[RunsOn]) -> Iterator[Entry]:
@@ -23,7 +22,7 @@ def _entries(record: RunsOn) -> Iterator[Entry]:
         first = group[0] if group else record
         node = f" (node {first.node})" if first.node else ""
         if first.since is None:
-            titles = ", ".join(provider_named(each.provider).title for each in group)
+            titles = ", ".join(_title(each) for each in group)
             where = f" with {titles}" if group else ""
             yield "Not on", f"{record.runtime}{where}, which lacks {first.limit}{node}"
             continue
@@ -36,7 +35,13 @@ def _entries(record: RunsOn) -> Iterator[Entry]:
         yield "Runs on", f"{record.runtime} {first.since} and later ({checked}){providers}{limit}"
 
 
+def _title(record: OnProvider) -> str:
+    from onnxfuse.runtimes.provider import provider_named  # It imports onnx, which --help must not.
+
+    return provider_named(record.provider).title
+
+
 def _provider(record: OnProvider, *, is_first: bool) -> str:
     remarks = [] if is_first or record.profile_was_run else ["not run"]
     remarks += [f"no CUDA graphs, for {record.uncapturable}"] if record.uncapturable else []
-    return provider_named(record.provider).title + (f" ({'; '.join(remarks)})" if remarks else "")
+    return _title(record) + (f" ({'; '.join(remarks)})" if remarks else "")
