@@ -96,7 +96,7 @@ def test_only_a_backward_slice_to_the_largest_index_is_respelled(step, applied):
     assert report.parity.status == "passed"
 
 
-def test_a_guard_that_may_meet_an_earlier_blocks_nan_stays():
+def test_a_guard_still_clears_the_nan_of_an_earlier_block():
     model = parse("""
         g (float[B,3,4] x, float[B,4,3] k, float[B,3,4] v, bool[B,3,1] keep) => (float[B,3,4] y)
         <float zero = {0}, float hidden = {-inf}> {
@@ -114,5 +114,4 @@ def test_a_guard_that_may_meet_an_earlier_blocks_nan_stays():
     feed = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     feed["keep"] = np.array([[[True], [False], [True]]])
     report = onnxfuse.optimize(model, inputs=feed).report
-    assert report.fusions == {"attention": 1}
-    assert "NaN guard" in report.declines[0].reason
+    assert report.fusions == {"attention": 2} and report.parity.status == "passed"

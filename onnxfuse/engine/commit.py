@@ -77,7 +77,9 @@ def commit(
     consumed = {*producers, *build.claimed}
     removed = workspace.remove_dead(candidates, lambda n: freed.extend(operands(n)), consumed)
     added = [node for node in build.nodes if workspace.is_alive(node)]
-    gone = [node for node in reversed(removed) if node not in fresh]
+    # A node that a lowering only builds again on other inputs is no part of what it lowers.
+    apart = fresh.union(build.copied if rule.role == "lowering" else ()) - {root}
+    gone = [node for node in reversed(removed) if node not in apart]
     workspace.journal.rewrote(rule.name, rule.role, name, gone, added)
     for value in freed:
         if links.use_count(value) <= _FEW_READERS:

@@ -17,6 +17,8 @@ from onnxfuse.graph.nodes import attribute, kind, operands
 Interval = tuple[float, float]
 
 ANYTHING: Interval = (-math.inf, math.inf)
+# Added to any real score, a number below this is left exactly as it is.
+ABSORBING = -1e30
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _MAX_DEPTH = 40
 _MAX_ELEMENTS = 1 << 20

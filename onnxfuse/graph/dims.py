@@ -5,8 +5,9 @@ Two dimensions compare equal only when they are equal on every input.
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations
@@ -139,21 +140,48 @@ class Symbols:
         self._clamp_of: dict[Dim, Dim] = {}
         # The file's name for each input axis that repeats the name of an earlier one.
         self.declared: dict[str, str] = {}
-        # In a transformer, the main input's axis of the same name, which is taken not to stretch.
-        self.leaders: dict[str, str] = {}
-        # The axes of a transformer's caches and hidden states, which its kernels do not stretch.
-        self.of_states: set[str] = set()
+        # For some axes of one name, each choice of their lengths that the model may accept.
+        self.accepted: list[list[Mapping[str, int]]] = []
+        self._origins: dict[str, frozenset[str]] = {}
 
     def nominal(self, dim: Dim) -> Dim:
-        """The size if each axis that has a leader is as long as that."""
-        if isinstance(dim, int) or not self.leaders:
+        """The size in the usual case, that axes of one name are equally long. It proves nothing."""
+        if isinstance(dim, int) or not self.declared:
             return dim
-        if members := self._broadcast_of.get(dim):
-            first, *others = {self.nominal(member) for member in members}
-            return dim if others else first
-        return _collect(
-            (tuple(sorted(self.leaders.get(name, name) for name in names)), factor)
-            for names, factor in dim.terms
+
+        def of_symbol(name: str) -> Dim:
+            members = {self.nominal(each) for each in self._broadcast_of.get(symbol(name), ())}
+            return members.pop() if len(members) == 1 else symbol(self.declared.get(name, name))
+
+        return sum(product(map(of_symbol, names)) * factor for names, factor in dim.terms)
+
+    def origins(self, dim: Dim) -> frozenset[str]:
+        """The axes and the unknown sizes that `dim` is computed from."""
+        for name in self._in_order(dim, self._origins):
+            operands = self._formulas[name][1] if name in self._formulas else None
+            parts = [{name}] if operands is None else map(self.origins, operands)
+            self._origins[name] = frozenset().union(*parts)
+        return frozenset().union(*(self._origins[name] for name in names_in(dim)))
+
+    def recipe(self, name: str) -> tuple[str, Shape] | None:
+        """The op that gives this size from others, for the few that rewrites compute anew."""
+        formula, operands = self._formulas.get(name, (None, ()))
+        if formula in (max, min) and operands[1] == 1:
+            return "Max" if formula is max else "Min", operands
+        if formula is _floor_divide and isinstance(operands[1], Poly):
+            return ("Div", operands) if self.is_positive(operands[1]) else None
+        return ("Expand", operands) if self.joins_namesakes(name) else None
+
+    def at_least_one(self, dim: Dim) -> Dim:
+        return dim if self.is_positive(dim) else self.derived(max, dim, 1)
+
+    def is_positive(self, dim: Dim) -> bool:
+        def is_raised(name: str) -> bool:
+            formula, operands = self._formulas.get(name, (None, ()))
+            return formula is max and any(nonnegative(each - 1) for each in operands)
+
+        return nonnegative(dim) and any(
+            factor and all(map(is_raised, names)) for names, factor in terms_of(dim)
         )
 
     def joins_namesakes(self, name: str) -> bool:
@@ -163,15 +191,7 @@ class Symbols:
 
     def may_stretch(self, own: Shape, other: Shape) -> bool:
         """Whether broadcasting against `other` can change the shape `own`."""
-        result = self.broadcast_shapes(own, other)
-        return len(result) != len(own) or any(
-            a != b and not (self.nominal(a) == self.nominal(b) and self._is_of_states(a))
-            for a, b in zip(own, result, strict=True)
-        )
-
-    def _is_of_states(self, dim: Dim) -> bool:
-        followers = names_in(dim) & self.leaders.keys()
-        return bool(followers) and followers <= self.of_states
+        return self.broadcast_shapes(own, other) != own
 
     def unknown(self, key: Hashable = None) -> Poly:
         """A size about which nothing is known, except that an equal key gives the same one."""
@@ -184,14 +204,28 @@ class Symbols:
         """The size `formula(*operands)`."""
         if all(isinstance(operand, int) for operand in operands):
             return formula(*operands)
-        dim = self.unknown((formula, operands))
+        if formula in (max, min, _floor_divide, _broadcast):
+            # These are spelled in the order of their names, which a second run must find the same.
+            text = f"{formula.__name__}({', '.join(map(str, operands))})"
+            dim = symbol(f"#{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}")
+        else:
+            dim = self.unknown((formula, operands))
         self._formulas[str(dim)] = (formula, operands)
         return dim
 
     def floor_divide(self, dividend: Dim, divisor: Dim) -> Dim:
         """For a dividend and a divisor that the caller knows not to be negative."""
         exact = divide(dividend, divisor)
-        return self.derived(_floor_divide, dividend, divisor) if exact is None else exact
+        if exact is None:
+            return self.derived(_floor_divide, dividend, divisor)
+        for name in sorted(names_in(exact)):
+            match self.recipe(name):
+                case "Max", (size, _) if divide(exact, symbol(name) * self.minimum(size, 1)):
+                    # max(n, 1)·min(n, 1) is n, and more factors of min(n, 1) change nothing.
+                    exact = (divide(exact, symbol(name)) or 0) * size
+                    while rest := divide(exact, self.minimum(size, 1)):
+                        exact = rest
+        return exact
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         """The smaller of two sizes."""
@@ -212,23 +246,34 @@ class Symbols:
             return a
         if a == 1 or (isinstance(b, int) and not isinstance(a, int)):
             return b
-        if self.leaders and (led := self.nominal(a)) == self.nominal(b):
-            if led in (a, b):
-                return led
-            if self._is_of_states(a):
-                return a
         if _is_never_one(a) or _is_never_one(b):
             return a if _is_never_one(a) else b
         # min(n, limit) broadcasts against n only where the two are equal.
         for size, clamped in ((a, b), (b, a)):
             if clamped in self._clamp_of and self.broadcast(size, self._clamp_of[clamped]) == size:
                 return size
-        members = self._broadcast_of.get(a, frozenset([a])) | self._broadcast_of.get(b, {b})
+        own, others = (self._broadcast_of.get(each, frozenset([each])) for each in (a, b))
+        members = own | others
+        for size, kept in ((a, own), (b, others)):
+            if all(self._never_stretches(each, kept) for each in members - kept):
+                return size
         if len(members) > MAX_TERMS:
             return self.derived(_broadcast, a, b)
         dim = self.derived(_broadcast, *sorted(members, key=str))
         self._broadcast_of[dim] = members
         return dim
+
+    def _never_stretches(self, axis: Dim, others: Iterable[Dim]) -> bool:
+        """Whether the model refuses every input on which `axis` alone among these is not 1."""
+        names = list(map(str, others))
+        return any(
+            str(axis) in choices[0]
+            and all(
+                each[str(axis)] == 1 or any(each.get(name, 1) != 1 for name in names)
+                for each in choices
+            )
+            for choices in self.accepted
+        )
 
     def same_when_broadcast(self, size: Dim, result: Dim) -> bool:
         """Whether an axis that was broadcast to `result` is sure not to have been stretched."""
@@ -244,26 +289,33 @@ class Symbols:
 
     def evaluate(self, dim: Dim, sizes: Mapping[str, int]) -> int:
         """The value of `dim`. An axis that `sizes` lacks goes by its name, or raises KeyError."""
+        return self.evaluator(sizes)(dim)
+
+    def evaluator(self, sizes: Mapping[str, int]) -> Callable[[Dim], int]:
+        """`evaluate`, for many sizes that share their parts."""
         known: dict[str, int] = {}
 
         def value_of(dim: Dim) -> int:
+            for name in self._in_order(dim, known):
+                if name in self._formulas:
+                    formula, operands = self._formulas[name]
+                    known[name] = formula(*map(value_of, operands))
+                else:
+                    known[name] = sizes[name if name in sizes else self.declared.get(name, name)]
             return sum(f * math.prod(known[name] for name in names) for names, f in terms_of(dim))
 
+        return value_of
+
+    def _in_order(self, dim: Dim, done: Container[str]) -> Iterator[str]:
+        """Each symbol behind `dim` after those it is made of. The caller adds each to `done`."""
         pending = sorted(names_in(dim))
         while pending:
-            name = pending[-1]
-            if name not in self._formulas:
-                known[pending.pop()] = sizes[
-                    name if name in sizes else self.declared.get(name, name)
-                ]
-                continue
-            formula, operands = self._formulas[name]
-            missing = sorted({n for operand in operands for n in names_in(operand)} - known.keys())
-            if missing:
+            operands = self._formulas.get(name := pending[-1], (None, ()))[1]
+            parts = () if name in done else {n for each in operands for n in names_in(each)}
+            if missing := sorted(each for each in parts if each not in done):
                 pending += missing
-            else:
-                known[pending.pop()] = formula(*map(value_of, operands))
-        return value_of(dim)
+            elif pending.pop() not in done:
+                yield name
 
 
 def padded(shape: Shape, rank: int) -> Shape:

@@ -22,6 +22,7 @@ INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 MAX_DATA = 64
 # Below this, float32 holds every whole number.
 WHOLE_FLOATS = 1 << 24
+_MAX_CHANNELS = 8
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64}
 
 
@@ -75,7 +76,7 @@ class Facts:
         return self[value].shape
 
     def nominal(self, value: ir.Value | None) -> Shape | None:
-        """The shape of a mask or the like, as it is once broadcast against the main input."""
+        """The shape if axes of one name are equally long. A rewrite must be right otherwise too."""
         shape = self[value].shape
         return None if shape is None else tuple(map(self.symbols.nominal, shape))
 
@@ -126,6 +127,16 @@ class Facts:
         if any(not -rank <= axis < rank for axis in axes):
             return None
         return tuple(sorted({axis % rank - rank for axis in axes or range(rank)}))
+
+    def may_be_long(self, dim: Dim) -> bool:
+        """Whether it counts the samples of a signal, which float32 cannot after 17 minutes."""
+        sources = (self.sources.get(axis) for axis in self.symbols.origins(dim))
+        return any(
+            fact.dtype in (*FLOATS, ir.DataType.INT16)
+            and len(fact.shape or ()) <= 3
+            and all(size <= _MAX_CHANNELS for size in fact.shape or () if isinstance(size, int))
+            for fact in (self[source[0]] for source in sources if source)
+        )
 
     def fits_into(self, value: ir.Value, shape: Shape | None) -> bool:
         """Whether broadcasting `value` against `shape` is sure to give `shape`."""

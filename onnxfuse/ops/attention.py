@@ -20,7 +20,7 @@ _SHORT_MASKS_SINCE = 24
 def attention_shape(node: ir.Node, facts: Facts) -> Fact:
     shapes = [need(facts.shape(value)) for value in operands(node)]
     leading = [shape[:-2] for shape in shapes]
-    if attribute(node, "whole_query"):  # No other operand stretches it.
+    if attribute(node, "whole"):  # It was a kernel, which stretches no query.
         del leading[1:]
     elif attribute(node, "groups", 1) > 1:
         leading[1:3] = [(*shape[:-1], 1) for shape in leading[1:3]]
@@ -61,8 +61,7 @@ def fused(node: ir.Node, build: Speller) -> Results:
         build.shape(value)
     if attribute(node, "k_transposed"):
         inputs[1] = build.swap(inputs[1])
-    # Each call that we wrote has its query spread already, though the proof of it may be gone.
-    settings = {"scale": attribute(node, "scale", 1.0), "whole_query": 1}
+    settings = {"scale": attribute(node, "scale", 1.0), "whole": 1}
     return build.op("private.Attention", *inputs, **settings)
 
 
@@ -119,7 +118,7 @@ def standard_attention(node: ir.Node, build: Speller) -> Results:
         floor = build.like(lowest(build.facts.dtype(query) or ir.DataType.FLOAT), query)
         visible = build.op("Greater", build.reduce("ReduceMax", mask, -1), floor)
         mask = build.op("Where", visible, mask, zero)
-    settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
+    settings = {"scale": scale_of(node, query, build), "groups": heads // shared, "whole": 1}
     dtype = build.facts.dtype(zero)
     asked = attribute(node, "softmax_precision")
     wide = max(filter(None, (dtype, asked and ir.DataType(asked))), key=lambda t: t.bitwidth)
@@ -133,7 +132,7 @@ def standard_attention(node: ir.Node, build: Speller) -> Results:
 define(
     "private.Attention",
     attention_shape,
-    attributes="scale groups whole_query",
+    attributes="scale groups whole",
     expansion=in_arithmetic,
     mask=3,
 )

@@ -7,7 +7,6 @@ import math
 import onnx_ir as ir
 
 from onnxfuse.graph.bounds import lowest
-from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.ops.attention import kernel_shape, later_keys, scale_of, with_past
@@ -19,16 +18,12 @@ from onnxfuse.ops.spelling import DeclinedError, Speller
 INT64 = ir.DataType.INT64
 
 
-def _is_batch(size: Dim, key: ir.Value, build: Speller) -> bool:
-    declared = build.facts.symbols.declared
-    return len({declared.get(str(each), str(each)) for each in (size, build.shape(key)[0])}) == 1
-
-
 def _padding(mask: ir.Value, key: ir.Value, fill: float, build: Speller) -> ir.Value:
     """Lengths, or ones and zeros for each key, as an added mask."""
     rank, mask = len(build.shape(mask)), build.cast(mask, INT64)
     # A longer list holds start positions too, and its axis would not be named as the batch is.
-    if rank > 3 or (rank == 1 and not _is_batch(build.shape(mask)[0], key, build)):
+    own, batch = (build.facts.symbols.nominal(build.shape(x)[0]) for x in (mask, key))
+    if rank > 3 or (rank == 1 and own != batch):
         raise DeclinedError("its mask is neither lengths nor ones and zeros")
     if rank == 2 and build.shape(mask)[1] == 1 != build.shape(key)[2]:
         raise DeclinedError("its mask has one column, which the kernel ignores")
@@ -56,7 +51,9 @@ def _attend(
         mask = build.op("Where", later, floor, mask or build.like(0, key))
     if bias is not None:
         mask = bias if mask is None else build.op("Add", mask, bias)
-    attended = build.op("private.Attention", *qkv, mask, scale=scale_of(node, query, build))
+    attended = build.op(
+        "private.Attention", *qkv, mask, scale=scale_of(node, query, build), whole=1
+    )
     return merged(attended, build)
 
 
@@ -148,7 +145,7 @@ def grouped(node: ir.Node, build: Speller) -> Results:
     mask = build.op(
         "Where", hidden, build.like(-math.inf, key), operand(node, 10) or build.like(0, key)
     )
-    settings = {"scale": scale_of(node, query, build), "groups": heads // shared}
+    settings = {"scale": scale_of(node, query, build), "groups": heads // shared, "whole": 1}
     result = merged(build.op("private.Attention", query, *cache, mask, **settings), build)
     return result, *present
 

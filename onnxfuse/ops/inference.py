@@ -40,21 +40,16 @@ def declare_inputs(graph: ir.Graph, facts: Facts) -> None:
     blocks, trial = axis_names.attention_blocks(graph), Facts(facts.opset)
     facts.has_attention = trial.has_attention = blocks > 0
     control.declare_axes(graph, trial, {})
-    declared, tied = trial.symbols.declared, dict[str, str]()
-    if not declared:
-        control.declare_axes(graph, facts, tied)
+    if not trial.symbols.declared:
+        control.declare_axes(graph, facts, {})
         return
     for node in graph:
         infer(node, trial)
-    groups = {name: {name} for name in (*declared.values(), *declared)}
-    for a, b in (map(str, pair) for pair in axis_names.forced_equal(graph, trial)):
-        if a in groups and b in groups and declared.get(a, a) == declared.get(b, b):
-            groups.update(dict.fromkeys(group := groups[a] | groups[b], group))
-    tied = {name: min(group, key=lambda n: (len(n), n)) for name, group in groups.items()}
-    control.declare_axes(graph, facts, tied)
-    is_transformer = blocks > 1 or (blocks and any(map(axis_names.is_token_ids, graph.inputs)))
-    if is_transformer and not axis_names.counts_with_stretched_size(graph, trial):
-        axis_names.assume_leaders(graph, facts)
+    namesakes = axis_names.Namesakes(graph, trial)
+    # Elsewhere a Reshape may well regroup one input into the shape of another.
+    if blocks > 1 or (blocks and any(map(axis_names.is_token_ids, graph.inputs))):
+        facts.symbols.accepted = namesakes.try_lengths()
+    control.declare_axes(graph, facts, namesakes.tied)
 
 
 def infer(node: ir.Node, facts: Facts) -> None:

@@ -68,12 +68,6 @@ def _unless_zero(size: int, copied: int) -> int:
 def reshape(node: ir.Node, facts: Facts) -> Fact:
     source, symbols = facts.shape(node.inputs[0]), facts.symbols
     dims = sizes_in(node.inputs[1], facts)
-    if symbols.leaders:
-        # Exporters read a size from whichever input has its name. It means the source's own.
-        own = {symbols.nominal(dim): dim for dim in source or ()}
-        led = all(symbols.nominal(dim) == dim for dim in source or ())
-        nominal = list(map(symbols.nominal, dims))
-        dims = [own.get(n, n if led else dim) for n, dim in zip(nominal, dims, strict=True)]
     opaque, target = facts.dims(node.inputs[1]) is None, tuple(dims)
     copying = not attribute(node, "allowzero")
     for axis, dim in enumerate(target):
@@ -139,7 +133,10 @@ def concat(node: ir.Node, facts: Facts) -> Fact:
         if full or len(set(column)) == 1:
             return (full or column)[-1]
         if facts.has_attention:
-            return next((dim for dim in column if isinstance(dim, int)), column[-1])
+            # A cache may come in empty and in any batch, but the new tokens are there.
+            sources = zip(column, node.inputs, strict=True)
+            computed = [dim for dim, value in sources if value and not value.is_graph_input()]
+            return next((dim for dim in column if isinstance(dim, int)), (computed or column)[-1])
         return facts.symbols.unknown()
 
     dims = list(map(shared, zip(*shapes, strict=True)))

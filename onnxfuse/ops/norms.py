@@ -220,7 +220,11 @@ define(
 define("private.GroupNorm", same_shape, attributes="epsilon num_groups", expansion=by_instances)
 
 define(
-    "private.LayerNorm private.RMSNorm", same_shape, NORM, "axes epsilon", expansion=private_norm
+    "private.LayerNorm private.RMSNorm",
+    same_shape,
+    NORM,
+    "axes epsilon centre",
+    expansion=private_norm,
 )
 for names, traits, inputs, flops in (
     ("LayerNormalization", NORM, 3, 7),

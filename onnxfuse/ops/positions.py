@@ -12,6 +12,7 @@ from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import RESHAPES, permutation, slices
 from onnxfuse.graph.nodes import attribute, kind, operand
 from onnxfuse.ops import ELEMENTWISE, NORMS, REDUCTIONS, WEIGHT_PRODUCTS, unhandled_part
+from onnxfuse.ops.products import LINEAR_FUNCTIONS
 
 # For each input that varies along the axis, its own axis. The other inputs are needed whole.
 Axes = dict[int, int]
@@ -29,7 +30,7 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts, *, by_token: bool = Fal
     """How position i along `axis` of the outputs depends on position i of the inputs alone.
 
     None if it depends on other positions too, or if that cannot be told. With `by_token` the
-    positions are tokens, which an attention keeps apart by sequence, with its mask needed whole.
+    positions are tokens, which an attention keeps apart by sequence, and needs only its queries of.
     """
     op, shape = kind(node), facts.shape(node.outputs[0])
     source = facts.shape(operand(node, 0))
@@ -37,7 +38,7 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts, *, by_token: bool = Fal
         return None
     rank, everything = len(shape), range(len(node.inputs))
     if op in ELEMENTWISE or (op == "private.Rotary" and axis != rank - 1):
-        return _aligned(node, everything, axis - rank, shape, facts)
+        return _aligned(node, everything, axis - rank, shape, facts, by_token=by_token)
     if op in NORMS:
         first = attribute(node, "axis", -1) % rank - rank
         mixed = axis - rank in attribute(node, "axes", range(first, 0))
@@ -53,15 +54,17 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts, *, by_token: bool = Fal
         if len(source) != rank:
             return {0: kept[axis]}
         return {0: axis} if axis in kept else None
-    if op in WEIGHT_PRODUCTS:
+    if op in WEIGHT_PRODUCTS or op in LINEAR_FUNCTIONS:
         return _product_axes(node, axis, shape, facts)
     if is_plain_attention(node):
         # Grouped heads, on the third axis from the end, do not line up with their keys.
         ungrouped = op == "private.Attention" and attribute(node, "groups", 1) == 1
         if by_token and axis == 0 and (rank > 3 or (rank == 3 and ungrouped)):
-            return _aligned(node, everything, -rank, shape, facts)
+            return _aligned(node, (0,), -rank, shape, facts)
         by_row = (0,) if by_token else (0, 3)
         return _aligned(node, by_row, -2, shape, facts) if axis == rank - 2 else None
+    if op == "Expand":
+        return _aligned(node, (0,), axis - rank, shape, facts, by_token=by_token)
     if op == "Transpose":
         return {0: permutation(node, rank)[axis]}
     if op in RESHAPES:
@@ -70,9 +73,18 @@ def operand_axes(node: ir.Node, axis: int, facts: Facts, *, by_token: bool = Fal
 
 
 def _aligned(
-    node: ir.Node, indices: range | tuple[int, ...], axis: int, shape: Shape, facts: Facts
+    node: ir.Node,
+    indices: range | tuple[int, ...],
+    axis: int,
+    shape: Shape,
+    facts: Facts,
+    *,
+    by_token: bool = False,
 ) -> Axes | None:
-    """The inputs that broadcasting lines up with `axis`, which counts from the end."""
+    """The inputs that broadcasting lines up with `axis`, which counts from the end.
+
+    Tokens are broadcast before they are packed, so there a namesake may also have a length of 1.
+    """
     axes = {}
     for index in indices:
         if operand(node, index) is None:
@@ -81,10 +93,9 @@ def _aligned(
         if own is None:
             return None
         if len(own) >= -axis and own[axis] != 1:
-            # A mask with the batch's own name has a row for each sequence.
-            is_batch = is_plain_attention(node) and len(own) == -axis
-            size = facts.symbols.nominal(own[axis]) if is_batch else own[axis]
-            if not facts.symbols.same_when_broadcast(size, shape[axis]):
+            symbols = facts.symbols
+            is_namesake = by_token and symbols.nominal(own[axis]) == symbols.nominal(shape[axis])
+            if not (is_namesake or symbols.same_when_broadcast(own[axis], shape[axis])):
                 return None
             axes[index] = axis + len(own)
     return axes
@@ -116,8 +127,6 @@ def _selection_axes(
 ) -> Axes | None:
     op, rank = kind(node), len(shape)
     along = attribute(node, "axis", 0) % max(len(source), 1)
-    if op == "Expand":
-        return _aligned(node, (0,), axis - rank, shape, facts)
     if op == "Concat":
         return None if axis == along else dict.fromkeys(range(len(node.inputs)), axis)
     if op == "Split":

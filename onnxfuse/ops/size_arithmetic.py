@@ -78,7 +78,7 @@ def _arithmetic(op: str, facts: Facts) -> Callable[..., Dim] | None:
 
 
 def whole_numbers(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None:
-    """The data of a value, also of floats that hold sizes. No size is taken to reach 2²⁴ there."""
+    """The data of a value, also of floats that hold sizes of images or texts, all below 2²⁴."""
     node, fact, array = value.producer(), facts[value], array_of(value)
     shape = fixed(fact.shape)
     if fact.dtype not in _EXACT_FOR_SIZES or shape is None or math.prod(shape) > MAX_DATA:
@@ -98,7 +98,8 @@ def whole_numbers(value: ir.Value, facts: Facts, depth: int = 0) -> Array | None
     function = divide if op == "Div" else _arithmetic(op, facts)
     data = _each(function, arrays) if function else arrays[0]
     factors = (sum(abs(factor) for _, factor in terms_of(need(dim))) for dim in data.flat)
-    return data if max(factors, default=0) < _LONG_AXIS else None
+    is_short = fact.dtype == ir.DataType.DOUBLE or not any(map(facts.may_be_long, data.flat))
+    return data if is_short and max(factors, default=0) < _LONG_AXIS else None
 
 
 def float_steps(value: ir.Value, facts: Facts) -> list[ir.Node]:

@@ -101,6 +101,20 @@ class Speller(ABC):
     def reduce(self, op: str, x: ir.Value, *axes: int, keep: bool = True) -> ir.Value:
         return self._along(op, 13 if op == "ReduceSum" else 18, x, axes, keepdims=int(keep))
 
+    def largest(self, x: ir.Value, *axes: int, floor: float, keep: bool = True) -> ir.Value:
+        """ReduceMax, which gives `floor` along an empty axis. Older kernels fail on such a one."""
+        shape, is_positive = self.shape(x), self.facts.symbols.is_positive
+        added = [
+            int(bool({axis, axis - len(shape)} & {*axes}) and not is_positive(size))
+            for axis, size in enumerate(shape)
+        ]
+        pads = [0] * len(shape) + added
+        if any(added) and self.facts.opset >= 11:
+            x = self.op("Pad", x, self.const(pads), self.like(floor, x))
+        elif any(added):
+            x = self.op("Pad", x, pads=pads, value=float(floor))
+        return self.reduce("ReduceMax", x, *axes, keep=keep)
+
     def slice(self, x: ir.Value, axis: int, start: int, end: int, step: int = 1) -> ir.Value:
         axis %= len(self.shape(x))
         if self.facts.opset >= 10:
@@ -160,7 +174,9 @@ class Speller(ABC):
 
     def can_read(self, dim: Dim) -> bool:
         """Whether the graph's inputs alone give this size at run time."""
-        return all(name in self.facts.sources for name in names_in(dim))
+        sources, symbols = self.facts.sources, self.facts.symbols
+        recipes = (symbols.recipe(name) for name in names_in(dim) if name not in sources)
+        return all(each is not None and all(map(self.can_read, each[1])) for each in recipes)
 
     def dims(self, dims: Sequence[Dim], *near: ir.Value) -> ir.Value:
         """A 1-D tensor of these sizes, read from the graph's inputs or else from `near`."""
@@ -169,14 +185,14 @@ class Speller(ABC):
             return self.const(np.array(dims, np.int64))
         if not all(map(self.can_read, dims)):
             return self._read(dims, near)
-        names = sorted({name for dim in dims for name in names_in(dim)})
+        names = sorted({name for dim in dims for name in names_in(dim)} & {*self.facts.sources})
         return self._read(dims, list(dict.fromkeys(self.facts.sources[name][0] for name in names)))
 
     def size(self, dim: Dim, *near: ir.Value) -> ir.Value:
         """The same for one size, as a scalar."""
         if isinstance(dim, int):
             return self.const(dim)
-        if dim == symbol(str(dim)) and self.can_read(dim):
+        if dim == symbol(str(dim)) and str(dim) in self.facts.sources:
             source, axis = self.facts.sources[str(dim)]
             return self.op("Gather", self.op("Shape", source), self.const(axis), axis=0)
         return self.squeeze(self.dims([dim], *near), 0)
@@ -201,6 +217,16 @@ class Speller(ABC):
             parts += [self.dims(sizes)] if is_fixed else [self.dims([d], *near) for d in sizes]
         return self.op("Concat", *parts, axis=0)
 
+    def _computed(self, op: str, sizes: Shape, near: Sequence[ir.Value]) -> ir.Value:
+        first, *others = (self.dims([size], *near) for size in sizes)
+        if op != "Expand":
+            return self.op(op, first, *others)
+        # Broadcasting is no maximum, since an empty axis wins over a length of 1.
+        line = self.const(0, ir.DataType.FLOAT)
+        for size in (first, *others):
+            line = self.op("Expand", line, size)
+        return self.op("Shape", line)
+
     def _size(self, dim: Poly, near: Sequence[ir.Value]) -> ir.Value:
         axes = [(v, axis, d) for v in near for axis, d in enumerate(self.facts.shape(v) or ())]
         if self.can_read(dim):
@@ -209,6 +235,8 @@ class Speller(ABC):
         for value, axis, size in axes:
             if size == dim:
                 return self.op("Gather", self.op("Shape", value), self.const([axis]), axis=0)
+        if (recipe := self.facts.symbols.recipe(str(dim))) is not None:
+            return self._computed(*recipe, near)
         for _, _, size in axes:
             if isinstance(size, Poly) and (rest := divide(dim, size)) is not None:
                 return self.op("Mul", self.dims([size], *near), self.dims([rest], *near))

@@ -20,6 +20,7 @@ from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.options import PROVIDERS, Options
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
+from onnxfuse.rules.joined_norms import mark_joined_norms
 from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.results import remove_unread_results
@@ -123,6 +124,7 @@ def rewrite(
         return workspace, None
 
     options.progress("Simplifying")
+    mark_joined_norms(workspace)
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
     driver.run(workspace, plan.extensions.rules)
     driver.run(workspace, rules.FIRST_SIMPLIFY)

@@ -10,6 +10,7 @@ from onnxfuse.graph.bounds import bounds, lowest
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of
 from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.ops import UNARY
 from onnxfuse.rules.simplify.clamps import clamp_of
 from onnxfuse.runtimes.features import Feature
 
@@ -64,8 +65,17 @@ def _never_wins(pad: ir.Node, build: Builder) -> bool:
     clamp, dtype = clamp_of(x.producer(), facts), facts.dtype(x)
     floor = clamp.low if clamp else 0 if made_by(x, *_NEVER_NEGATIVE) else bounds(x, facts)[0]
     if dtype and dtype in FLOATS:
-        floor = max(floor, lowest(dtype))  # Activations are finite.
+        floor = max(floor, lowest(dtype))  # The kernel starts from there too.
     return attribute(pad, "mode") == "edge" or (fill is not None and fill <= floor)
+
+
+def _is_never_empty(x: ir.Value, axis: int, build: Builder) -> bool:
+    """A convolution fails before it gives an empty image."""
+    size = build.shape(x)[axis]
+    while step := made_by(x, *UNARY, "Add", "Mul", "Clip", "BatchNormalization"):
+        x = operands(step)[0]
+    is_convolved = made_by(x, "Conv") and build.shape(x)[axis:][:1] == (size,)
+    return bool(is_convolved) or build.facts.symbols.is_positive(size)
 
 
 @rule("fold-pad", "AveragePool MaxPool")
@@ -82,6 +92,11 @@ def fold_pad_into_pool(pool: ir.Node, build: Builder) -> Replacement:
         return None
     rounds_up = attribute(pool, "ceil_mode") and max(attribute(pool, "strides", [1])) > 1
     if rounds_up or max(attribute(pool, "dilations", [1])) > 1:
+        return None
+    # A pool refuses an empty input, which the Pad would have filled.
+    padded_axes = {2 + index % len(kernel) for index, count in enumerate(extra) if count}
+    is_filled = all(_is_never_empty(operands(pad)[0], axis, build) for axis in padded_axes)
+    if not is_filled and attribute(pad, "mode") != "edge":
         return None
     if is_average and (_fill(pad) != 0 or (any(own) and not attribute(pool, "count_include_pad"))):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +19,8 @@ from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute, kind, made_by
 from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.spelling import ALLOWZERO_SINCE
-from onnxfuse.targets.norm import check_kernel
+from onnxfuse.rules.joined_norms import is_joined
+from onnxfuse.targets.norm import check_kernel, loses_digits
 
 X, SCALE, BIAS, EPSILON = variable("x"), variable("scale"), variable("bias"), number("epsilon")
 
@@ -86,16 +88,18 @@ def _norm(op: str, match: Match, build: Builder) -> ir.Value:
     if facts.shape(x) is None and (scale is None or axes != tuple(range(axes[0], 0))):
         raise DeclinedError(f"the shape of '{x.name}' is not known")
     x, epsilon = _with_stored_epsilon(x, match.number(EPSILON), build)
+    is_new = op == "private.LayerNorm" and not is_joined(match.nodes, axes, facts.dtype(x))
+    settings = {"epsilon": epsilon, "centre": int(is_new and loses_digits(build.target)) or None}
     if fixed([build.shape(scale or bias or x)[axis] for axis in axes]) is not None:
-        return build.op(op, x, scale, bias, axes=axes, epsilon=epsilon)
-    y = _over_open_axes(op, x, axes, epsilon, build)
+        return build.op(op, x, scale, bias, axes=axes, **settings)
+    y = _over_open_axes(op, x, axes, settings, build)
     for step, parameter in (("Mul", scale), ("Add", bias)):
         y = y if parameter is None else build.op(step, y, parameter)
     return y
 
 
 def _over_open_axes(
-    op: str, x: ir.Value, axes: tuple[int, ...], epsilon: float, build: Builder
+    op: str, x: ir.Value, axes: tuple[int, ...], settings: dict[str, Any], build: Builder
 ) -> ir.Value:
     """The kernels refuse empty rows, so a tensor of those is handed over as no rows of one."""
     check_kernel(op, build.facts.dtype(x), build.target, may_be_parts=False)
@@ -107,7 +111,7 @@ def _over_open_axes(
     width = build.dims([math.prod(build.shape(x)[-len(axes) :])], x)
     is_empty = build.cast(build.op("Equal", width, build.const([0])), ir.DataType.INT64)
     flat = build.op("Concat", build.const([-1]), build.op("Add", width, is_empty), axis=0)
-    y = build.op(op, build.op("Reshape", x, flat), None, None, axes=(-1,), epsilon=epsilon)
+    y = build.op(op, build.op("Reshape", x, flat), None, None, axes=(-1,), **settings)
     y = build.reshape(y, build.shape(x), x)
     return build.transpose(y, [order.index(axis) for axis in range(rank)])
 

@@ -62,11 +62,6 @@ class Profile:
     def has(self, feature: Feature) -> bool:
         return self.first_with(feature) <= self.release
 
-    def without(self, feature: Feature) -> str:
-        """The releases that lack a feature, in words."""
-        since = self.first_with(feature)
-        return self.runtime.title + ("" if since == NEVER else f" before {spell_release(since)}")
-
     def has_kernel(self, op: str, opset: int, dtype: ir.DataType, *, widening: bool) -> bool:
         """With `widening`, a float32 kernel will do for float16.
 

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.graph.bounds import bounds, lowest
-from onnxfuse.graph.dims import Shape, nonnegative, padded, product
+from onnxfuse.graph.bounds import ABSORBING, bounds, lowest
+from onnxfuse.graph.dims import Shape, padded, product
 from onnxfuse.graph.movement import LAYOUT, swaps_last_axes
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.ops.definition import Results
+from onnxfuse.ops.spelling import ALLOWZERO_SINCE
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.target import Target
+from onnxfuse.targets.attention_batches import folded, never_empty, zeros_without_keys
+from onnxfuse.targets.attention_operands import (
+    HEADS_FIRST,
+    Operands,
+    has_shared_keys,
+    is_swapped,
+    on_four_axes,
+    spread,
+    with_full_mask,
+)
 
 MULTI_HEAD = "ms.MultiHeadAttention"
-_HEADS_FIRST = (0, 2, 1, 3)
+_SCALABLE = -2e38
 
 
 def kernel_type(target: Target, dtype: ir.DataType, *, masked: bool) -> ir.DataType:
@@ -31,37 +43,6 @@ def kernel_type(target: Target, dtype: ir.DataType, *, masked: bool) -> ir.DataT
     return dtype
 
 
-@dataclass(frozen=True)
-class _Operands:
-    query: ir.Value
-    key: ir.Value
-    value: ir.Value
-    mask: ir.Value | None
-    scale: float
-    groups: int = 1
-    is_mask_spread: bool = False  # over the batch and the heads, wherever the kernels need that
-
-
-def _spread(parts: _Operands, build: Builder, *, whole_query: bool) -> _Operands:
-    """The kernels broadcast nothing but the mask's first two axes, so the rest is written out."""
-
-    def leading(x: ir.Value, *, heads: bool) -> Shape:
-        lead = build.shape(x)[:-2]
-        return (*lead, 1, 1) if heads else (*lead[:-1], 1, 1, 1)
-
-    query, ungrouped = parts.query, parts.groups == 1
-    for other in filter(None, () if whole_query else (parts.key, parts.value, parts.mask)):
-        query = build.expand(query, leading(other, heads=ungrouped or other is parts.mask), other)
-    key, value = (
-        build.expand(x, leading(query, heads=ungrouped), query) for x in (parts.key, parts.value)
-    )
-    sizes = build.shape(query)[-2], build.shape(key)[-2]
-    mask = parts.mask and build.expand(
-        build.with_rank(parts.mask, len(build.shape(query))), sizes, query, key
-    )
-    return replace(parts, query=query, key=key, value=value, mask=mask)
-
-
 def _unshared(mask: ir.Value, lead: Shape, build: Builder, *near: ir.Value) -> ir.Value:
     """Older MultiHeadAttention kernels misread a mask that the batch or the heads share."""
     if all(map(build.target.allows, (Feature.SHARED_MASK, Feature.MASK_WITHOUT_HEADS))):
@@ -69,46 +50,40 @@ def _unshared(mask: ir.Value, lead: Shape, build: Builder, *near: ir.Value) -> i
     return build.expand(mask, (*lead, 1, 1), *near)
 
 
-def _with_four_axes(parts: _Operands, build: Builder) -> _Operands:
-    """Batch, heads, rows and features, where the number of heads is fixed."""
-    lead = build.shape(parts.query)[:-2]
-    has_heads = len(lead) > 1 and isinstance(lead[-1], int)
-    if len(lead) == 2 and has_heads:
-        return parts
-    batch = lead[:-1] if has_heads else lead
-
-    def regroup(x: ir.Value) -> ir.Value:
-        if any(size != 1 for size in build.shape(x)[: len(batch)]):
-            x = build.expand(x, (*batch, *[1] * (len(lead) - len(batch) + 2)), parts.query)
-        shape = build.shape(x)
-        if len(shape) < 4:
-            return build.unsqueeze(x, *range(len(shape) - 2, 2))
-        heads = shape[-3] if has_heads else 1
-        return build.reshape(x, (product(shape[: len(batch)]), heads, *shape[-2:]))
-
-    query, key, value = map(regroup, (parts.query, parts.key, parts.value))
-    return replace(
-        parts, query=query, key=key, value=value, mask=parts.mask and regroup(parts.mask)
-    )
-
-
 def _merge_heads(x: ir.Value, build: Builder) -> ir.Value:
     batch, heads, rows, size = build.shape(x)
-    return build.reshape(build.transpose(x, _HEADS_FIRST), (batch, rows, heads * size))
+    return build.reshape(build.transpose(x, HEADS_FIRST), (batch, rows, heads * size))
 
 
 def _split_heads(x: ir.Value, like: Shape, build: Builder, *near: ir.Value) -> ir.Value:
-    split = build.reshape(x, [like[axis] for axis in _HEADS_FIRST], *near)
-    return build.transpose(split, _HEADS_FIRST)
+    split = build.reshape(x, [like[axis] for axis in HEADS_FIRST], *near)
+    return build.transpose(split, HEADS_FIRST)
 
 
 def comes_merged(attention: ir.Node) -> bool:
     """Whether merging the heads of its keys and values only undoes two Transposes."""
-    swaps = [made_by(x, "Transpose") for x in attention.inputs[1:3]]
-    return all(swap and tuple(attribute(swap, "perm", ())) == _HEADS_FIRST for swap in swaps)
+    return all(map(is_swapped, operands(attention)[1:3]))
 
 
-def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
+def _takes_tiles(parts: Operands, build: Builder, *, merged: bool) -> bool:
+    """Whether MultiHeadAttention is given merged heads and no mask, and so takes a tiled path.
+
+    Before it could take an empty sequence, that is so only where one is ruled out or must be.
+    """
+    lengths = (build.shape(x)[-2] for x in (parts.query, parts.key))
+    is_safe = build.target.allows(Feature.EMPTY_UNMASKED_ATTENTION) or all(
+        map(build.facts.symbols.is_positive, lengths)
+    )
+    return parts.mask is None and ((merged and is_safe) or _must_merge(parts, build))
+
+
+def _must_merge(parts: Operands, build: Builder) -> bool:
+    """Keys and values that are split into heads must be equally wide."""
+    is_uneven = build.shape(parts.key)[-1] != build.shape(parts.value)[-1]
+    return is_uneven or not build.target.allows(Feature.SPLIT_KEYS)
+
+
+def _multi_head(parts: Operands, build: Builder, *, merged: bool) -> ir.Value:
     query, mask, groups = parts.query, parts.mask, parts.groups
     batch, heads, rows, size = build.shape(query)
     shared, width = build.shape(parts.key)[1], build.shape(parts.value)[3]
@@ -125,11 +100,8 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
             )
     if mask is not None and not (parts.is_mask_spread and 1 not in build.shape(mask)[:2]):
         mask = _unshared(mask, (batch, shared), build, parts.query)
-    if mask is None and not build.target.allows(Feature.EMPTY_UNMASKED_ATTENTION):
-        # Merged and unmasked, it takes a tiled path, which divides by the lengths.
-        merged = merged and all(nonnegative(n - 1) for n in (rows, build.shape(parts.key)[2]))
-    # Keys and values that are split into heads must be equally wide.
-    merged = merged or width != size or not build.target.allows(Feature.SPLIT_KEYS)
+    merged = _takes_tiles(parts, build, merged=merged) if mask is None else merged
+    merged = merged or _must_merge(parts, build)
     key, value = (_merge_heads(x, build) if merged else x for x in (parts.key, parts.value))
     inputs = _merge_heads(query, build), key, value, None, None, mask
     result = build.op(MULTI_HEAD, *inputs, num_heads=shared, scale=parts.scale)
@@ -137,9 +109,8 @@ def _multi_head(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
     return build.reshape(split, (batch, heads, rows, width), parts.query)
 
 
-def _standard(parts: _Operands, build: Builder, *, merged: bool) -> ir.Value:
-    mask = parts.mask and _mask_for_standard(parts.mask, build)
-    inputs = [parts.query, parts.key, parts.value]
+def _standard(parts: Operands, build: Builder, *, merged: bool) -> ir.Value:
+    mask, inputs = parts.mask, [parts.query, parts.key, parts.value]
     narrow = build.facts.dtype(parts.query) == ir.DataType.FLOAT16
     settings = {"scale": parts.scale, "softmax_precision": 1 if narrow else None}
     if not merged:
@@ -169,14 +140,12 @@ def _mask_for_standard(mask: ir.Value, build: Builder) -> ir.Value:
     return build.op("Add", mask, poison)
 
 
-def _kernel(parts: _Operands, build: Builder, *, standard: bool, merged: bool) -> ir.Value:
-    shape = (*build.shape(parts.query)[:-1], build.shape(parts.value)[-1])
-    result = (_standard if standard else _multi_head)(
-        _with_four_axes(parts, build), build, merged=merged
-    )
-    if len(shape) < 4:
-        return build.squeeze(result, *range(len(shape) - 2, 2))
-    return build.reshape(result, shape, parts.query)
+def _within_reach(mask: ir.Value, build: Builder) -> ir.Value:
+    """The lowest numbers move halfway to zero and keep their order, so a kernel can scale them."""
+    if build.facts.dtype(mask) != ir.DataType.FLOAT or bounds(mask, build.facts)[0] > _SCALABLE:
+        return mask
+    halved = build.op("Mul", mask, build.like(0.5, mask))
+    return build.op("Max", mask, build.op("Add", halved, build.like(ABSORBING, mask)))
 
 
 def _has_cache(key: ir.Value, build: Builder) -> bool:
@@ -185,7 +154,7 @@ def _has_cache(key: ir.Value, build: Builder) -> bool:
     return joined is not None and attribute(joined, "axis") % rank == rank - 2
 
 
-def _call(parts: _Operands, build: Builder) -> ir.Value:
+def _call(parts: Operands, build: Builder) -> ir.Value:
     # Outside the function, all layers share one copy of the mask.
     mask = parts.mask and _unshared(parts.mask, build.shape(parts.query)[:-2], build, parts.query)
     inputs = parts.query, parts.key, parts.value, mask
@@ -212,21 +181,12 @@ def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
     query, key, value = inputs[:3]
     key = build.swap(key) if attribute(call, "k_transposed") else key
     scale = attribute(call, "scale", 1.0)
-    parts = _Operands(query, key, value, (*inputs, None)[3], scale, is_mask_spread=True)
-    return _kernel(parts, build, standard=False, merged=comes_merged(call))
+    parts = Operands(query, key, value, (*inputs, None)[3], scale, is_mask_spread=True)
+    return on_four_axes(parts, partial(_multi_head, merged=comes_merged(call)), build)
 
 
-def _warn_of_empty_inputs(parts: _Operands, build: Builder, *, standard: bool) -> None:
-    """These kernels fail where the parts give an empty result, and no guard for that is cheap."""
-    sizes = build.shape(parts.query)[:-2]
-    sizes += (build.shape(parts.query)[-2], build.shape(parts.key)[-2]) if standard else ()
-    feature = Feature.EMPTY_STANDARD_ATTENTION if standard else Feature.EMPTY_BATCH_ATTENTION
-    lacking = next((each for each in build.target.deployed if not each.has(feature)), None)
-    if lacking is None or all(nonnegative(size - 1) for size in sizes):
-        return
-    note = f"{lacking.without(feature)} may fail on {feature.value} (--disable attention)."
-    notes = build.workspace.journal.notes
-    notes += [] if note in notes else [note]
+def _lacks(feature: Feature, build: Builder) -> bool:
+    return not all(each.has(feature) for each in build.target.deployed)
 
 
 @rule("lower-attention", "private.Attention", role="lowering")
@@ -239,14 +199,43 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     )
     if len(lead) == 2 and isinstance(lead[1], int) and single and groups == 1:
         groups = lead[1]
-    parts = _Operands(query, key, value, operand(node, 3), attribute(node, "scale"), groups)
+    parts = Operands(query, key, value, operand(node, 3), attribute(node, "scale"), groups)
     standard = not target.contrib or (
         "standard-attention" in target.alternatives
         and target.runs("Attention", build.facts.dtype(query))
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
-    parts = _spread(parts, build, whole_query=bool(attribute(node, "whole_query")))
-    _warn_of_empty_inputs(parts, build, standard=standard)
-    if target.functions and not standard and groups == 1 and not _has_cache(key, build):
-        return _call(parts, build)
-    return _kernel(parts, build, standard=standard, merged=comes_merged(node))
+    whole, merged = bool(attribute(node, "whole")), comes_merged(node)
+    if parts.mask and not (whole or standard) and _lacks(Feature.LOWEST_MASK, build):
+        parts = replace(parts, mask=_within_reach(parts.mask, build))
+    shared_keys = not whole and has_shared_keys(parts, build.shape(node.outputs[0]), build)
+    parts = spread(parts, build, whole=whole, shared_keys=shared_keys)
+    is_call = target.functions and not standard and groups == 1 and not _has_cache(key, build)
+    kernel = _call if is_call else partial(_standard if standard else _multi_head, merged=merged)
+    if standard:
+        takes_nothing_empty = _lacks(Feature.EMPTY_STANDARD_ATTENTION, build)
+    else:
+        is_tiled = _takes_tiles(parts, build, merged=merged)
+        feature = Feature.EMPTY_UNMASKED_ATTENTION if is_tiled else Feature.EMPTY_BATCH_ATTENTION
+        # An empty batch is folded away by a Reshape that older opsets lack.
+        can_fold = not is_tiled and target.ceiling >= ALLOWZERO_SINCE
+        takes_nothing_empty = _lacks(feature, build) and not can_fold
+    is_old = not (standard or takes_nothing_empty) and _lacks(Feature.EMPTY_BATCH_ATTENTION, build)
+    is_filled = build.facts.symbols.is_positive(product(build.shape(parts.key)[:-2]))
+    may_be_empty = is_old and not is_filled
+    folds = shared_keys or may_be_empty
+    guarded = partial(never_empty, node, kernel) if takes_nothing_empty else kernel
+
+    def fitted(parts: Operands, build: Builder) -> ir.Value:
+        batch = build.shape(parts.query)[0] if folds else 1
+        parts = with_full_mask(parts, build, whole=whole, batch=batch)
+        if standard and parts.mask is not None:
+            parts = replace(parts, mask=_mask_for_standard(parts.mask, build))
+        if folds:
+            return folded(parts, guarded, build, may_be_empty=may_be_empty)
+        return guarded(parts, build)
+
+    # A call takes any rank, but what keeps batches from a kernel needs four axes.
+    is_plain = is_call and not (folds or takes_nothing_empty)
+    result = fitted(parts, build) if is_plain else on_four_axes(parts, fitted, build)
+    return zeros_without_keys(result, parts, build) if is_old and not whole else result

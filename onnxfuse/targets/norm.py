@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import attribute, operand, operands
 from onnxfuse.ops.definition import Results
@@ -30,6 +32,26 @@ def check_kernel(
         target.choose(dtype, KERNELS[name])
 
 
+def loses_digits(target: Target) -> bool:
+    """Whether a kernel takes the variance as E[x²] − E[x]², which fails on rows like 1013 ± 1."""
+    return not all(each.has(Feature.CENTRED_LAYER_NORM) for each in target.deployed)
+
+
+def _centred(x: ir.Value, count: int, build: Builder) -> ir.Value:
+    """A LayerNorm ignores any shift, so the mean of the last axes need only be about right."""
+    axes, sizes = range(-count, 0), fixed(build.shape(x)[-count:])
+    if not sizes or 0 in sizes:
+        return build.op("Sub", x, build.reduce("ReduceMean", x, *axes))
+    total = build.reduce("ReduceSum", x, *axes)
+    return build.op("Sub", x, build.op("Mul", total, build.like(1 / math.prod(sizes), x)))
+
+
+def _filled(number: int, sizes: Shape, x: ir.Value, build: Builder) -> ir.Value:
+    if (known := fixed(sizes)) is None:
+        return build.expand(build.like(number, x), sizes, x)
+    return build.like(np.full(known, number), x)
+
+
 @rule("lower-norm", "private.LayerNorm private.RMSNorm", role="lowering")
 def lower(node: ir.Node, build: Builder) -> Replacement:
     x, scale, bias = operands(node)[0], operand(node, 1), operand(node, 2)
@@ -39,15 +61,19 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) in axes)
     sizes = tuple(build.shape(scale or bias or x)[axis] for axis in axes)
     x = build.transpose(x, order)
-    if scale is None:
-        scale = (
-            build.expand(build.like(1, x), sizes, x)
-            if fixed(sizes) is None
-            else build.like(np.ones(fixed(sizes) or ()), x)
-        )
+    dtype = build.facts.dtype(x)
+    if attribute(node, "centre"):
+        # The kernels keep their statistics in float32, where a difference does not overflow.
+        wide = dtype if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+        x, (scale, bias) = build.cast(x, wide), (y and build.cast(y, wide) for y in (scale, bias))
+        x = _centred(x, len(axes), build)
+    centred = node.op_type == "LayerNorm"
+    scale = scale or _filled(1, sizes, x, build)
+    # Old releases also die at load on a LayerNorm that has no bias and several readers.
+    if centred and loses_digits(build.target):
+        bias = bias or _filled(0, sizes, x, build)
     scale, bias = (value and build.reshape(value, sizes) for value in (scale, bias))
 
-    centred = node.op_type == "LayerNorm"
     settings = {"axis": -len(axes), "epsilon": epsilon}
     has_kernel = build.target.runs(KERNELS[node.op_type], build.facts.dtype(x))
     if build.target.functions and (centred or not has_kernel):
@@ -57,6 +83,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
         y = _kernel(build, [x, scale, bias], -len(axes), epsilon, centred=centred)
     if not has_kernel:
         build.workspace.journal.only_wrapped(node)
+    y = build.cast(y, dtype) if attribute(node, "centre") else y
     return build.transpose(y, [order.index(axis) for axis in range(len(order))])
 
 

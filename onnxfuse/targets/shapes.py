@@ -19,8 +19,15 @@ def restate_shapes(workspace: Workspace) -> None:
     """
     facts, names = workspace.facts, _axis_names(workspace.facts)
 
+    namesakes: dict[Dim, str] = {}
+
     def declared(dim: Dim) -> int | str | None:
-        return dim if isinstance(dim, int) else str(dim) if str(dim) in names else None
+        if isinstance(dim, int) or str(dim) in names:
+            return dim if isinstance(dim, int) else str(dim)
+        # Left open, it would get the shared name from the runtime's own inference.
+        if (name := facts.symbols.nominal(dim)) != dim and str(name) in facts.sources:
+            return namesakes.setdefault(dim, f"{name}#{len(namesakes) + 2}")
+        return None
 
     for node in walk(workspace.graph):
         _declare_results(node, facts)

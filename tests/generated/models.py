@@ -111,8 +111,16 @@ def generate(random, *, for_vision=False):
     empty = g.pick(*_EMPTY_SIZES)
     # onnxruntime crashes on these with an empty image.
     has_images = any(each.op_type in _NEVER_EMPTY for each in runtime.nodes_in(model.graph))
-    for feed in g.feeds([empty | fixed]) if empty["S"] or not has_images else ():
+    unusual = g.feeds([empty | fixed]) if empty["S"] or not has_images else []
+    for feed in (*unusual, *_uneven(g, fixed)):
         with contextlib.suppress(Exception):
             runtime.run(model, [feed])
             feeds.append(feed)
     return Original(model, feeds, g.precision), flags
+
+
+def _uneven(g, fixed):
+    """Feeds in which some inputs have a batch of one, which the original may broadcast."""
+    one, several = g.feeds([_SIZES[0] | {"B": size} | fixed for size in (1, 3)])
+    for _ in range(2 * (len(one) > 1)):
+        yield {name: g.pick(one, several)[name] for name in one}

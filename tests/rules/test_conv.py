@@ -80,12 +80,25 @@ AROUND, WINDOW = [0, 0, 1, 1, 0, 0, 1, 1], {"kernel_shape": [3, 3]}
 )
 def test_a_pad_folds_into_a_pool(case, opset):
     g = Graph(opset)
-    check(g, case(g, g.input("B", 2, "H", "W")), "fold-pad", {"Pad": 0})
+    check(g, case(g, g.input("B", 2, 5, 4)), "fold-pad", {"Pad": 0})
+
+
+@cases(
+    average=lambda g, x: g.AveragePool(g.pad(x, AROUND), **WINDOW),
+    maximum=lambda g, x: g.MaxPool(g.pad(g.Relu(x), AROUND), **WINDOW),
+)
+def test_a_pad_stays_before_a_pool_whose_input_may_be_empty(case):
+    g = Graph()
+    sizes = [{"H": 4}, {"H": 0}]
+    check(g, case(g, g.input(2, 2, "H", 4)), "fold-pad", sizes=sizes)
+    g = Graph()
+    convolved = g.Conv(g.input("B", 2, "H", "W"), g.weight(2, 2, 1, 1))
+    check(g, case(g, convolved), "fold-pad", {"Pad": 0})
 
 
 def test_no_average_counts_its_padding_for_a_runtime_that_would_not():
     g = Graph()
-    y = g.AveragePool(g.pad(g.input("B", 2, "H", "W"), AROUND), **WINDOW)
+    y = g.AveragePool(g.pad(g.input("B", 2, 5, 4), AROUND), **WINDOW)
     check(g, y, "fold-pad", runtimes="opencv:4")
 
 

@@ -6,7 +6,7 @@ from tests.support.check import check
 from tests.support.graphs import Graph
 from tests.support.judge import NEWEST
 
-FUSED = {"ms.LayerNormalization": 1, "ReduceMean": 0, "ReduceSum": 0}
+FUSED = {"ms.LayerNormalization": 1, "Sqrt": 0}
 RMS = {"RMSNormalization": 1, "ReduceMean": 0}
 
 
@@ -56,7 +56,9 @@ def with_dropped_axes(g, x):
 )
 def test_layernorm_spellings(case, opset):
     g = Graph(opset)
-    check(g, case(g, g.input("B", "S", 8)), "layernorm", FUSED)
+    y = case(g, g.input("B", "S", 8))
+    check(g, y, "layernorm", FUSED)
+    check(g, y, "layernorm", FUSED | {"ReduceMean": 0, "ReduceSum": 0}, runtimes=NEWEST)
 
 
 @pytest.mark.parametrize("target", ["ort", "onnx"])
@@ -240,7 +242,7 @@ def test_the_normalised_axis_may_be_empty(axes, opset, target):
     g = Graph(opset)
     y = normalised(g, g.input("B", "S", 8), *axes) * g.weight(8)
     sizes = [{"B": 2, "S": 5}, {"B": 2, "S": 0}, {"B": 0, "S": 3}]
-    check(g, y, "layernorm", {"ReduceMean": 0}, sizes=sizes, target=target)
+    check(g, y, "layernorm", {"Sqrt": 0}, sizes=sizes, target=target)
 
 
 def wide(g, x):
@@ -261,7 +263,9 @@ def test_a_layernorm_that_widens_halfway(case, target):
     g = Graph(13, np.float16)
     x = g.input("B", "S", 8)
     y = case(g, x - g.mean(x)) * g.weight(8, mean=1) + g.weight(8)
-    check(g, y, "layernorm", {"ReduceMean": 0, "Cast": 0, "Mul": 0}, target=target)
+    check(g, y, "layernorm", {"Sqrt": 0}, target=target)
+    alone = {"ReduceMean": 0, "Cast": 0, "Mul": 0}
+    check(g, y, "layernorm", alone, target=target, runtimes=NEWEST)
 
 
 def test_an_rmsnorm_that_widens_only_its_statistics():

@@ -62,8 +62,6 @@ class Original:
 
     def judge(self, model, report, **options):
         content = model.SerializeToString()
-        if any("standard Attention" in note for note in report.notes):
-            self._drop_empty_feeds()
         if content not in self._passed:
             self._check_interface(model, options)
             with _blamed("invalid"):
@@ -78,16 +76,6 @@ class Original:
         if again.SerializeToString() != content:
             raise FaultError("second run differs", second.fusions | second.simplifications)
         return model, report
-
-    def _drop_empty_feeds(self):
-        """For an output whose report says that its kernel refuses them. An empty past is fine."""
-        kept = [
-            index
-            for index, feed in enumerate(self.feeds)
-            if all(array.size or array.ndim == 4 for array in feed.values())
-        ]
-        self.feeds, self.expected = ([x[i] for i in kept] for x in (self.feeds, self.expected))
-        self.__dict__.pop("_noise", None)
 
     def _check_interface(self, model, options):
         before, after = self.model.graph, model.graph

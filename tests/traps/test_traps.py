@@ -47,15 +47,13 @@ def test_trap(path, target, runtimes):
     given = dict(np.load(stored)) if (stored := path.with_suffix(".npz")).exists() else {}
     compared = given.pop("compared", ...)
     for feed in [given] if given else trials(original, directives.feed):
-        if target == "onnx" and path.stem == "attn_empty_batch":
-            continue  # The summary says that the standard Attention refuses this.
         results = reference.run(None, feed), candidate.run(None, feed)
         for declared, want, got in zip(optimized.graph.output, *results, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), declared.name
             assert_declaration_holds(declared, want.shape)
             if directives.compare:
                 assert_same_values(want[compared], got[compared], declared.name)
-    assert_directives_hold(directives, original, optimized)
+    assert_directives_hold(directives, original, optimized, is_newest=bool(runtimes))
 
 
 def passes_full_check(model):
@@ -134,9 +132,10 @@ def assert_same_values(want, got, name):
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=True, err_msg=name)
 
 
-def assert_directives_hold(directives, original, optimized):
+def assert_directives_hold(directives, original, optimized, *, is_newest):
     ops = count_inlined_ops(optimized)
-    if directives.max_nodes is not None:
+    # Older releases need a few more nodes around some kernels.
+    if directives.max_nodes is not None and (is_newest or not ops["LayerNormalization"]):
         assert ops.total() - ops["Constant"] <= directives.max_nodes, ops
     if directives.max_growth is not None:
         assert optimized.ByteSize() <= directives.max_growth * original.ByteSize() + SIZE_SLACK

@@ -8,23 +8,18 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
-from onnxfuse.engine.structure import first_match, result_of
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import ANYTHING, bounds
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.movement import RESHAPES
-from onnxfuse.graph.nodes import attribute, kind, label, operand, operands
-from onnxfuse.ops import MASK_INPUTS, WEIGHT_PRODUCTS, DeclinedError
+from onnxfuse.graph.nodes import attribute, kind, label, operands
+from onnxfuse.ops import DeclinedError
+from onnxfuse.rules.attention.missing_values import MissingValues
 from onnxfuse.rules.attention.obstacles import obstacle
 from onnxfuse.rules.attention.scores import Scores, may_be_infinite, regrouped
 from onnxfuse.rules.attention.trace import to_product, to_values
 from onnxfuse.rules.attention.weak_fill import attend_beside_fill
 from onnxfuse.targets.attention import kernel_type
-
-# A mask as `_attend` leaves it for a guarded attention.
-_CLEARED = result_of("Where", result_of("Less", result_of("Abs")))
-_MAX_LOOK_BACK = 200
-_SCORE_STEPS = {"Where", "Add", "Sub", "Sum", "Mul", "Div", "Cast", "Tanh", *RESHAPES}
 
 
 @rule("attention", "Softmax", role="fusion")
@@ -58,7 +53,8 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
     dtype = kernel_type(
         build.target, widest, masked=any(kind(s.node) not in ("Mul", "Div", "Cast") for s in steps)
     )
-    scores = Scores(product, dtype, build)
+    missing = MissingValues(value, facts)
+    scores = Scores(product, dtype, missing, build)
     for step in steps:
         scores.apply(step)
     scores.finish()
@@ -78,11 +74,9 @@ def attention(softmax: ir.Node, build: Builder) -> Replacement:
             raise DeclinedError("its probabilities are reshaped by more than their leading axes")
         values = regrouped(values, weights, shape, build, scores.query, scores.mask or scores.key)
     guarded = any(kind(node) == "IsNaN" for node in tail)
-    if guarded and (source := _earlier_source_of_nan(product, build)):
-        raise DeclinedError(
-            f"its NaN guard may have to clear the NaN that '{label(source)}' gives for a masked row"
-        )
     attended = _attend(scores, values, guarded=guarded)
+    if guarded and not all(map(missing.reach_values, (scores.query, scores.key))):
+        attended = _cleared(attended, values, build)
     attended = build.cast(attended, facts.dtype(result))
     regroups = build.shape(attended) != result_shape and weights != shape
     attended = build.reshape(attended, result_shape, value) if regroups else attended
@@ -99,36 +93,10 @@ def _check_probabilities(nodes: list[ir.Node], build: Builder) -> None:
                 )
 
 
-def _earlier_source_of_nan(product: ir.Node, build: Builder) -> ir.Node | None:
-    """An attention shortly before this one that has no guard, and whose mask can hide a row."""
-    found = {product}
-    queue = [product]
-    for node in queue:
-        if any(may_be_infinite(mask, build) for mask in _unguarded_masks(node, build)):
-            return node
-        for source in filter(None, (value.producer() for value in operands(node))):
-            if source not in found and len(queue) < _MAX_LOOK_BACK:
-                found.add(source)
-                queue.append(source)
-    return None
-
-
-def _unguarded_masks(node: ir.Node, build: Builder) -> list[ir.Value]:
-    """What an attention adds to its scores or fills them with, whether or not it is fused."""
-    if kind(node) in MASK_INPUTS:
-        mask = operand(node, MASK_INPUTS[kind(node)])
-        return [] if mask is None or first_match(_CLEARED, mask) else [mask]
-    if kind(node) != "Softmax" or any(kind(each) == "IsNaN" for each in node.successors()):
-        return []
-    found, values = [], operands(node)[:1]
-    for value in values:
-        source = value.producer()
-        is_open = bounds(value, build.facts) == ANYTHING and len(values) < _MAX_LOOK_BACK
-        if source and is_open and kind(source) in _SCORE_STEPS:
-            values += operands(source)[kind(source) == "Where" :]
-        elif source is None or kind(source) not in WEIGHT_PRODUCTS:
-            found.append(value)
-    return found
+def _cleared(attended: ir.Value, values: ir.Value, build: Builder) -> ir.Value:
+    """A guard gives a row of NaN weights of 0, and those pass on only what is not finite."""
+    passed = build.op("Mul", build.reduce("ReduceMean", values, -2), build.like(0, values))
+    return build.op("Where", build.op("IsNaN", attended), passed, attended)
 
 
 def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
@@ -141,14 +109,14 @@ def _attend(scores: Scores, values: ir.Value, *, guarded: bool) -> ir.Value:
         query = build.expand(query, (rows, 1), mask)
         if rows != 1:  # Every kernel needs this, and rows can only be dropped from both at once.
             mask = build.expand(mask, (build.shape(query)[-2], 1), query)
-        if build.shape(key)[-2] != build.shape(values)[-2]:
+        if scores.weak_keep is not None and build.shape(key)[-2] != build.shape(values)[-2]:
             key = build.expand(key, (columns, 1), mask)
         if guarded and may_be_infinite(mask, build):
             # The guard turns such a row into zeros. Doing that to the output is far less work.
             infinity, known = build.like(math.inf, mask), mask
             if bounds(mask, build.facts) == ANYTHING:
                 known = build.op("Where", build.op("IsNaN", mask), infinity, mask)
-            best = build.reduce("ReduceMax", known, -1)
+            best = build.largest(known, -1, floor=-math.inf)
             visible = build.op("Less", build.op("Abs", best), infinity)
             mask = build.op("Where", visible, mask, build.like(0, mask))
     if scores.weak_keep is None or mask is None:

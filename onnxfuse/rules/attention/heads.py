@@ -6,10 +6,12 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.engine.upstream import Lengths, resized_early
 from onnxfuse.graph.dims import divide, padded
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.rules.attention.scores import regrouped
+from onnxfuse.targets.attention_operands import is_fed
 
 
 def _repeated(value: ir.Value, facts: Facts) -> tuple[ir.Value, int] | None:
@@ -53,7 +55,8 @@ def heads_in_batch(node: ir.Node, build: Builder) -> Replacement:
     """Heads that were folded into the batch get their own axis back."""
     query, mask = operands(node)[0], operand(node, 3)
     shape, fold = build.shape(node.outputs[0]), query.producer()
-    if fold is not None and kind(fold) == "Mul":  # a scale that the kernel cannot take
+    # A mask may stretch the query, and a scale may be one that the kernel cannot take.
+    while fold is not None and kind(fold) in ("Expand", "Mul"):
         fold = fold.inputs[0].producer() if fold.inputs[0] else None
     if len(shape) != 3 or fold is None or kind(fold) not in ("Reshape", "Transpose"):
         return None
@@ -71,3 +74,32 @@ def heads_in_batch(node: ir.Node, build: Builder) -> Replacement:
     if mask is not None and padded(build.shape(mask), 3)[0] != 1:
         mask = regrouped(mask, shape, unfolded, build, query)
     return build.reshape(build.copy(node, [*inputs, mask]).outputs[0], shape)
+
+
+@rule("stretched-tokens", "private.Attention")
+def stretched_tokens(node: ir.Node, build: Builder) -> Replacement:
+    """Tokens that a mask may stretch, as one sentence under several masks, are repeated once."""
+    facts, mask, result = build.facts, operand(node, 3), build.shape(node.outputs[0])
+    widened = made_by(node.inputs[0], "Expand")
+    uses = [(widened or node, 0), (node, 1), (node, 2)]
+    parts = [operands(reader)[index] for reader, index in uses]
+    shapes = [build.shape(x) for x in parts]
+    (tokens, *others) = {(len(shape), shape[0], shape[-2]) for shape in shapes}
+    if mask is None or others or not 2 < tokens[0] == len(result) or any(map(is_fed, parts)):
+        return None
+    # Equal keys under one column of the mask weigh as much as one of them.
+    lengths = {axis: result[axis] for axis in (0, tokens[0] - 2) if shapes[0][axis] != result[axis]}
+    usual = {(facts.nominal(x) or ())[:-1] for x in (parts[0], node.outputs[0])}
+    if (
+        not lengths
+        or len(usual) > 1
+        or (widened and build.shape(node.inputs[0])[-1] != shapes[0][-1])
+    ):
+        return None
+
+    def stretched(x: ir.Value, lengths: Lengths) -> ir.Value:
+        sizes = [lengths.get(axis, 1) for axis in range(len(build.shape(x)))]
+        return build.expand(x, sizes, x, mask)
+
+    inputs = resized_early(dict.fromkeys(uses, lengths), stretched, build)
+    return build.copy(node, [*inputs, mask]).outputs[0]

@@ -18,20 +18,19 @@ from onnxfuse.engine.structure import (
     result_of,
 )
 from onnxfuse.graph import links
-from onnxfuse.graph.bounds import ANYTHING, Interval, bounds, bounds_given
-from onnxfuse.graph.dims import Shape
+from onnxfuse.graph.bounds import ABSORBING, ANYTHING, Interval, bounds, bounds_given
+from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.facts import Facts, array_of, scalar_of
 from onnxfuse.graph.movement import LAYOUT, RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, label, leading_to, made_by, operands
 from onnxfuse.ops import DeclinedError
+from onnxfuse.rules.attention.missing_values import MissingValues
 from onnxfuse.rules.attention.trace import ScoreStep, is_by_row_or_key, is_switch
 
 # A score this far below the best of its row gets no weight. Real scores cannot make up the
 # distance: float32 holds numbers of this size only to the nearest 16, and a Softmax of them
 # would be rounding noise.
 HIDING = -(2.0**27)
-# Added to any real score, a number below this is left exactly as it is.
-_ABSORBING = -1e30
 FLOAT16_HIDING = -6e4
 _WEAKEST_FILL = -1000
 
@@ -64,8 +63,10 @@ def without_factor(value: ir.Value, build: Builder, depth: int = 0) -> tuple[ir.
 class Scores:
     """`scale · query · keyᵀ + mask`, kept equal to the scores while each step is applied."""
 
-    def __init__(self, product: ir.Node, dtype: ir.DataType, build: Builder) -> None:
-        self.build, self.dtype = build, dtype
+    def __init__(
+        self, product: ir.Node, dtype: ir.DataType, missing: MissingValues, build: Builder
+    ) -> None:
+        self.build, self.dtype, self._missing = build, dtype, missing
         (query, a), (key, b) = (without_factor(value, build) for value in operands(product))
         self.query, self.key = build.cast(query, dtype), build.swap(build.cast(key, dtype))
         self.scale, self._has_cache = a * b, _is_cached(key)
@@ -187,7 +188,7 @@ class Scores:
     def _floor(self, step: ScoreStep) -> None:
         """Max(scores, lowest number) only lifts −inf, which only the mask can hold."""
         floor = scalar_of(step.other)
-        if floor is None or floor > _ABSORBING:
+        if floor is None or floor > ABSORBING:
             raise DeclinedError(f"'{label(step.node)}' clamps its scores")
         if self.mask is not None:
             self.mask = self.build.op("Max", self.mask, self.build.const(floor, self.dtype))
@@ -200,13 +201,29 @@ class Scores:
         branches = [build.cast(step.other, self.dtype)] * 2
         branches[step.entry - 1] = self.mask or build.const(0, self.dtype)
         self.mask = build.op("Where", condition, *branches)
-        self._drop_scores(
-            condition if step.entry == 1 else build.op("Not", condition), highest, step
+        keep = condition if step.entry == 1 else build.op("Not", condition)
+        self.query, self.key = (
+            self._unless_hidden(self.query, keep, -1),
+            self._unless_hidden(self.key, keep, -2),
         )
+        self._drop_scores(keep, highest, step)
+
+    def _unless_hidden(self, x: ir.Value, keep: ir.Value, along: int) -> ir.Value:
+        """Zeros for the queries or keys that are hidden whole, since a Where clears their NaN."""
+        build, own = self.build, -1 if along == -2 else -2
+        if self._missing.reach_values(x) or padded(build.shape(keep), 2)[own] == 1:
+            return x
+        if (numbers := array_of(keep)) is not None and np.atleast_2d(numbers).any(along).all():
+            return x
+        keep = build.with_rank(keep, 2)
+        if build.shape(keep)[along] != 1:
+            is_read = build.largest(build.cast(keep, ir.DataType.FLOAT), along, floor=0)
+            keep = build.op("Greater", is_read, build.like(0, is_read))
+        return build.op("Where", build.swap(keep) if along == -2 else keep, x, build.like(0, x))
 
     def _drop_scores(self, keep: ir.Value, highest: float, step: ScoreStep) -> None:
         """Make sure that no score shows through a fill of at most `highest`, outside `keep`."""
-        if highest <= _ABSORBING:
+        if highest <= ABSORBING:
             return
         build = self.build
         keep = build.with_rank(build.cast(keep, self.dtype), 2)
@@ -234,15 +251,15 @@ class Scores:
         build, level = self.build, self._highest_fill / 2
         for low in self._added:
             # In float32 a score beside such a term is rounding noise, unless the term is known.
-            if _ABSORBING < low < level / 2 or (math.isnan(low) and self._is_narrow):
+            if ABSORBING < low < level / 2 or (math.isnan(low) and self._is_narrow):
                 raise DeclinedError(
                     "an added mask may push scores down to its fill, so both would count; "
                     "a fill or a mask of -inf would fuse"
                 )
         if len(self._fills) == 1 and all(low > level for low in self._added):
-            open_rows = build.reduce("ReduceMax", self._keep, -1)
+            open_rows = build.largest(self._keep, -1, floor=0)
         else:
-            best = build.reduce("ReduceMax", build.with_rank(self.mask, 2), -1)
+            best = build.largest(build.with_rank(self.mask, 2), -1, floor=-math.inf)
             open_rows = build.cast(build.op("Greater", best, build.like(level, best)), self.dtype)
         self.query = build.op("Mul", self.query, open_rows)
 

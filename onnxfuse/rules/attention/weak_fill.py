@@ -27,15 +27,16 @@ def attend_beside_fill(
     query, key, values, mask = inputs
     kept, nothing = build.cast(keep, ir.DataType.BOOL), build.like(-math.inf, mask)
     halves = [build.op("Where", kept, *pair) for pair in ((mask, nothing), (nothing, mask))]
-    gap = build.op("Sub", *(build.reduce("ReduceMax", each, -1) for each in halves))
+    gap = build.op("Sub", *(build.largest(each, -1, floor=-math.inf) for each in halves))
     room = build.op("Sub", gap, build.like(_WEIGHTLESS, gap))
     room = build.op("Max", build.op("Div", room, build.like(2 * scale, room)), build.like(0, room))
     # A row that keeps nothing has no use for its query.
-    is_open = build.reduce("ReduceMax", build.cast(keep, build.facts.dtype(query)), -1)
+    is_open = build.largest(build.cast(keep, build.facts.dtype(query)), -1, floor=0)
     query = build.op("Mul", query, is_open)
-    longest_key = build.reduce("ReduceMax", _lengths(key, build), -2)
+    longest_key = build.largest(_lengths(key, build), -2, floor=0)
     largest = build.op("Mul", _lengths(query, build), longest_key)
     is_near = build.cast(build.op("Greater", largest, room), ir.DataType.FLOAT)
+    any_near = build.largest(build.op("Reshape", is_near, build.const([-1])), 0, floor=0)
     usual = build.op("private.Attention", query, key, values, mask, scale=scale)
 
     def doubled(inner: Builder) -> list[ir.Value]:
@@ -49,7 +50,7 @@ def attend_beside_fill(
 
     return build.op(
         "If",
-        build.cast(build.op("ReduceSum", is_near, keepdims=0), ir.DataType.BOOL),
+        build.cast(any_near, ir.DataType.BOOL),
         then_branch=build.subgraph(doubled),
         else_branch=build.subgraph(lambda inner: [inner.op("Identity", usual)]),
     )

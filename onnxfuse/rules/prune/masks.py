@@ -49,7 +49,7 @@ class PaddingMask:
         else:
             real = build.op("Not", build.op("Equal", values, pad))
         if queries := range(1, len(build.shape(real)) - 1):
-            real = build.reduce("ReduceMax", build.cast(real, _FLOAT), *queries, keep=False)
+            real = build.largest(build.cast(real, _FLOAT), *queries, floor=0, keep=False)
         if build.shape(real) != self.tokens and build.facts.opset >= 10:
             # A model that looks its mask up by position also takes one that is too large.
             zeros, ends = build.const([0, 0]), build.dims(self.tokens, self.input)
@@ -89,8 +89,9 @@ def masked_keys(node: ir.Node, facts: Facts) -> Shape | None:
     # The standard op hides the keys that its mask is too short for.
     if mask.shape[-1] != key[2] and kind(node) == "Attention":
         return None
-    result, value = (facts.shape(each) or () for each in (node.outputs[0], node.inputs[2]))
-    return key[::2] if result[:1] == key[:1] and value[::2] == key[::2] else None
+    batches = {(facts.nominal(each) or ())[:1] for each in (node.outputs[0], node.inputs[1])}
+    is_paired = (facts.shape(node.inputs[2]) or ())[::2] == key[::2]
+    return key[::2] if len(batches) == 1 and is_paired else None
 
 
 def masking_inputs(graph: ir.Graph, facts: Facts) -> dict[tuple[ir.Value, Shape], list[ir.Node]]:
@@ -113,7 +114,7 @@ def padding_mask(
     shape, dtype = facts.nominal(source) or (), facts.dtype(source)
     if dtype is None or not (dtype in (*FLOATS, _BOOL) or dtype.is_integer()):
         return None
-    if len(shape) < 2 or (shape[0], shape[-1]) != tokens:
+    if len(shape) < 2 or (shape[0], shape[-1]) != tuple(map(facts.symbols.nominal, tokens)):
         return None
     for mask in dict.fromkeys(operands(node)[3] for node in attentions):
         nodes, _ = mask_work(mask) or ({}, [])

@@ -10,10 +10,11 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.driver import attempt
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, Rule
+from onnxfuse.engine.upstream import rebuilt
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.dims import ENDLESS, nonnegative
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.movement import RESHAPES, slices
+from onnxfuse.graph.movement import slices
 from onnxfuse.graph.nodes import attribute, graphs_in, kind, operands
 from onnxfuse.ops import unhandled_part
 from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
@@ -100,7 +101,9 @@ def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder
                 inputs.append(
                     value if value is None or needed is None else take(value, needed, build)
                 )
-        narrowed |= zip(node.outputs, _rebuilt(node, inputs, read, reads, build), strict=True)
+        source = reads.inputs.get((node, 0))
+        lengths = {read.axes[0]: build.shape(inputs[0])[source.axes[0]]} if source else {}
+        narrowed |= zip(node.outputs, rebuilt(node, inputs, lengths, build), strict=True)
     replaced: dict[ir.Value, ir.Value] = {}
     for value, rows in narrowed.items():
         for reader in value.consumers():
@@ -109,19 +112,6 @@ def _rewrite(region: list[ir.Node], reads: Reads, _root: ir.Node, build: Builder
                 axis = reads.inputs[reader, 0].axes[0]
                 replaced[reader.outputs[0]] = build.squeeze(rows, axis) if scalar else rows
     return replaced
-
-
-def _rebuilt(
-    node: ir.Node, inputs: list[ir.Value | None], read: Read, reads: Reads, build: Builder
-) -> list[ir.Value]:
-    x, (axis,) = inputs[0], read.axes
-    if kind(node) not in (*RESHAPES, "Expand"):
-        return list(build.copy(node, inputs).outputs)
-    assert x is not None
-    shape, source = list(build.shape(node.outputs[0])), reads.inputs[node, 0]
-    shape[axis] = build.shape(x)[source.axes[0]]
-    resize = build.expand if kind(node) == "Expand" else build.reshape
-    return [resize(x, shape)]
 
 
 def remove_unread_rows(workspace: Workspace) -> bool:

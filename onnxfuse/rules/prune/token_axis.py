@@ -45,7 +45,8 @@ def token_inputs(graph: ir.Graph, tokens: Shape, keys: set[Axis], facts: Facts) 
         if (node := value.producer()) and node.op_type != "Shape":
             found += (new := [each for each in operands(node) if each not in seen])
             seen.update(new)
-    return [v for v in graph.inputs if v in seen and (facts.nominal(v) or ())[:2] == tokens]
+    named = tuple(map(facts.symbols.nominal, tokens))
+    return [v for v in graph.inputs if v in seen and (facts.nominal(v) or ())[:2] == named]
 
 
 def _trace(starts: list[Axis], facts: Facts) -> tuple[set[Axis], bool]:

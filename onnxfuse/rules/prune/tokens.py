@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.graph.dims import padded
+from onnxfuse.graph.dims import product
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import kind, operands
 from onnxfuse.ops import unhandled_part
@@ -98,28 +99,27 @@ class TokenReaders:
         shape = self.facts.nominal(gate)
         if shape is None or len(shape) != 3:
             return None
-        return gate if (shape[::2] if op == "MatMul" else shape[:2]) == self.mask.tokens else None
+        tokens = tuple(map(self.facts.symbols.nominal, self.mask.tokens))
+        return gate if (shape[::2] if op == "MatMul" else shape[:2]) == tokens else None
 
     def _gated(self, node: ir.Node, index: int, gate: ir.Value, build: Builder) -> ir.Value:
         on = build.cast(gate, ir.DataType.BOOL)
         on = build.cast(build.op("Not", on) if index == 2 else on, FLOAT)
-        return build.reduce("ReduceMax", on, 1 if kind(node) == "MatMul" else 2, keep=False)
+        return build.largest(on, 1 if kind(node) == "MatMul" else 2, floor=0, keep=False)
 
     def _visible(self, mask: ir.Value, build: Builder) -> ir.Value:
         """Keys that some query weights. In a row that is all padding, that is every key."""
         mask = build.with_rank(mask, 4)
         if build.facts.dtype(mask) == ir.DataType.BOOL:
             mask = build.op("Where", mask, build.const(0, FLOAT), build.const(2 * HIDING, FLOAT))
-        behind = build.op("Sub", mask, build.reduce("ReduceMax", mask, 3))
+        behind = build.op("Sub", mask, build.largest(mask, 3, floor=-math.inf))
         hidden = build.op("Less", behind, build.like(self.mask.hiding, mask))
-        return build.reduce(
-            "ReduceMax", build.cast(build.op("Not", hidden), FLOAT), 1, 2, keep=False
-        )
+        return build.largest(build.cast(build.op("Not", hidden), FLOAT), 1, 2, floor=0, keep=False)
 
     def _selected(self, read: Read, build: Builder) -> ir.Value:
         positions = build.arange(0, self.mask.tokens[1], self.mask.input)
         taken = build.unsqueeze(take(positions, replace(read, axes=(0,)), build), 1)
-        return build.reduce("ReduceMax", build.cast(build.op("Equal", taken, positions), FLOAT), 0)
+        return build.largest(build.cast(build.op("Equal", taken, positions), FLOAT), 0, floor=0)
 
     def kept(self, build: Builder, *, real_too: bool) -> ir.Value:
         """[batch, length], true for each token that is read. Each row's first token is."""
@@ -129,4 +129,12 @@ class TokenReaders:
             wanted.append(build.cast(self.mask.is_real(build), FLOAT))
         union = build.op("Sum", *dict.fromkeys(wanted))
         union = build.op("Greater", union, build.const(0, FLOAT))
-        return build.expand(union, padded(self.mask.tokens, 2), self.mask.input)
+        tokens = self.mask.tokens
+        union = build.expand(union, tokens, self.mask.input)
+        if build.shape(union) == tokens:
+            return union
+        # A reader may stretch one sequence over several masks. Then all its tokens are kept.
+        count = build.dims([product(tokens)], self.mask.input)
+        is_stretched = build.op("Greater", build.op("Size", union), count)
+        ends = build.dims(tokens, self.mask.input)
+        return build.op("Or", build.op("Slice", union, build.const([0, 0]), ends), is_stretched)

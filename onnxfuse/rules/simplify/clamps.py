@@ -14,7 +14,7 @@ from onnxfuse.graph.facts import Facts, scalar_of, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 
 _CLAMPS = ("Min", "Max", "Relu", "Clip")
-_BOUNDS_AS_INPUTS_SINCE, _CLIP_FOR_DOUBLE_SINCE = 11, 12
+_BROADCASTING_SINCE, _BOUNDS_AS_INPUTS_SINCE, _CLIP_FOR_DOUBLE_SINCE = 8, 11, 12
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ def clip_chain(node: ir.Node, build: Builder) -> Replacement:
     build.claim(earlier, node)
     if (low, high) == (0, math.inf):
         return build.op("Relu", x)
+    if opset < _BROADCASTING_SINCE and (math.isinf(low) or math.isinf(high)):
+        return None
     if low == -math.inf:
         return build.op("Min", x, build.like(high, x))
     if high == math.inf:

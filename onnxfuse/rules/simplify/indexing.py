@@ -28,7 +28,7 @@ def resize_scales(node: ir.Node, build: Builder) -> Replacement:
     wanted, shape = build.facts.dims(sizes), build.shape(x)
     if wanted is None or tensor_of(sizes) is not None:
         return None
-    if crops(node) or not stretches(node):
+    if crops(node) or not stretches(node) or any(map(build.facts.may_be_long, wanted)):
         return None
     own = [shape[axis] for axis in attribute(node, "axes", range(len(shape)))]
     factors = [divide(new, old) for new, old in zip(wanted, own, strict=False)]

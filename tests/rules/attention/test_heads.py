@@ -35,7 +35,7 @@ def grouped(g, repeat_keys, repeat_values, mask=None):
 @cases(expand=expanded, tile=tiled)
 def test_shared_heads_are_not_repeated(case, mask, target):
     g = Graph()
-    blocks = [grouped(g, case, case, mask) for _ in range(2)]  # One alone trusts no axis name.
+    blocks = [grouped(g, case, case, mask) for _ in range(2)]
     check(g, blocks, "grouped-heads", {"Softmax": 0}, target=target)
 
 
@@ -77,5 +77,5 @@ def test_heads_come_out_of_the_batch(case, target):
     inputs = [source, g.Sin(source), g.Cos(source)]
     query, key, value = (g.reshape(x, -1, g.size(x, 2), 4) for x in inputs)
     y = g.Softmax(case(g, query @ g.transpose(key, 0, 2, 1))) @ value
-    second = g.Softmax(scores_of(g, source, source)) @ source  # One alone trusts no axis name.
+    second = g.Softmax(scores_of(g, source, source)) @ source
     check(g, [y, second], "heads-in-batch", {"Softmax": 0}, target=target)

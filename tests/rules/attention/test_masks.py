@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.support import runtime
 from tests.support.blocks import LOWEST, cases, every_target, scores_of
 from tests.support.check import check
 from tests.support.graphs import Graph
 
-FUSED = {"Softmax": 0, "IsNaN": 0}
+FUSED = {"Softmax": 0}
 
 fills = pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e9, -1e4])
 
@@ -222,3 +223,19 @@ def test_a_multiplied_mask_is_exact_even_where_scores_pass_its_fill(case, loudne
 def test_other_multiplied_masks_are_declined(case):
     g = Graph()
     check(g, attend(g, lambda scores: case[0](g, scores)), "attention", declined=case[1])
+
+
+@cases(
+    lowest=lambda g, s: s + g.Where(real_keys(g), 0.0, LOWEST),
+    two_levels=lambda g, s: (
+        s + g.Where(real_keys(g), 0.0, LOWEST / 2) + g.Where(earlier_keys(g, s), 0.0, LOWEST / 2)
+    ),
+)
+def test_a_mask_stays_finite_when_cuda_scales_it(case):
+    g = Graph()
+    y = attend(g, lambda scores: case(g, scores))
+    model, _ = check(g, y, "attention", FUSED)
+    (call,) = (node for node in model.graph.node if node.op_type == "FusedAttention")
+    model.graph.output.add(name=call.input[3])
+    for found in runtime.run(model, g.feeds()):
+        assert np.isfinite(found[call.input[3]] * np.float32(np.log2(np.e))).all()

@@ -35,3 +35,13 @@ def test_a_row_of_them_becomes_one(case, opset):
 def test_near_misses(case):
     g = Graph()
     check(g, case(g, g.input("B", 4)), "clip-chain")
+
+
+@cases(
+    floors=lambda g, x: g.Clip(g.Clip(x, min=0.25), min=0.5),
+    ceilings=lambda g, x: g.Clip(g.Clip(x, min=-np.inf, max=0.5), min=-np.inf, max=0.25),
+    open_above=lambda g, x: g.Clip(g.Relu(x), min=0.5, max=np.inf),
+)
+def test_no_bound_is_broadcast_at_opset_7(case):
+    g = Graph(7)
+    check(g, case(g, g.input("B", 4)), None, {"Max": 0, "Min": 0})

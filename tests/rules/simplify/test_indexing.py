@@ -92,3 +92,11 @@ def test_a_scatter_over_a_whole_axis(case):
 def test_other_scatters_stay(case):
     g = Graph()
     check(g, case(g, g.input(4, 3, "S")), "whole-scatter")
+
+
+def test_the_length_of_a_signal_is_not_computed_in_floats():
+    g = Graph()
+    x = g.input(1, 1, "L")
+    y = g.Resize(x, None, None, g.sizes(1, 1, g.size(x, 2) * 3))
+    back = g.cast(g.cast(g.size(x, 2)) * 3.0, np.int64)
+    check(g, [y, back], "resize-scales", sizes=[{"L": 4}, {"L": 2**24 // 3 + 2}])
