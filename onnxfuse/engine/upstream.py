@@ -11,8 +11,9 @@ from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import FLOATS
-from onnxfuse.graph.movement import RESHAPES
+from onnxfuse.graph.movement import LAYOUT, RESHAPES
 from onnxfuse.graph.nodes import kind
+from onnxfuse.ops import OPS, Trait
 from onnxfuse.ops.positions import operand_axes
 
 # The new length of some axes.
@@ -43,18 +44,10 @@ def resized_early(
     `resize` is applied before the nodes that serve nothing else. So the queries, keys and values
     of one attention cost one copy, and their Transposes still meet the kernel's.
     """
-    uses = dict(wanted)
-    inner: dict[ir.Node, Lengths] = {}
-    pending = [reader.inputs[index] for reader, index in wanted]
-    for value in pending:
-        node = value.producer() if value else None
-        if node is None or node in inner or len(inner) == _MAX_NODES:
-            continue
-        lengths = _agreed(node, uses)
-        if lengths and (passed := _passed_on(node, lengths, build)):
-            inner[node] = lengths
-            uses |= {(node, index): each for index, each in passed.items()}
-            pending += [node.inputs[index] for index in passed]
+    inner, uses = _region(wanted, build, only_layout=False)
+    if not any(Trait.PRODUCT in OPS[kind(node)].traits for node in inner):
+        # Short of a product, it would only part the steps that a runtime joins behind one.
+        inner, uses = _region(wanted, build, only_layout=True)
     made: dict[ir.Value, ir.Value] = {}
 
     def at(node: ir.Node, index: int) -> ir.Value:
@@ -66,6 +59,24 @@ def resized_early(
         inputs = [at(node, i) if (node, i) in uses else x for i, x in enumerate(node.inputs)]
         made |= zip(node.outputs, rebuilt(node, inputs, lengths, build), strict=True)
     return [at(*use) for use in wanted]
+
+
+def _region(
+    wanted: Mapping[Use, Lengths], build: Builder, *, only_layout: bool
+) -> tuple[dict[ir.Node, Lengths], dict[Use, Lengths]]:
+    """The nodes to build again, last first, and the lengths that each of their inputs needs."""
+    uses, inner = dict(wanted), dict[ir.Node, Lengths]()
+    pending = [reader.inputs[index] for reader, index in wanted]
+    for value in pending:
+        node = value.producer() if value else None
+        if node is None or node in inner or len(inner) == _MAX_NODES:
+            continue
+        lengths = None if only_layout and kind(node) not in LAYOUT else _agreed(node, uses)
+        if lengths and (passed := _passed_on(node, lengths, build)):
+            inner[node] = lengths
+            uses |= {(node, index): each for index, each in passed.items()}
+            pending += [node.inputs[index] for index in passed]
+    return inner, uses
 
 
 def _agreed(node: ir.Node, uses: Mapping[Use, Lengths]) -> Lengths | None:

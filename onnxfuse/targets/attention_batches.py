@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -10,8 +11,8 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.journal import DECOMPOSE
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.engine.upstream import Lengths, resized_early
-from onnxfuse.graph.dims import Dim, divide, nonnegative, product
-from onnxfuse.graph.nodes import attribute, made_by, operand, operands
+from onnxfuse.graph.dims import Dim, Shape, divide, nonnegative, product
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.targets.attention_operands import (
     HEADS_FIRST,
     Attend,
@@ -38,8 +39,22 @@ def _reshaped(x: ir.Value, batch: Dim, rows: Dim, build: Builder, *beside: ir.Va
     return build.reshape(x, (batch, heads, rows, size), *beside)
 
 
-def _rebatched(x: ir.Value, batch: Dim, rows: Dim, build: Builder, *beside: ir.Value) -> ir.Value:
-    return (_regrouped if is_swapped(x) else _reshaped)(x, batch, rows, build, *beside)
+def _rebatched(
+    pair: Iterable[ir.Value], mask: ir.Value | None, sizes: Shape, build: Builder, *beside: ir.Value
+) -> list[ir.Value]:
+    """Keys and values. Unmasked, the kernel takes them transposed, as a cache is returned too."""
+    return [
+        (_regrouped if is_swapped(x) and (mask or not _is_shared(x)) else _reshaped)(
+            x, sizes[0], sizes[1], build, *beside
+        )
+        for x in pair
+    ]
+
+
+def _is_shared(x: ir.Value) -> bool:
+    return x.is_graph_output() or any(
+        kind(each) not in ("private.Attention", "Shape") for each in x.consumers()
+    )
 
 
 def folded(parts: Operands, attend: Attend, build: Builder, *, may_be_empty: bool) -> ir.Value:
@@ -56,7 +71,7 @@ def folded(parts: Operands, attend: Attend, build: Builder, *, may_be_empty: boo
     key, value, mask = parts.key, parts.value, parts.mask
     if may_be_empty:
         length = length * is_filled
-        key, value = (_rebatched(x, kept, length, build, *beside) for x in (key, value))
+        key, value = _rebatched((key, value), mask, (kept, length), build, *beside)
     else:
         kept = own
     if mask is not None:
@@ -92,7 +107,7 @@ def unfolded(node: ir.Node, build: Builder) -> Replacement:
         mask = build.reshape(mask, (batch, build.shape(mask)[1], rows, length))
     regroup = _regrouped if is_swapped(query) else _reshaped
     inputs = [regroup(query, batch, rows, build)]
-    inputs += (_rebatched(x, batch, length, build) for x in (key, value))
+    inputs += _rebatched((key, value), mask, (batch, length), build)
     return regroup(build.copy(node, [*inputs, mask]).outputs[0], shape[0], shape[2], build)
 
 
