@@ -12,6 +12,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.graph.bounds import ABSORBING, bounds, lowest
 from onnxfuse.graph.dims import Shape, padded, product
+from onnxfuse.graph.facts import scalar_of, tensor_of
 from onnxfuse.graph.movement import LAYOUT, swaps_last_axes
 from onnxfuse.graph.nodes import attribute, made_by, operand, operands
 from onnxfuse.ops.definition import Results
@@ -144,6 +145,13 @@ def _within_reach(mask: ir.Value, build: Builder) -> ir.Value:
     """The lowest numbers move halfway to zero and keep their order, so a kernel can scale them."""
     if build.facts.dtype(mask) != ir.DataType.FLOAT or bounds(mask, build.facts)[0] > _SCALABLE:
         return mask
+    # Most masks get those numbers from a constant, which costs nothing to move.
+    if node := made_by(mask, "Mul", "Where"):
+        is_low = [(scalar_of(x) or 0) < _SCALABLE for x in node.inputs]
+        if any(is_low) and (node.op_type == "Mul" or all(map(tensor_of, node.inputs[1:]))):
+            pairs = zip(operands(node), is_low, strict=True)
+            inputs = [_within_reach(x, build) if low else x for x, low in pairs]
+            return build.copy(node, inputs).outputs[0]
     halved = build.op("Mul", mask, build.like(0.5, mask))
     return build.op("Max", mask, build.op("Add", halved, build.like(ABSORBING, mask)))
 
