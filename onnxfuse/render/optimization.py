@@ -19,7 +19,7 @@ from onnxfuse.render.wording import (
     tally,
     whole,
 )
-from onnxfuse.report.optimization import Gate, ModelStats, Report
+from onnxfuse.report.optimization import Gate, ModelStats, Report, is_version_note
 
 
 def optimization_summary(report: Report, *, explain: bool = False) -> Document:
@@ -71,6 +71,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
     if report.before and report.after:
         yield from _rule_entries(report, decline_hint)
         yield from _size_entries(report.before, report.after, report.saved_bytes)
+    yield from (("Versions", note) for note in report.notes if is_version_note(note))
     yield from _search_entries(report)
     yield from gate_entries(report.gates)
     if checks := report.rewrite_checks:
@@ -89,7 +90,7 @@ def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
         shown = report.parity.notes if report.parity else []
         yield from (("Note", note) for note in report.expected.notes if note not in shown)
     yield from runs_on_entries(report.runs_on)
-    yield from (("Note", note) for note in report.notes)
+    yield from (("Note", note) for note in report.notes if not is_version_note(note))
     yield from (("Try", suggestion) for suggestion in report.suggestions)
 
 

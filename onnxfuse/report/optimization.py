@@ -193,3 +193,13 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def version_note(subject: str, old: int, new: int, cause: str = "") -> str:
+    """`subject` is "opset" or "IR version"."""
+    change = f"The {subject} was {'raised' if new > old else 'lowered'} from {old} to {new}"
+    return f"{change}, for {cause}." if cause else f"{change}."
+
+
+def is_version_note(note: str) -> bool:
+    return note.startswith(("The opset was ", "The IR version was "))

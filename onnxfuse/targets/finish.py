@@ -13,6 +13,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import MICROSOFT, ONNXFUSE, PRIVATE, walk
 from onnxfuse.ops.inference import infer_model
+from onnxfuse.report.optimization import version_note
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset
 from onnxfuse.targets.shapes import restate_shapes
@@ -80,7 +81,7 @@ def _raise_ir_version(workspace: Workspace, defined: list[ir.Function]) -> None:
     cause = max(needs, key=needs.__getitem__)
     if needs[cause] > model.ir_version:
         workspace.journal.notes.append(
-            f"The IR version was raised from {model.ir_version} to {needs[cause]}, for {cause}."
+            version_note("IR version", model.ir_version, needs[cause], cause)
         )
         model.ir_version = needs[cause]
 
@@ -96,6 +97,6 @@ def _lower_ir_version(workspace: Workspace) -> None:
                 raise InputError(
                     f"{profile} cannot read '{value.name}', which is {dtype.name.lower()}"
                 )
-        note = f"The IR version was lowered from {model.ir_version} to {profile.ir_version}"
-        workspace.journal.notes.append(f"{note}, for {profile}.")
+        note = version_note("IR version", model.ir_version, profile.ir_version, str(profile))
+        workspace.journal.notes.append(note)
         model.ir_version = profile.ir_version

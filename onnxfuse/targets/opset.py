@@ -18,6 +18,7 @@ from onnxfuse.graph.nodes import attribute, kind, label, operand, walk
 from onnxfuse.graph.schemas import first_opset, schema_at
 from onnxfuse.ops import FUNCTIONS, DeclinedError
 from onnxfuse.ops.namesakes import opset_for
+from onnxfuse.report.optimization import version_note
 from onnxfuse.runtimes.runtime import typed_input
 from onnxfuse.runtimes.target import HIGHEST_OPSET, Target
 from onnxfuse.targets import history, respelling
@@ -118,7 +119,7 @@ def fit(workspace: Workspace) -> None:
 def raise_to(workspace: Workspace, opset: int, cause: str) -> None:
     old = workspace.facts.opset
     change(workspace, opset)
-    workspace.journal.notes.append(f"The opset was raised from {old} to {opset}, for {cause}.")
+    workspace.journal.notes.append(version_note("opset", old, opset, cause))
 
 
 def _lower(workspace: Workspace) -> None:
@@ -128,7 +129,7 @@ def _lower(workspace: Workspace) -> None:
     if workspace.model.functions:
         raise _too_low(workspace.target, old, "its functions cannot be inlined")
     change(workspace, new)
-    workspace.journal.notes.append(f"The opset was lowered from {old} to {new}.")
+    workspace.journal.notes.append(version_note("opset", old, new))
 
 
 def _too_low(target: Target, old: int, cause: str) -> InputError:
