@@ -23,6 +23,7 @@ from onnxfuse.verify.failure import Failure
 from onnxfuse.verify.graphs import SHAPE_READERS, data_values, made_from, sources_of
 from onnxfuse.verify.inputs.case import PARITY_RECIPES, Case
 from onnxfuse.verify.inputs.invent import Trial
+from onnxfuse.verify.neighbours import disturbed, quiet_and_loud
 from onnxfuse.verify.runner import Feed, Outputs
 
 _MOST_GROUPS, _PARTS = 3, 3
@@ -195,7 +196,25 @@ class RowsAlone:
                     original, lab.runner, lab.options, original.outputs, None, truth
                 )
                 outcome.problem = next(_differences(examiner, cases, actual), None)
+        if truth and not outcome.problem:
+            outcome.problem = self._beside_a_loud_row(rebatched)
         return outcome
+
+    def _beside_a_loud_row(self, rebatched: ir.Model) -> str | None:
+        batch = self._batch
+        size = batch.new if isinstance(batch.new, int) else 2
+        free = batch.axes.keys() - self._lab.options.ranges.keys()
+        if size < 2 or not (ends := quiet_and_loud(self.groups[0][0][0].feed, free)):
+            return None
+        # A quantizer's step is shared by the rows of any batch, and is that model's rounding.
+        if any(node.op_type.startswith("DynamicQuantize") for node in rebatched.graph.all_nodes()):
+            return None
+        model = self._observable(rebatched)
+        quiet, loud = ([row % batch.old + at for row in range(size)] for at in (0, batch.old))
+        feeds = [batch.joined(ends, rows) for rows in (quiet[:-1] + loud[-1:], quiet, loud)]
+        runs = [each for each in self._lab.results(model, feeds) if not isinstance(each, Failure)]
+        name = disturbed(*runs) if len(runs) == len(feeds) else None
+        return name and f"{name} changes for a quiet row when another row is loud"
 
     def _plans(self) -> Iterator[tuple[list[Trial], list[int]]]:
         """Which rows of a group's runs each batch holds."""

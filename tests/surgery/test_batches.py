@@ -179,6 +179,38 @@ def test_a_batch_whose_rows_would_mix_is_refused(case, verify):
         onnxfuse.optimize(built(case, (1, 6, 8)), input_shapes={"x0": [-1, 6, 8]}, verify=verify)
 
 
+def clamped_below_the_peak(g, x, *axes):
+    level = g.Log(x * x + 1e-12)
+    return g.Max(level, g.ReduceMax(level, axes=axes or (0, 1, 2)) - 18.4)
+
+
+@pytest.mark.parametrize("new", ["N", 3])
+@cases(
+    log_mel=lambda g, x: clamped_below_the_peak(g, g.Abs(x) + 0.01 * g.mean(g.Abs(x), 2)),
+    limiter=lambda g, x: x / g.Max(g.ReduceMax(g.Abs(x)), g.const(np.float32(1000))),
+)
+def test_rows_that_mix_only_when_one_is_far_louder_are_refused(case, new):
+    with pytest.raises(onnxfuse.InputError, match="cannot follow a new batch"):
+        onnxfuse.optimize(built(case, (1, 6, 8)), input_shapes={"x0": [new, 6, 8]})
+
+
+def test_a_step_that_the_rows_share_counts_as_rounding():
+    def build(g, x):
+        levels, step, zero = g.DynamicQuantizeLinear(x, outputs=3)
+        weights = g.const(RANDOM.integers(-9, 9, (8, 4)), np.int8)
+        return g.cast(g.MatMulInteger(levels, weights, zero), np.float32) * step
+
+    report = onnxfuse.optimize(built(build, (1, 6, 8)), input_shapes={"x0": ["N", 6, 8]}).report
+    assert report.parity.status == "passed"
+
+
+def test_each_row_may_have_a_peak_of_its_own():
+    model = built(lambda g, x: clamped_below_the_peak(g, x, 1, 2), (1, 6, 8))
+    result, _ = onnxfuse.optimize(model, input_shapes={"x0": ["N", 6, 8]})
+    x = RANDOM.standard_normal((2, 6, 8), np.float32) * np.float32([[[1e-4]], [[1e4]]])
+    assert_rows_alone(model, result, {"x0": x})
+
+
 def test_the_check_does_not_rest_on_the_rewrite(monkeypatch):
     monkeypatch.setattr(batching, "rebatch", lambda *_, **__: 0)
     model = built(lambda g, x: attention(g, x, -1), (1, 6, 8))
