@@ -96,7 +96,7 @@ class Access:
         """
         with file.open("rb+") as opened:
             os.fsync(opened.fileno())
-        replaces = replacing.is_file() and not is_link(replacing)
+        replaces = not is_link(replacing) and replacing.is_file()
         mode = (replacing if replaces else file).stat().st_mode & 0o777
         access = self & Access.of([replacing]) if replaces else self
         access.restrict(file, mode | executable & (mode & 0o444) >> 2)

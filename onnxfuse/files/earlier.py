@@ -10,12 +10,13 @@ from itertools import count
 from pathlib import Path
 
 from onnxfuse.files.access import Access
-from onnxfuse.files.links import is_link
+from onnxfuse.files.links import is_link, leads_to_file, leads_to_folder
 from onnxfuse.files.readers import locations_in, with_suffixes
 
 
 def is_equal(first: Path, second: Path) -> bool:
-    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+    are_files = leads_to_file(first) and leads_to_file(second)
+    return are_files and filecmp.cmp(first, second, shallow=False)
 
 
 def keep_earlier(
@@ -50,7 +51,7 @@ def keep_earlier(
 
 def _copy(source: Path, copy: Path, suffixes: dict[str, str]) -> None:
     if is_link(source) and not suffixes:
-        copy.symlink_to(source.readlink(), target_is_directory=source.is_dir())
+        copy.symlink_to(source.readlink(), target_is_directory=leads_to_folder(source))
         return
     if suffixes:
         copy.write_bytes(with_suffixes(source, suffixes))

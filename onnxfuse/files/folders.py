@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnxfuse.errors import InputError
 from onnxfuse.files import hub
 from onnxfuse.files.file_kinds import identify_failed_download
-from onnxfuse.files.links import entries_on_the_way, entry, is_link, real_path
+from onnxfuse.files.links import entries_on_the_way, entry, is_link, leads_to_file, real_path
 from onnxfuse.files.opening import open_source
 from onnxfuse.files.parse import FIRST_BYTE
 from onnxfuse.files.readers import head_of, weights_named_by
@@ -136,7 +136,7 @@ class _Walk:
         return items if is_mixed else items[:1]
 
     def _outside(self, path: Path, real: Path, above: list[Path]) -> Iterator[_Item]:
-        if os.path.isfile(path):  # noqa: PTH113  Path.is_file raises where it may not look.
+        if leads_to_file(path):
             yield _Item(path, self._holds(real) or (is_link(path) and hub.leads_to_blob(path)))
             return
         yield _Item(path, is_own=False, is_file=False)

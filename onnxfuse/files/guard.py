@@ -12,7 +12,15 @@ import onnx
 
 from onnxfuse.errors import InputError
 from onnxfuse.files.access import Access
-from onnxfuse.files.links import entries_on_the_way, entry, identity, is_same, real_path
+from onnxfuse.files.links import (
+    entries_on_the_way,
+    entry,
+    identity,
+    is_same,
+    leads_to_file,
+    leads_to_folder,
+    real_path,
+)
 from onnxfuse.files.readers import is_binary_model, reader_of, weights_named_by
 from onnxfuse.files.walking import files_below, files_near
 from onnxfuse.options import StrPath
@@ -21,7 +29,13 @@ from onnxfuse.options import StrPath
 _DATA = ("inputs", "expect", "patterns")
 _TOOLS = ("tokenizer", "preprocessor", "custom_op_libraries", "runtime_pythons")
 # These are read unasked, from a model's folder or the one above it.
-_BESIDE = ("config.json", "genai_config.json", "preprocessor_config.json", "tokenizer.json")
+_BESIDE = (
+    "config.json",
+    "genai_config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+)
 
 
 class Guard:
@@ -72,9 +86,9 @@ class Guard:
                 raise InputError(f"{flag} {path} would overwrite {other}, which this command uses")
         rivals = [each for each in self._found if identity(each) == own] if own else []
         for rival in [*rivals, *self._rivals_in_output(path)]:
-            if os.path.isfile(rival) and not is_earlier(rival):  # noqa: PTH113
+            if leads_to_file(rival) and not is_earlier(rival):
                 raise InputError(f"{flag} {path} would take the place of {rival}")
-        if own and os.path.isfile(path) and not is_earlier(path):  # noqa: PTH113
+        if own and leads_to_file(path) and not is_earlier(path):
             if is_binary_model(path):
                 raise InputError(f"{flag} {path} would overwrite a model")
             for each in dict.fromkeys([path, real_path(path)]):
@@ -90,7 +104,7 @@ class Guard:
         """For a file that shows something of the models and of the data."""
         access = self.model_access & Access.of(self._data)
         shown = {*self._model_files, *(f for each in self._data for f in self._below(each))}
-        for top in [*self._folders, *filter(os.path.isdir, self._data)]:
+        for top in [*self._folders, *filter(leads_to_folder, self._data)]:
             inside = [file for file in shown if file.is_relative_to(top)]
             gates = {p for file in inside for p in file.parents if p.is_relative_to(top)}
             access &= Access.of(inside)
@@ -118,11 +132,11 @@ class Guard:
                     yield from (each / name for each in [*self._folders, self._output])
 
     def _below(self, path: Path, skipped: Iterable[Path] = ()) -> list[Path]:
-        return files_below(path, list(skipped)) if os.path.isdir(path) else []  # noqa: PTH112
+        return files_below(path, list(skipped)) if leads_to_folder(path) else []
 
     @cached_property
     def _folders(self) -> list[Path]:
-        return list(filter(os.path.isdir, self._models))
+        return list(filter(leads_to_folder, self._models))
 
     @cached_property
     def _in_folders(self) -> list[Path]:

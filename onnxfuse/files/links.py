@@ -27,6 +27,19 @@ def is_link(path: Path) -> bool:
     return stat.S_ISLNK(status.st_mode)
 
 
+def leads_to_file(path: Path) -> bool:
+    """Path.is_file raises where it may not look, as behind a link into another user's home."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def leads_to_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def is_plain_folder(path: Path) -> bool:
+    return not is_link(path) and path.is_dir()
+
+
 def identity(path: StrPath, *, follow: bool = True) -> Hashable | None:
     """Equal for all names of one file: links, hard links, other mounts and other spellings."""
     try:
@@ -77,7 +90,7 @@ def make_link(path: Path, like: Path, seen_from: Path) -> bool:
     if is_relative and target.anchor == seen_from.anchor:
         target = Path(os.path.relpath(target, seen_from))
     try:
-        path.symlink_to(target, target_is_directory=like.is_dir())
+        path.symlink_to(target, target_is_directory=leads_to_folder(like))
     except OSError:
         return False
     return is_link(path)

@@ -15,7 +15,16 @@ from onnxfuse.files.destination import check_replaceable
 from onnxfuse.files.earlier import is_equal, keep_earlier
 from onnxfuse.files.folders import Folder, needed_by
 from onnxfuse.files.guard import Guard
-from onnxfuse.files.links import entries_on_the_way, entry, is_link, is_same, make_link, real_path
+from onnxfuse.files.links import (
+    entries_on_the_way,
+    entry,
+    is_link,
+    is_plain_folder,
+    is_same,
+    leads_to_folder,
+    make_link,
+    real_path,
+)
 from onnxfuse.files.readers import weights_named_by
 from onnxfuse.files.scratch import scratch_folder, writing
 from onnxfuse.files.tree import can_swap, publish_tree
@@ -58,7 +67,7 @@ class Mirror:
                 continue
             if name not in links:
                 check_replaceable(shown / name)
-            elif (shown / name).is_dir() and not is_link(shown / name):
+            elif is_plain_folder(shown / name):
                 raise InputError(
                     f"cannot write {shown / name}: it is a folder, and {root / name} is a link "
                     "that leaves the input; move the folder away"
@@ -93,7 +102,7 @@ class Mirror:
     def _link_above(self, name: Path) -> Path | None:
         """The link of the output that a write to `name` would pass through."""
         links = (each for each in reversed(name.parents[:-1]) if is_link(self._old / each))
-        return next((each for each in links if (self._old / each).is_dir()), None)
+        return next((each for each in links if leads_to_folder(self._old / each)), None)
 
     def _replaces(self, name: Path) -> bool:
         return os.path.lexists(self._old / name) and not self._link_above(name)
@@ -162,7 +171,7 @@ class Mirror:
             name = folder / path.name
             if not os.path.lexists(self.path / name):
                 self._link(name, path, published)
-            elif path.is_dir() and (self.path / name).is_dir() and not is_link(self.path / name):
+            elif leads_to_folder(path) and is_plain_folder(self.path / name):
                 self._link_the_rest(name, published)
 
     def _keep_earlier(self, names: list[Path], made: Collection[Path]) -> dict[Path, Path]:

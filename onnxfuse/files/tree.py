@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from onnxfuse.files.links import is_link, real_path
+from onnxfuse.files.links import is_link, is_plain_folder, real_path
 from onnxfuse.files.scratch import EARLIER, is_scratch, move, private_folder
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -33,14 +33,10 @@ def publish_tree(new: Path, destination: Path) -> None:
         _move_one_by_one(new, destination, names)
 
 
-def _is_plain_folder(path: Path) -> bool:
-    return not is_link(path) and path.is_dir()
-
-
 def _to_move(new: Path, destination: Path, folder: Path) -> Iterator[Path]:
     for path in sorted((new / folder).iterdir()):
         name = folder / path.name
-        if _is_plain_folder(path) and _is_plain_folder(destination / name):
+        if is_plain_folder(path) and is_plain_folder(destination / name):
             yield from _to_move(new, destination, name)
         else:
             yield name
@@ -61,7 +57,7 @@ def _link_missing(old: Path, new: Path) -> None:
     new.mkdir(exist_ok=True)
     for path in old.iterdir():
         twin = new / path.name
-        if _is_plain_folder(path):
+        if is_plain_folder(path):
             if os.path.ismount(path) or is_scratch(path) or is_link(twin):
                 raise IsADirectoryError(path)
             _link_missing(path, twin)

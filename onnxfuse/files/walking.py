@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from onnxfuse.files.links import identity, is_link, real_path
+from onnxfuse.files.links import identity, is_link, leads_to_folder, real_path
 from onnxfuse.files.scratch import is_scratch
 from onnxfuse.options import StrPath
 
@@ -56,7 +56,7 @@ def _walk(
         except OSError:
             continue
         for path in paths:
-            if not os.path.isdir(path):  # noqa: PTH112  Path.is_dir raises where it may not look.
+            if not leads_to_folder(path):
                 yield path
             elif level < depth and not is_left_out(path):
                 is_linked = is_link(path)

@@ -17,7 +17,12 @@ FLAGS = (
     "--preprocessor settings --custom-op-library ops.so"
 )
 READ = ["m/a.onnx", "m/w.json", "x.npz", "one.npy", "y.npz", "words.json", "ops.so"]
-READ_UNNAMED = ["m/config.json", "tokenizer.json", "settings/preprocessor_config.json"]
+READ_UNNAMED = [
+    "m/config.json",
+    "m/generation_config.json",
+    "tokenizer.json",
+    "settings/preprocessor_config.json",
+]
 
 
 @pytest.fixture

@@ -27,7 +27,10 @@ def test_links_stay_links_that_resolve(cli, output):
     os.mkfifo("home/pipe")
     link("home/loop", ".")
     link("step", "home/token")
+    Path("locked").mkdir(mode=0o600)
     links = {
+        "forbidden": "../locked/key",
+        "unreachable": f"../{'x' * 300}",  # Even root cannot look there.
         "relative.txt": "../home/token",
         "sub/absolute.txt": Path("home/token").absolute(),
         "data": "../home",
