@@ -229,9 +229,9 @@ class Symbols:
 
     def minimum(self, a: Dim, b: Dim) -> Dim:
         """The smaller of two sizes."""
-        if nonnegative(b - a):
+        if nonnegative(b - a) or self.recipe(str(b)) == ("Max", (a, 1)):
             return a
-        if nonnegative(a - b):
+        if nonnegative(a - b) or self.recipe(str(a)) == ("Max", (b, 1)):
             return b
         size, limit = (b, a) if isinstance(a, int) else (a, b)
         if isinstance(limit, int) and limit >= ENDLESS:

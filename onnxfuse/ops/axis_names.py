@@ -70,8 +70,6 @@ def _summed(node: ir.Node, facts: Facts) -> Iterator[Demand]:
 
 
 def _demands(node: ir.Node, facts: Facts) -> Iterator[Demand]:
-    """Concat has none, since onnxruntime takes an empty operand in any shape."""
-
     def lined_up(own: Shape, full: Shape) -> Iterator[Demand]:
         pairs = zip(own[::-1], full[::-1], strict=False)
         return (Demand(*pair, broadcasts=True) for pair in pairs if pair[0] != 1)
@@ -88,6 +86,12 @@ def _demands(node: ir.Node, facts: Facts) -> Iterator[Demand]:
         yield from (each for shape in (shapes[0], target) for each in lined_up(shape, result))
     elif op == "MatMul" and min(map(len, shapes)) > 1:
         yield from (each for shape in shapes for each in lined_up(shape[:-2], result[:-2]))
+    elif op == "Concat" and all(len(shape) == len(result) for shape in shapes):
+        # onnxruntime takes an empty operand in any shape, as a cache may be.
+        axis = attribute(node, "axis") % len(result)
+        full = [shape for shape in shapes if facts.symbols.is_positive(shape[axis])]
+        for shape in full[1:]:
+            yield from (Demand(shape[i], full[0][i]) for i in range(len(result)) if i != axis)
     elif op == "Reshape":
         yield Demand(product(shapes[0]), product(result))
 

@@ -80,7 +80,8 @@ def folded(parts: Operands, attend: Attend, build: Builder, *, may_be_empty: boo
             mask = build.reshape(mask, (kept, sharing, heads, rows, length), *beside)
             mask = build.swap(mask, 1, 2)
         mask = build.reshape(mask, (kept, heads, rows * sharing, length), *beside)
-    regroup = _regrouped if batch != own or is_swapped(parts.query) else _reshaped
+    # The kernel takes its queries by token, so Transposes before it have one to cancel against.
+    regroup = _reshaped if batch == own and is_fed(parts.query) else _regrouped
     query = regroup(parts.query, kept, rows * sharing, build, *beside)
     result = attend(replace(parts, query=query, key=key, value=value, mask=mask), build)
     return regroup(result, batch, rows, build, *beside)
@@ -171,9 +172,13 @@ def _padded(node: ir.Node, parts: Operands, attend: Attend, build: Builder) -> i
         return {a: symbols.at_least_one(n) for a, n in sizes.items() if not symbols.is_positive(n)}
 
     def pad(x: ir.Value, lengths: Lengths) -> ir.Value:
-        added = [lengths.get(axis, size) - size for axis, size in enumerate(build.shape(x))]
         padded_values.append(x)
-        return build.op("Pad", x, build.dims([0] * len(added) + added, x)) if lengths else x
+        if not lengths:
+            return x
+        rank, sizes = len(build.shape(x)), build.op("Shape", x)
+        least = build.const([int(axis in lengths) for axis in range(rank)])
+        added = build.op("Sub", build.op("Max", sizes, least), sizes)
+        return build.op("Pad", x, build.op("Concat", build.const([0] * rank), added, axis=0))
 
     given = parts.query, parts.key, parts.value
     wanted = [raised(x, 0, 2) for x in given]

@@ -193,6 +193,16 @@ def test_nothing_is_stretched_that_the_original_refuses_to_stretch():
     assert op_counts(result)["Expand"] == op_counts(result)["Shape"] == 0
 
 
+def test_several_unmasked_layers_of_a_fixed_length_are_padded_once_each():
+    g = Graph()
+    x = g.input("B", 6, 8)
+    for _ in range(3):
+        y = attended(g, x, heads(g, dense(g, g.Tanh(x))), heads(g, dense(g, x)))
+        x = x + g.Reshape(y, g.sizes(-1, 6, 8), allowzero=1)
+    result, _ = Original(g.model(x), g.feeds([{"B": 2}, {"B": 0}])).optimize()
+    assert (op_counts(result)["Pad"], op_counts(result)["ms.FusedAttention"]) == (3, 3)
+
+
 def test_an_earlier_output_can_still_have_its_padding_skipped():
     g = Graph()
     first = onnxfuse.optimize(g.model(*encoder(g), sizes=[USUAL]), verify=False).model
