@@ -11,7 +11,9 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.journal import DECOMPOSE
 from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.engine.upstream import Lengths, resized_early
+from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, Shape, divide, nonnegative, product
+from onnxfuse.graph.movement import before_layout
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.targets.attention_operands import (
     HEADS_FIRST,
@@ -85,6 +87,19 @@ def folded(parts: Operands, attend: Attend, build: Builder, *, may_be_empty: boo
     query = regroup(parts.query, kept, rows * sharing, build, *beside)
     result = attend(replace(parts, query=query, key=key, value=value, mask=mask), build)
     return regroup(result, batch, rows, build, *beside)
+
+
+@rule("lower-attention", "Reshape", role="lowering")
+def fold_before_swap(node: ir.Node, build: Builder) -> Replacement:
+    """A Transpose that has since moved up to folded keys goes behind the fold."""
+    x, shape = operands(node)[0], build.facts.shape(node.outputs[0]) or ()
+    if len(shape) != 4 or not is_swapped(x) or links.only_reader(x) is not node:
+        return None
+    symbols, (batch, heads, rows, size) = build.facts.symbols, build.shape(x)
+    if symbols.is_positive(batch):
+        return None
+    fold = symbols.at_least_one(batch), heads, rows * symbols.minimum(batch, 1), size
+    return _regrouped(x, shape[0], shape[2], build, before_layout(x)[0]) if shape == fold else None
 
 
 @rule(DECOMPOSE, "private.Attention", role="lowering")
