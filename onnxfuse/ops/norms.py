@@ -59,8 +59,9 @@ def in_arithmetic(
     epsilon: float,
     *,
     centred: bool,
+    joinable: bool = True,
 ) -> ir.Value:
-    """In the one spelling that onnxruntime joins into its own norm kernels at load."""
+    """In the one spelling that onnxruntime joins into its own norm kernels at load, or not."""
     x, scale, bias = [*inputs, None, None][:3]
     assert x is not None
     dtype = build.facts.dtype(x)
@@ -68,7 +69,10 @@ def in_arithmetic(
     wide = build.cast(x, dtype if dtype == DOUBLE else FLOAT)
     if centred:
         wide = build.op("Sub", wide, build.reduce("ReduceMean", wide, *axes))
-    power = build.reduce("ReduceMean", build.op("Pow", wide, build.like(2, wide)), *axes)
+    squares = (
+        build.op("Pow", wide, build.like(2, wide)) if joinable else build.op("Mul", wide, wide)
+    )
+    power = build.reduce("ReduceMean", squares, *axes)
     deviation = build.op("Sqrt", build.op("Add", power, build.like(epsilon, wide)))
     y = build.cast(build.op("Div", wide, deviation), dtype)
     y = y if scale is None else build.op("Mul", y, scale)
@@ -77,7 +81,8 @@ def in_arithmetic(
 
 def private_norm(node: ir.Node, build: Speller) -> Results:
     axes, epsilon = tuple(attribute(node, "axes")), attribute(node, "epsilon")
-    return in_arithmetic(build, [*node.inputs], axes, epsilon, centred=node.op_type == "LayerNorm")
+    centred, joinable = node.op_type == "LayerNorm", not attribute(node, "centre")
+    return in_arithmetic(build, [*node.inputs], axes, epsilon, centred=centred, joinable=joinable)
 
 
 def _spans(value: ir.Value, x: ir.Value, count: int, facts: Facts) -> bool:

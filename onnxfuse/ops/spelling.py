@@ -101,19 +101,21 @@ class Speller(ABC):
     def reduce(self, op: str, x: ir.Value, *axes: int, keep: bool = True) -> ir.Value:
         return self._along(op, 13 if op == "ReduceSum" else 18, x, axes, keepdims=int(keep))
 
+    def lengthened(self, x: ir.Value, axes: Iterable[int], fill: float) -> ir.Value:
+        """`x` with one more position at the end of each of these axes."""
+        rank = len(self.shape(x))
+        longer = {axis % rank for axis in axes}
+        pads = [0] * rank + [int(axis in longer) for axis in range(rank)]
+        if not longer:
+            return x
+        if self.facts.opset >= 11:
+            return self.op("Pad", x, self.const(pads), self.like(fill, x))
+        return self.op("Pad", x, pads=pads, value=float(fill))
+
     def largest(self, x: ir.Value, *axes: int, floor: float, keep: bool = True) -> ir.Value:
         """ReduceMax, which gives `floor` along an empty axis. Older kernels fail on such a one."""
-        shape, is_positive = self.shape(x), self.facts.symbols.is_positive
-        added = [
-            int(bool({axis, axis - len(shape)} & {*axes}) and not is_positive(size))
-            for axis, size in enumerate(shape)
-        ]
-        pads = [0] * len(shape) + added
-        if any(added) and self.facts.opset >= 11:
-            x = self.op("Pad", x, self.const(pads), self.like(floor, x))
-        elif any(added):
-            x = self.op("Pad", x, pads=pads, value=float(floor))
-        return self.reduce("ReduceMax", x, *axes, keep=keep)
+        may_be_empty = (a for a in axes if not self.facts.symbols.is_positive(self.shape(x)[a]))
+        return self.reduce("ReduceMax", self.lengthened(x, may_be_empty, floor), *axes, keep=keep)
 
     def slice(self, x: ir.Value, axis: int, start: int, end: int, step: int = 1) -> ir.Value:
         axis %= len(self.shape(x))

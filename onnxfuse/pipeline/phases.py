@@ -124,7 +124,6 @@ def rewrite(
         return workspace, None
 
     options.progress("Simplifying")
-    mark_joined_norms(workspace)
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
     driver.run(workspace, plan.extensions.rules)
     driver.run(workspace, rules.FIRST_SIMPLIFY)
@@ -202,6 +201,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         workspace.left_out = plan.left_out
         workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
+        mark_joined_norms(workspace)
         _remove_dead(workspace, options)
         if _is_known(model) and any(kind(node) in _FUSED_OPS for node in nodes):
             driver.run(workspace, expand.OPENING)

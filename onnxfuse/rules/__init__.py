@@ -11,6 +11,7 @@ from onnxfuse.rules import (
     gated,
     gemm,
     group_norm,
+    joined_norms,
     norm,
     product_flags,
     rotary,
@@ -29,7 +30,13 @@ FIRST_SIMPLIFY = tuple(each for each in SIMPLIFY if each is not transposes.undon
 RECOGNISE = (
     (*group_norm.RULES, *norm.RULES, *activation.RULES, *rotary.RULES),
     attention.RULES,
-    (speed.query_scale, *weights.RULES, conv.fold_pad, conv.fold_pad_into_pool),
+    (
+        speed.query_scale,
+        *weights.RULES,
+        conv.fold_pad,
+        conv.fold_pad_into_pool,
+        joined_norms.keep_apart,
+    ),
 )
 # These run once the unread work is gone.
 SCHEDULE = (

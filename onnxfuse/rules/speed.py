@@ -13,6 +13,7 @@ from onnxfuse.graph.facts import Facts, fixed, tensor_of
 from onnxfuse.graph.movement import RESHAPES, before_layout
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
 from onnxfuse.ops import ELEMENTWISE
+from onnxfuse.targets.attention_operands import is_fed
 
 # The blocked kernels take channels in groups of this many.
 _BLOCK = 8
@@ -42,16 +43,12 @@ def residual_sum(node: ir.Node, build: Builder) -> Replacement:
 @rule("query-scale", "private.Attention")
 def query_scale(node: ir.Node, build: Builder) -> Replacement:
     """Attention on a cache has its query scaled first, which reaches the kernel for one row."""
-    (query, chain), key = (before_layout(x) for x in operands(node)[:2])
-    fed = operands(joined)[0] if (joined := made_by(key[0], "Concat")) else key[0]
-    scale, is_step = attribute(node, "scale"), fed.is_graph_input() and query.producer()
-    if (
-        not is_step
-        or scale == 1
-        or attribute(node, "groups", 1) > 1
-        or not _is_tunable(node, build)
-    ):
+    scale, is_step = attribute(node, "scale"), is_fed(operands(node)[1])
+    if not is_step or is_fed(operands(node)[0]) or scale == 1 or attribute(node, "groups", 1) > 1:
         return None
+    if not _is_tunable(node, build):
+        return None
+    query, chain = before_layout(operands(node)[0])
     query = build.op("Mul", query, build.like(scale, query))
     for each in chain:
         query = build.copy(each, [query, *each.inputs[1:]]).outputs[0]

@@ -22,6 +22,7 @@ class Feature(Enum):
     WIDENED_FLOAT16 = "float16 in a kernel for float32"
     READ_OUTPUTS = "a graph output that another node reads"
     RESPELLED_GROUP_NORM = "a GroupNorm in other Reshapes than its exporter wrote"
+    OWN_SHAPES = "the shapes of two inputs whose axes have the same names"
     SHARED_MASK = "one mask for the whole batch"
     MASK_WITHOUT_HEADS = "a mask for each row of the batch that its heads share"
     LOWEST_MASK = "a row that is masked whole with the lowest float32"

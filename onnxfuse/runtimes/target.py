@@ -61,6 +61,11 @@ class Target:
     def allows(self, feature: Feature) -> bool:
         return all(each.has(feature) for each in self.profiles)
 
+    def is_sure_of(self, feature: Feature) -> bool:
+        """Whether all that the output claims have it. Standard ops alone claim any release."""
+        is_open = self.standard_only and not self.binding
+        return not is_open and all(each.has(feature) for each in self.deployed)
+
     def held_at(self, opset: int, cause: str) -> Target:
         return replace(self, ceiling=opset, ceiling_cause=cause) if opset < self.ceiling else self
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.graph.nodes import STANDARD_DOMAINS, graphs_in, root_graphs
 from onnxfuse.targets.bodies import SIGNATURE
+from onnxfuse.targets.shapes import has_own_names
 
 
 def strip(model: ir.Model) -> int:
@@ -28,7 +29,8 @@ def _drop_shapes(graph: ir.Graph) -> int:
     standard = (node for node in graph if node.domain in STANDARD_DOMAINS)
     saved = 0
     for value in (each for node in standard for each in node.outputs):
-        if isinstance(value.type, ir.TensorType) and not value.is_graph_output():
+        is_needed = value.is_graph_output() or has_own_names(value)
+        if isinstance(value.type, ir.TensorType) and not is_needed:
             saved += ir.serde.serialize_value(value).ByteSize()
             value.type = value.shape = None
     return saved

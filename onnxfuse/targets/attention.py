@@ -31,6 +31,8 @@ from onnxfuse.targets.attention_operands import (
 )
 
 MULTI_HEAD = "ms.MultiHeadAttention"
+# Before, the body of a function cannot hold the target of a Reshape.
+_WHOLE_CONSTANTS_SINCE = 9
 _SCALABLE = -2e38
 
 
@@ -219,6 +221,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     shared_keys = not whole and has_shared_keys(parts, build.shape(node.outputs[0]), build)
     parts = spread(parts, build, whole=whole, shared_keys=shared_keys)
     is_call = target.functions and not standard and groups == 1 and not _has_cache(key, build)
+    is_call = is_call and build.facts.opset >= _WHOLE_CONSTANTS_SINCE
     kernel = _call if is_call else partial(_standard if standard else _multi_head, merged=merged)
     if standard:
         takes_nothing_empty = _lacks(Feature.EMPTY_STANDARD_ATTENTION, build)

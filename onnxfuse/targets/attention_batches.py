@@ -55,7 +55,7 @@ def _rebatched(
 
 def _is_shared(x: ir.Value) -> bool:
     return x.is_graph_output() or any(
-        kind(each) not in ("private.Attention", "Shape") for each in x.consumers()
+        kind(each) not in ("private.Attention", "Shape", "Transpose") for each in x.consumers()
     )
 
 
@@ -83,7 +83,8 @@ def folded(parts: Operands, attend: Attend, build: Builder, *, may_be_empty: boo
             mask = build.swap(mask, 1, 2)
         mask = build.reshape(mask, (kept, heads, rows * sharing, length), *beside)
     # The kernel takes its queries by token, so Transposes before it have one to cancel against.
-    regroup = _reshaped if batch == own and is_fed(parts.query) else _regrouped
+    is_as_fed = is_fed(parts.query) and not is_swapped(parts.query)
+    regroup = _reshaped if batch == own and is_as_fed else _regrouped
     query = regroup(parts.query, kept, rows * sharing, build, *beside)
     result = attend(replace(parts, query=query, key=key, value=value, mask=mask), build)
     return regroup(result, batch, rows, build, *beside)

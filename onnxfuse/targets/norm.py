@@ -34,7 +34,7 @@ def check_kernel(
 
 def loses_digits(target: Target) -> bool:
     """Whether a kernel takes the variance as E[x²] − E[x]², which fails on rows like 1013 ± 1."""
-    return not all(each.has(Feature.CENTRED_LAYER_NORM) for each in target.deployed)
+    return not target.is_sure_of(Feature.CENTRED_LAYER_NORM)
 
 
 def _centred(x: ir.Value, count: int, build: Builder) -> ir.Value:

@@ -2,13 +2,49 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from functools import partial
+
 import onnx_ir as ir
 
+from onnxfuse.engine import driver
+from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files.names import reads_names
-from onnxfuse.graph.dims import Dim
+from onnxfuse.graph.dims import Dim, Shape
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.nodes import STANDARD_DOMAINS, captured, subgraphs, walk
+from onnxfuse.graph.nodes import STANDARD_DOMAINS, captured, kind, subgraphs, walk
+from onnxfuse.ops import FUNCTIONS
+from onnxfuse.runtimes.features import Feature
+
+_NUMBER = "#"
+
+
+def name_inputs_apart(workspace: Workspace) -> None:
+    """Puts a Reshape that copies nothing behind some inputs, whose result can have its own names.
+
+    onnxruntime takes two shapes that read alike for one. It then shares buffers between them inside
+    a function, and before 1.20 it reads one of the shapes in place of the other.
+    """
+    facts, merges = workspace.facts, not workspace.target.is_sure_of(Feature.OWN_SHAPES)
+    read: dict[Shape | None, set[Shape | None]] = defaultdict(set)
+    for node in (each for each in walk(workspace.graph) if kind(each) == "Shape" and merges):
+        workspace.ensure_facts(node)
+        read[facts.nominal(node.inputs[0])].add(facts.shape(node.inputs[0]))
+    for value in dict.fromkeys(source for source, _ in facts.sources.values()):
+        shape, ops = facts.shape(value), {kind(reader) for reader in value.consumers()}
+        is_mistaken = ops & FUNCTIONS or ("Shape" in ops and len(read[facts.nominal(value)]) > 1)
+        if shape and shape != facts.nominal(value) and is_mistaken and not value.is_graph_output():
+            driver.recompute(value, partial(_alias, value), workspace)
+
+
+def _alias(x: ir.Value, build: Builder) -> ir.Value:
+    return build.op("Reshape", x, build.const([0] * len(build.shape(x))))
+
+
+def has_own_names(value: ir.Value) -> bool:
+    """Whether its declared shape keeps it apart from another, and so must stay in the file."""
+    return any(_NUMBER in str(dim) for dim in value.shape or ())
 
 
 def restate_shapes(workspace: Workspace) -> None:
@@ -26,7 +62,7 @@ def restate_shapes(workspace: Workspace) -> None:
             return dim if isinstance(dim, int) else str(dim)
         # Left open, it would get the shared name from the runtime's own inference.
         if (name := facts.symbols.nominal(dim)) != dim and str(name) in facts.sources:
-            return namesakes.setdefault(dim, f"{name}#{len(namesakes) + 2}")
+            return namesakes.setdefault(dim, f"{name}{_NUMBER}{len(namesakes) + 2}")
         return None
 
     for node in walk(workspace.graph):

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.blocks import cases, every_target, layer_norm, normalised, rms_norm
 from tests.support.check import check
-from tests.support.graphs import Graph
+from tests.support.graphs import Graph, Value
 from tests.support.judge import NEWEST
 
 FUSED = {"ms.LayerNormalization": 1, "Sqrt": 0}
@@ -280,3 +280,12 @@ def test_a_cast_to_integers_is_no_widening():
     x = g.input("B", "S", 8)
     w = wide(g, g.cast(x - g.mean(x), np.int32))
     check(g, g.cast(w / _deviation(g, w * w)), "layernorm")
+
+
+@cases(
+    one_scale=lambda g, x: normalised(g, x) * g.weight(1, mean=1) + g.weight(1),
+    dead_reader=lambda g, x: (layer_norm(g, x), g.Neg(Value(g, g.nodes[0].output[0])))[0],
+)
+def test_a_norm_that_old_releases_do_not_join_is_centred(case):
+    g = Graph()
+    check(g, case(g, g.input("B", "S", 8)), "layernorm", FUSED | {"Sub": 1})

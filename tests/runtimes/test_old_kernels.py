@@ -9,7 +9,7 @@ from scripts.matrix.environments import Python
 from tests.rules.attention import test_batches, test_missing_values
 from tests.runtimes.forms import FORMS
 from tests.runtimes.test_claims import OLD
-from tests.support.blocks import layer_norm, normalised, scores_of
+from tests.support.blocks import cases, layer_norm, normalised, scores_of
 from tests.support.check import op_counts
 from tests.support.graphs import Graph
 
@@ -64,6 +64,18 @@ def test_empty_batches_and_sequences(name, there, tmp_path):
     assert_alike(pairs, 1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"strip": True}], ids=["default", "stripped"])
+@pytest.mark.parametrize("name", ["encoder", "over_encoder_states", "over_states_named_alike"])
+def test_axes_of_one_name_may_differ(name, options, there, tmp_path):
+    g = Graph()
+    outputs = test_batches.MODELS[name](g)
+    model = g.model(*outputs, sizes=[test_batches.USUAL])
+    feeds = [each for axis in "BS" for each in test_batches.feeds_that_run(g, model, axis, (1, 3))]
+    pairs = outcomes(g, outputs, test_batches.USUAL, feeds, there, tmp_path, **options)
+    assert len(pairs) >= 4
+    assert_alike(pairs, 1e-4)
+
+
 @pytest.mark.parametrize("opset", [11, 13])
 def test_an_empty_batch_under_a_low_opset(opset, there, tmp_path):
     g, usual = Graph(opset), test_batches.USUAL
@@ -113,6 +125,8 @@ NORMS = {
     "first_axis": lambda g, x: normalised(g, x, 0),
     "dropped_axes": with_dropped_axes,
     "read_twice": read_twice,
+    "after_a_cast": lambda g, x: layer_norm(g, g.cast(g.cast(x, np.float16)), 64),
+    "whole_exponent": lambda g, x: affine(g, (d := x - g.mean(x)) / g.Sqrt(g.mean(d**2) + 1e-5)),
 }
 
 
@@ -126,6 +140,25 @@ def test_a_norm_keeps_its_digits_on_rows_far_from_zero(name, there, tmp_path):
     y = NORMS.get(name, by_hand)(g, g.input("B", 4, 64, fill=air_pressures))
     (pair,) = outcomes(g, [y], sizes, g.feeds([sizes]), there, tmp_path)
     assert op_counts(onnx.load(tmp_path / "out.onnx"))["ms.LayerNormalization"] == 1
+    assert_alike([pair], 0.02)
+
+
+def through_a_reshape(g, x):
+    centred = g.reshape(x - g.mean(x), 0, 4, 64)
+    return affine(g, centred / g.Sqrt(g.mean(centred**2.0) + 1e-5))
+
+
+@cases(
+    standard_ops=(by_hand, {"target": "onnx"}),
+    in_its_parts=(through_a_reshape, {"target": "onnx", "opset": 16}),
+    switched_off=(through_a_reshape, {"disable": "layernorm"}),
+    of_unknown_rank=(lambda g, x: by_hand(g, g.Squeeze(x)), {}),
+    twice=(lambda g, x: layer_norm(g, x, 64) + layer_norm(g, x, 64), {}),
+)
+def test_a_norm_keeps_its_digits_however_it_is_written_out(case, there, tmp_path):
+    (build, options), g, sizes = case, Graph(14), {"B": 32}
+    y = build(g, g.input("B", 4, 64, fill=air_pressures))
+    (pair,) = outcomes(g, [y], sizes, g.feeds([sizes]), there, tmp_path, **options)
     assert_alike([pair], 0.02)
 
 

@@ -6,70 +6,79 @@ self-attention, whose values are a product of the same tokens.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from onnxfuse.graph.facts import FLOATS, Facts, scalar_of, tensor_of
 from onnxfuse.graph.movement import MOVING
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import DEQUANTIZE, NORMS, WEIGHT_PRODUCTS
+from onnxfuse.ops.positions import operand_axes
 
-# These make no NaN of their own, and lose none.
-_PASSING = MOVING | {"Tile", "Cast", "Neg", "Add", "Sub", "Sum", "Mul"}
-# They give angles' tables, and what integers stand for.
-_FINITE = DEQUANTIZE | {"Sin", "Cos", "DynamicQuantizeLinear", "ConstantOfShape"}
-_MAX_VALUES = 200
+# These make no NaN of finite numbers.
+_PASSING = (
+    MOVING | WEIGHT_PRODUCTS | {"Tile", "Cast", "Neg", "Add", "Sub", "Sum", "Mul", "private.Rotary"}
+)
+# They give what integers stand for.
+_FINITE = DEQUANTIZE | {"DynamicQuantizeLinear", "ConstantOfShape"}
+_MAX_VALUES = 400
 
 
 class MissingValues:
     def __init__(self, values: ir.Value, facts: Facts) -> None:
         self._facts = facts
-        behind = self._behind(values, through_products=False)
-        products = (node for x in behind if (node := x.producer()) and _is_product(node))
-        self._tokens = {operands(node)[0] for node in products}
-        self._has_cache = any(map(_is_cache, behind))
+        # Each of these has all its tokens in the values, with their features mixed by a product.
+        self._tokens: set[ir.Value] = set()
+        self._has_cache = False
+        pending = [(values, (facts.rank(values) or 0) - 2)]
+        for value, axis in pending:
+            self._has_cache |= _is_cache(value)
+            if (node := value.producer()) is None or len(pending) > _MAX_VALUES:
+                continue
+            if kind(node) in WEIGHT_PRODUCTS:
+                self._tokens.add(operands(node)[0])
+            elif kind(node) == "Concat":
+                pending += ((x, axis) for x in operands(node))
+            elif _passes_on(node):
+                axes = operand_axes(node, axis, facts, by_token=True) or {}
+                pending += ((operands(node)[index], own) for index, own in axes.items())
 
     def reach_values(self, x: ir.Value) -> bool:
         """Whether the values hold a NaN whenever these queries or keys do."""
-        return all(
-            each in self._tokens or (self._has_cache and _is_cache(each))
-            for each in self._behind(x, through_products=True)
-        )
-
-    def _behind(self, x: ir.Value, *, through_products: bool) -> list[ir.Value]:
-        """The nearest values that a NaN in `x` may start at."""
-        found, pending = [], [x]
+        pending = [x]
         for value in pending:
-            if self._is_finite(value):
+            if value in self._tokens or self._is_finite(value):
                 continue
-            is_end = len(pending) > _MAX_VALUES or (through_products and value in self._tokens)
-            sources = [] if is_end else list(_sources(value, through_products=through_products))
-            found += [] if sources else [value]
-            pending += (each for each in dict.fromkeys(sources) if each not in pending)
-        return found
+            node = value.producer()
+            if node is None or not _passes_on(node) or len(pending) > _MAX_VALUES:
+                if not (self._has_cache and _is_cache(value)):
+                    return False
+            else:
+                pending += (each for each in dict.fromkeys(operands(node)) if each not in pending)
+        return True
 
     def _is_finite(self, value: ir.Value) -> bool:
-        node, dtype = value.producer(), self._facts.dtype(value)
-        is_whole = dtype is not None and dtype not in FLOATS
-        return is_whole or tensor_of(value) is not None or bool(node and kind(node) in _FINITE)
+        node = value.producer()
+        if node is not None and kind(node) in ("Sin", "Cos"):
+            return self._is_of_integers(value)  # A table of positions, however it is computed.
+        return self._is_whole(value) or bool(node and kind(node) in _FINITE)
+
+    def _is_whole(self, value: ir.Value) -> bool:
+        dtype = self._facts.dtype(value)
+        return (dtype is not None and dtype not in FLOATS) or tensor_of(value) is not None
+
+    def _is_of_integers(self, x: ir.Value) -> bool:
+        pending = [x]
+        for value in (each for each in pending if not self._is_whole(each)):
+            if (node := value.producer()) is None or len(pending) > _MAX_VALUES:
+                return False
+            pending += (each for each in dict.fromkeys(operands(node)) if each not in pending)
+        return True
 
 
-def _sources(value: ir.Value, *, through_products: bool) -> Iterator[ir.Value]:
-    node = value.producer()
-    if node is None:
-        return
-    op, is_scaled = kind(node), kind(node) == "Div" and bool(scalar_of(node.inputs[1]))
-    if op in _PASSING or is_scaled or (op in NORMS and attribute(node, "epsilon", 1) > 0):
-        yield from operands(node)
-    elif op == "private.Rotary":
-        yield operands(node)[0]
-    elif through_products and _is_product(node):
-        yield from operands(node)
-
-
-def _is_product(node: ir.Node) -> bool:
-    return kind(node) in WEIGHT_PRODUCTS
+def _passes_on(node: ir.Node) -> bool:
+    is_scaled = kind(node) == "Div" and bool(scalar_of(node.inputs[1]))
+    is_normed = kind(node) in NORMS and attribute(node, "epsilon", 1) > 0
+    return kind(node) in _PASSING or is_scaled or is_normed
 
 
 def _is_cache(value: ir.Value) -> bool:

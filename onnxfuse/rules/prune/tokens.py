@@ -128,13 +128,12 @@ class TokenReaders:
         if real_too:
             wanted.append(build.cast(self.mask.is_real(build), FLOAT))
         union = build.op("Sum", *dict.fromkeys(wanted))
-        union = build.op("Greater", union, build.const(0, FLOAT))
-        tokens = self.mask.tokens
+        tokens, zero = self.mask.tokens, build.const(0, FLOAT)
         union = build.expand(union, tokens, self.mask.input)
         if build.shape(union) == tokens:
-            return union
-        # A reader may stretch one sequence over several masks. Then all its tokens are kept.
-        count = build.dims([product(tokens)], self.mask.input)
-        is_stretched = build.op("Greater", build.op("Size", union), count)
-        ends = build.dims(tokens, self.mask.input)
-        return build.op("Or", build.op("Slice", union, build.const([0, 0]), ends), is_stretched)
+            return build.op("Greater", union, zero)
+        # A reader may stretch one sequence over several masks, or none. Then all of it is kept.
+        count, ends = (build.dims(each, self.mask.input) for each in ([product(tokens)], tokens))
+        is_stretched = build.op("Not", build.op("Equal", build.op("Size", union), count))
+        own = build.op("Slice", build.lengthened(union, (0, 1), 0), build.const([0, 0]), ends)
+        return build.op("Or", build.op("Greater", own, zero), is_stretched)

@@ -87,6 +87,18 @@ def of_queries_keys_and_values(g):
     return [g.Softmax(scores_of(g, g.Softmax(scores_of(g, query, key)) @ value, key)) @ value]
 
 
+def of_one_tensor(g):
+    x = heads(g, g.input("B", "S", 8))
+    y = g.Softmax(scores_of(g, x, x) + g.input("B", 1, 1, "S")) @ x
+    return [g.reshape(g.transpose(y, *HEADS_FIRST), 0, 0, 8)]
+
+
+def over_states_named_alike(g):
+    x, states = g.input("B", "S", 8), g.input("B", "S", 8)
+    key, value = dense(g, states), dense(g, states)
+    return [g.Softmax(dense(g, x) @ g.transpose(key, 0, 2, 1)) @ value]
+
+
 def regrouped_by_another_input(g):
     """Each label has several sentences, and the file calls both counts a batch."""
     labels, x = g.input("B"), encoded(g, embedded(g), 0.0)
@@ -117,6 +129,8 @@ MODELS = {
         over_encoder_states,
         with_a_bias_for_each_head,
         of_queries_keys_and_values,
+        of_one_tensor,
+        over_states_named_alike,
         regrouped_by_another_input,
     )
 }
@@ -133,7 +147,7 @@ def test_whatever_the_original_broadcasts_or_takes_empty(case, options):
     model = g.model(*case(g), sizes=[USUAL])
     uneven = feeds_that_run(g, model, "B", (1, 3))
     assert len(uneven) > 2
-    others = feeds_that_run(g, model, "S", (1, 4)), feeds_that_run(g, model, "B", (0,))
+    others = feeds_that_run(g, model, "S", (1, 4)), feeds_that_run(g, model, "B", (0, 1))
     empty = (feeds_that_run(g, model, name, (0,)) for name in "SL")
     feeds = [feed for each in (uneven, *others, *empty) for feed in each]
     result, _ = Original(model, feeds).optimize(**options)
@@ -201,6 +215,14 @@ def test_several_unmasked_layers_of_a_fixed_length_are_padded_once_each():
         x = x + g.Reshape(y, g.sizes(-1, 6, 8), allowzero=1)
     result, _ = Original(g.model(x), g.feeds([{"B": 2}, {"B": 0}])).optimize()
     assert (op_counts(result)["Pad"], op_counts(result)["ms.FusedAttention"]) == (3, 3)
+
+
+def test_attention_at_opset_8_is_no_function():
+    g = Graph(8)
+    x = g.input(2, 3, 8)
+    y = g.Softmax(dense(g, x) @ g.transpose(x, 0, 2, 1), axis=2) @ x
+    result, _ = Original(g.model(y), g.feeds()).optimize(opset=8)
+    assert op_counts(result)["ms.MultiHeadAttention"] == 1
 
 
 def test_an_earlier_output_can_still_have_its_padding_skipped():

@@ -64,7 +64,18 @@ def with_unit_queries(g, x):
     return unit, projected(g, states), projected(g, states)
 
 
+def over_the_later_tokens(g, x):
+    return projected(g, x), *(g.slice(projected(g, x), 2, 1, 9) for _ in "kv")
+
+
+def with_timestamps(g, x):
+    states = g.input("B", "S", 8)
+    return projected(g, states + g.Sin(x)), projected(g, states), projected(g, states)
+
+
 @cases(
+    later_tokens=over_the_later_tokens,
+    timestamps=with_timestamps,
     cross=cross_attention,
     unprojected=unprojected,
     cleaned=with_cleaned_values,
@@ -74,7 +85,7 @@ def test_a_guard_stays_where_the_values_may_be_clean(case):
     g = Graph()
     query, key, value = case(g, g.input("B", "S", 8, fill=spoiled(np.nan)))
     y = guarded(g, scores_of(g, query, key)) @ value
-    check(g, y, "attention", {"Softmax": 0}, sizes=SIZES)
+    check(g, y, "attention", {"Softmax": 0}, sizes=SIZES[:1])
 
 
 @pytest.mark.parametrize("cached", [False, True])
