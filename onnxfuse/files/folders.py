@@ -15,7 +15,7 @@ from onnxfuse.files.file_kinds import identify_failed_download
 from onnxfuse.files.links import entries_on_the_way, entry, is_link, leads_to_file, real_path
 from onnxfuse.files.opening import open_source
 from onnxfuse.files.parse import FIRST_BYTE
-from onnxfuse.files.readers import head_of, weights_named_by
+from onnxfuse.files.readers import head_of, is_binary_model, weights_named_by
 from onnxfuse.files.walking import DEEPEST, MOST_FILES, is_left_out
 from onnxfuse.options import StrPath
 
@@ -89,8 +89,10 @@ def _is_model(item: _Item) -> bool:
     if item.path.suffix.lower() != ".onnx" or item.path.name.startswith("._") or not item.is_file:
         return False
     # A link may have any name. A model that is cut short, or was never fetched, is still one.
-    head = b"" if item.is_own else head_of(item.path)
-    return item.is_own or head.startswith(FIRST_BYTE) or bool(identify_failed_download(head))
+    if item.is_own or is_binary_model(item.path):
+        return True
+    head = head_of(item.path)
+    return head.startswith(FIRST_BYTE) or bool(identify_failed_download(head))
 
 
 def _weights_of(root: Path, model: Path) -> list[Path]:

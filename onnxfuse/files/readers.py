@@ -20,6 +20,10 @@ from onnxfuse.files.spans import InputFile
 _HEAD_BYTES = 4096
 # ir_version, and the tag of one of ModelProto's next fields.
 _BINARY_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42\x72]")
+# Fields may come in any order: up to two numbers, and then one that has a length.
+_ANY_START = re.compile(
+    rb"([\x08\x28][\x80-\xff]*[\0-\x7f]){,2}[\x12\x1a\x22\x32\x3a\x42\x72\xa2\xca]"
+)
 # ONNX's own syntax, and protobuf's text and JSON forms.
 _TEXT_START = re.compile(rb'ir_version|irVersion|"graph"\s*:')
 _TEXT_LOCATION = re.compile(rb'"location"\s*(?::|,?\s*"?value"?\s*:)\s*"((?:[^"\\\n]|\\.)*)"')
@@ -27,7 +31,15 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})|\\u([0-9a-fA-F]{4})|\\(.)")
 
 
 def is_binary_model(file: Path) -> bool:
-    return _BINARY_START.match(head_of(file)) is not None
+    return _is_binary(file, head_of(file))
+
+
+def _is_binary(file: Path, head: bytes) -> bool:
+    if _BINARY_START.match(head):
+        return True
+    with suppress(OSError, InputError, DecodeError):
+        return bool(_ANY_START.match(head)) and wire.has_model_fields(InputFile(file))
+    return False
 
 
 def head_of(file: Path) -> bytes:
@@ -44,7 +56,7 @@ def locations_in(file: Path) -> set[str]:
     """The weights files of `file`, as it spells them. There are none if it is no model."""
     head = head_of(file)
     with suppress(OSError, InputError, DecodeError):
-        if _BINARY_START.match(head):
+        if _is_binary(file, head):
             model = onnx.load_model_from_string(wire.without_weights(InputFile(file)))
             found = {each.value for each in _location_entries(model)}
             return {each for each in found if isinstance(each, str) and "\0" not in each} - {""}

@@ -55,6 +55,17 @@ class _Field(NamedTuple):
     end: int
 
 
+def has_model_fields(file: InputFile) -> bool:
+    """Whether it has a graph, and no field that a model lacks. Raises if it is no message."""
+    known, numbers = onnx.ModelProto.DESCRIPTOR.fields_by_number, set[int]()
+    with file.kept_open():
+        for field in _fields(file.read, 0, file.size, 0):
+            if field.number not in known:
+                return False
+            numbers.add(field.number)
+    return onnx.ModelProto.GRAPH_FIELD_NUMBER in numbers
+
+
 def without_weights(file: InputFile) -> bytes:
     """The model in `file`, with each large tensor as external data that lies in `OWN_FILE`."""
     with file.kept_open():

@@ -30,6 +30,22 @@ def test_each_form_of_a_model_tells_its_weights(cli, form, location):
     assert locations_in(Path("copy")) == {f"{location}.old"}
 
 
+@pytest.mark.parametrize("first", ["graph", "opset_import", "producer_name", "model_version"])
+def test_a_model_is_known_whichever_field_comes_first(cli, first):
+    model = changing("m/a.onnx", "w.bin")
+    rest, start = (onnx.load("m/a.onnx", load_external_data=False) for _ in range(2))
+    start.producer_name, start.model_version = "p", 300
+    rest.ClearField(first)
+    for field, _ in start.ListFields():
+        if field.name != first:
+            start.ClearField(field.name)
+    Path("m/a.onnx").write_bytes(start.SerializeToString() + rest.SerializeToString())
+    shutil.copy("m/a.onnx", "m/backup")
+    assert "weights of" in cli("optimize m/a.onnx m/w.bin", 2)
+    cli("optimize m m --no-verify")
+    assert agrees("m/backup", model)
+
+
 def test_other_files_name_no_weights(cli):
     put("notes.json", '{"location": "w.bin"}')
     Path("int8").write_bytes(b"\x08" * 5000)
