@@ -235,6 +235,14 @@ def test_time_is_no_batch(case):
     np.testing.assert_array_equal(*runtime.run(result, [{"x0": x}])[0].values(), x.cumsum(0))
 
 
+@pytest.mark.parametrize("name", ["sequences", "num_seqs", "n_sequences"])
+def test_a_count_of_sequences_is_a_batch(name):
+    with pytest.raises(onnxfuse.InputError, match="cannot follow a new batch"):
+        onnxfuse.optimize(
+            built(lambda g, x: g.CumSum(x, 0), (1, 8)), input_shapes={"x0": [name, 8]}
+        )
+
+
 def test_chance_does_not_count_as_mixing():
     model = built(lambda g, x: g.Reshape(x + g.RandomNormalLike(x), [1, 8]), (1, 2, 4))
     assert (

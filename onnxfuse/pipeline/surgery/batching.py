@@ -14,7 +14,7 @@ from onnxfuse.pipeline.surgery.rebatching import rebatch
 from onnxfuse.targets.inline import inline_functions
 from onnxfuse.verify import Batch, Lab, RowsAlone, explain_unrunnable, read_interface
 
-_BATCH_NAME = re.compile(r".*batch.*|bs?", re.IGNORECASE)
+_BATCH_NAME = re.compile(r".*batch.*|bs?|.*seq(uence)?s", re.IGNORECASE)
 _LENGTH_NAME = re.compile(
     r".*(seq|len|time|step|frame|token|past|total|height|width|channel).*|[tslhwc]", re.IGNORECASE
 )
