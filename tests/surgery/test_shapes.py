@@ -66,7 +66,8 @@ def test_inner_shapes_are_written_unless_they_are_stripped():
 def test_a_name_that_two_inputs_share_is_not_written_for_inner_shapes():
     g = Graph()
     model = g.model(g.Sin(g.Concat(g.Cos(g.input("N")), g.Cos(g.input("N")), axis=0)))
-    assert all(dims(value) == [0] for value in onnxfuse.optimize(model).model.graph.value_info)
+    inner = onnxfuse.optimize(model).model.graph.value_info
+    assert inner and not any("N" in dims(value) for value in inner)
 
 
 def fixed(head):
