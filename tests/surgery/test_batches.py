@@ -72,6 +72,13 @@ def in_a_scan(g, x):
     return g.Scan(g.weight(1, 8), g.transpose(x, 1, 0, 2), body=body, num_scan_inputs=1)
 
 
+def unflattened(g, x):
+    """As torch exports the split of packed projections into heads."""
+    leading = g.Slice(g.Shape(x), [0], g.Mod([2], [3]))
+    heads = g.Reshape(x, g.Concat(leading, [2, 4], axis=0))
+    return g.Softmax(g.Reshape(g.transpose(heads, 0, 2, 1, 3), [1, 48]))
+
+
 def in_a_loop(g, x):
     return g.loop(2, x, [1, 6, 8], lambda s: g.Reshape(g.Softmax(g.Reshape(s, [1, -1])), [1, 6, 8]))
 
@@ -91,6 +98,7 @@ def in_a_loop(g, x):
     whole_slice=lambda g, x: g.Slice(x, [0, 0, 0], [1, 3, 8]),
     looked_up=lambda g, x: g.GatherND(x, [[[0, 4], [0, 1]]]),
     looked_up_flat=lambda g, x: g.Gather(g.Reshape(x, [-1]), [[3, 40]]),
+    unflattened=unflattened,
     in_a_loop=in_a_loop,
     in_a_scan=in_a_scan,
     squeezed=lambda g, x: g.Softmax(g.unsqueeze(g.Relu(g.Squeeze(g.mean(x, 1))), 0)),

@@ -15,12 +15,14 @@ import onnx_ir as ir
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.dims import ENDLESS, Dim, divide, names_in, product, symbol, terms_of
-from onnxfuse.graph.facts import Fact, fixed
+from onnxfuse.graph.evaluate import evaluate
+from onnxfuse.graph.facts import MAX_DATA, Fact, fixed, tensor_of
 from onnxfuse.graph.movement import RESHAPES
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands, subgraphs
 from onnxfuse.ops import BROADCASTING, control
 from onnxfuse.ops.inference import forget, infer
 from onnxfuse.ops.layout import sizes_in
+from onnxfuse.rules.simplify.constants import may_be_folded
 from onnxfuse.runtimes.target import Target
 from onnxfuse.verify import Batch
 
@@ -72,8 +74,20 @@ class _Follower:
                 self.follow(body)
                 self._mend_states(node, body)
             infer(node, self._facts)
+            self._compute_sizes(node)
             for value in node.outputs:
                 self._locate(value, node)
+
+    def _compute_sizes(self, node: ir.Node) -> None:
+        """Nothing is folded yet, and torch leaves a Mod of constants in each `unflatten`."""
+        facts, result = self._facts, node.outputs[0]
+        fact, shape = facts[result], fixed(facts.shape(result))
+        is_small = shape is not None and len(shape) < 2 and sum(shape) <= MAX_DATA
+        if fact.data is not None or fact.dtype != ir.DataType.INT64 or not is_small:
+            return
+        is_constant = all(tensor_of(each) is not None for each in operands(node))
+        if is_constant and may_be_folded(node, facts) and (found := evaluate(node, facts)):
+            facts[result] = replace(fact, data=found[0].numpy().astype(object))
 
     def _enter(self, body: ir.Graph, owner: ir.Node) -> None:
         """What a Loop carries is taken to keep its shape."""
