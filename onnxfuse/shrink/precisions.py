@@ -43,7 +43,11 @@ class Precision:
                 self.is_calibrated and provider_named(target.provider).takes_calibrated_integers
             )
             if not (target.on_cpu or is_taken):
-                raise InputError(f"--precision {self.name} is for the CPU; on a GPU use mixed-fp16")
+                title = provider_named(target.provider).title
+                raise InputError(
+                    f"--precision {self.name} is for the CPU provider, and not for {title}; "
+                    "on a GPU use mixed-fp16"
+                )
             asked = tuple(each for each in target.profiles if each.on_cpu or each.is_named_provider)
             target = replace(target, profiles=asked)
         self._require_ops(target)

@@ -16,7 +16,7 @@ from onnxfuse.ops.inference import infer_model
 from onnxfuse.report.optimization import version_note
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets import LOWERINGS, chains, functions, opset
-from onnxfuse.targets.shapes import name_inputs_apart, restate_shapes
+from onnxfuse.targets.shapes import name_inputs_apart, read_broadcast_size, restate_shapes
 
 # Below this, every weight must also be a graph input.
 _IR_WITH_CONSTANTS = 4
@@ -41,6 +41,7 @@ def finish(workspace: Workspace, cleanup: Sequence[Rule] = ()) -> ir.Model:
     model = workspace.model
     opset.fit(workspace)
     defined = functions.define(workspace, cleanup)
+    driver.run(workspace, [read_broadcast_size])
     name_inputs_apart(workspace)
     restate_shapes(workspace)
     defined += chains.define(workspace)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine import driver
 from onnxfuse.engine.builder import Builder
+from onnxfuse.engine.rule import Replacement, rule
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files.names import reads_names
 from onnxfuse.graph.dims import Dim, Shape
@@ -18,6 +19,34 @@ from onnxfuse.ops import FUNCTIONS
 from onnxfuse.runtimes.features import Feature
 
 _NUMBER = "#"
+
+
+@rule("shape-arithmetic", "Shape", role="lowering")
+def read_broadcast_size(node: ir.Node, build: Builder) -> Replacement:
+    """A size that was worked out from several inputs is read from a value that has it anyway.
+
+    That saves nodes, and comes last, since such a reader would stand in the way of other rules.
+    """
+    facts, sizes = build.facts, build.facts.dims(node.outputs[0]) or ()
+    if len(sizes) != 1 or (facts.symbols.recipe(str(sizes[0])) or ("",))[0] != "Expand":
+        return None
+    later = _depending_on(node, build.workspace)
+    for other in (each for each in build.graph if each not in later and each.outputs):
+        shape = facts.shape(other.outputs[0]) or ()
+        if len(shape) > 1 and sizes[0] in shape and build.workspace.is_alive(other):
+            axis = build.const([shape.index(sizes[0])])
+            return build.op("Gather", build.op("Shape", other.outputs[0]), axis, axis=0)
+    return None
+
+
+def _depending_on(node: ir.Node, workspace: Workspace) -> set[ir.Node]:
+    found, pending = {node}, [node]
+    for each in pending:
+        owner = workspace.owners.get(each.graph) if isinstance(each.graph, ir.Graph) else None
+        new = {*each.successors(), *filter(None, [owner])} - found
+        found |= new
+        pending += new
+    return found
 
 
 def name_inputs_apart(workspace: Workspace) -> None:

@@ -88,18 +88,19 @@ def stretched_tokens(node: ir.Node, build: Builder) -> Replacement:
     if mask is None or others or not 2 < tokens[0] == len(result) or any(map(is_fed, parts)):
         return None
     # Equal keys under one column of the mask weigh as much as one of them.
-    lengths = {axis: result[axis] for axis in (0, tokens[0] - 2) if shapes[0][axis] != result[axis]}
+    wanted = {axis: result[axis] for axis in (0, tokens[0] - 2) if shapes[0][axis] != result[axis]}
+    own = padded(build.shape(mask), len(result))
     usual = {(facts.nominal(x) or ())[:-1] for x in (parts[0], node.outputs[0])}
-    if (
-        not lengths
-        or len(usual) > 1
-        or (widened and build.shape(node.inputs[0])[-1] != shapes[0][-1])
-    ):
+    by_mask = facts.symbols.broadcast_shapes(shapes[0], (*own[:-1], 1))
+    is_masks_doing = by_mask == (*result[:-1], build.shape(node.inputs[0])[-1])
+    if not wanted or len(usual) > 1 or not is_masks_doing:
         return None
+    # By the mask's own sizes, so that the result is there to read the common ones from.
+    of_mask = {size: own[axis] for axis, size in wanted.items()}
 
     def stretched(x: ir.Value, lengths: Lengths) -> ir.Value:
-        sizes = [lengths.get(axis, 1) for axis in range(len(build.shape(x)))]
+        sizes = [of_mask.get(lengths.get(axis, 1), 1) for axis in range(len(build.shape(x)))]
         return build.expand(x, sizes, x, mask)
 
-    inputs = resized_early(dict.fromkeys(uses, lengths), stretched, build)
+    inputs = resized_early(dict.fromkeys(uses, wanted), stretched, build)
     return build.copy(node, [*inputs, mask]).outputs[0]
