@@ -15,6 +15,7 @@ from onnxfuse.graph.nodes import MICROSOFT, kind, label, operand, operands, subg
 from onnxfuse.ops import FUNCTIONS, RANDOM, REDUCTIONS, DeclinedError
 from onnxfuse.patterns.declaration import STANDARD_DOMAINS
 from onnxfuse.targets import bodies, chains
+from onnxfuse.targets.attention_batches import moves_folded_batch
 
 Chain = tuple[ir.Node, ...]
 
@@ -29,6 +30,8 @@ def chain_rule(name: str, ops: Sequence[str], replacement: str) -> Rule:
     def fuse(chain: Chain, build: Builder) -> Replacement:
         if all(tensor_of(value) is not None for value in _outside_inputs(chain)):
             return None  # Folding it is better.
+        if any(moves_folded_batch(node, build) for node in chain):
+            return None  # An earlier run wrote it, after the chains were matched.
         fused = _fuse(chain, replacement, build)
         build.workspace.journal.wrappers[name] += 1
         return fused

@@ -30,6 +30,7 @@ class Feature(Enum):
     EMPTY_UNMASKED_ATTENTION = "an empty sequence, with merged heads and no mask"
     EMPTY_BATCH_ATTENTION = "attention over an empty batch"
     EMPTY_STANDARD_ATTENTION = "the standard Attention over an empty batch or sequence"
+    BRANCHED_ATTENTION = "attention on a cache in its branch"
     CENTRED_LAYER_NORM = "a LayerNorm of rows whose mean is far above their spread"
     ANY_FUSED_GEMM = "transposes, factors or an activation other than Relu"
     CONV_ACTIVATIONS = "an activation other than Relu"
@@ -63,6 +64,13 @@ def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
         yield Feature.EIGHT_BIT_BLOCKS
     elif op in ("QuantizeLinear", "DequantizeLinear") and not _is_symmetric(node, facts):
         yield Feature.OFFSET_INTEGERS
+    elif op == "If" and _only_guards_attention(node):
+        yield Feature.BRANCHED_ATTENTION
+
+
+def _only_guards_attention(node: ir.Node) -> bool:
+    taken, other = ([*map(kind, attribute(node, f"{each}_branch"))] for each in ("then", "else"))
+    return "Attention" in taken and other == ["Expand"]
 
 
 def _is_symmetric(node: ir.Node, facts: Facts) -> bool:

@@ -15,6 +15,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import Dim, Shape, divide, nonnegative, product
 from onnxfuse.graph.movement import before_layout
 from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.runtimes.features import Feature
 from onnxfuse.targets.attention_operands import (
     HEADS_FIRST,
     Attend,
@@ -128,6 +129,15 @@ def unfolded(node: ir.Node, build: Builder) -> Replacement:
     return regroup(build.copy(node, [*inputs, mask]).outputs[0], shape[0], shape[2], build)
 
 
+def moves_folded_batch(node: ir.Node, build: Builder) -> bool:
+    """Whether it is a Reshape into or out of the batch that `folded` gives a kernel."""
+    if kind(node) != "Reshape":
+        return False
+    shapes = (build.facts.shape(x) for x in (node.inputs[0], node.outputs[0]))
+    recipes = (build.facts.symbols.recipe(str(shape[0])) for shape in shapes if shape)
+    return any(recipe and recipe[0] == "Max" for recipe in recipes)
+
+
 def zeros_without_keys(result: ir.Value, parts: Operands, build: Builder) -> ir.Value:
     """Given queries and no keys, older kernels return whatever their memory held."""
     rows, length = (build.shape(x)[-2] for x in (parts.query, parts.key))
@@ -144,7 +154,9 @@ def never_empty(node: ir.Node, attend: Attend, parts: Operands, build: Builder) 
     if all(map(build.facts.symbols.is_positive, sizes)) or _is_in_its_if(parts, build):
         return attend(parts, build)
     # A copy of a cache would cost more than the attention.
-    if (is_fed(parts.key) and not is_fed(parts.query)) or build.facts.opset < _COMPUTED_PADS_SINCE:
+    is_cached = is_fed(parts.key) and not is_fed(parts.query)
+    may_branch = all(each.has(Feature.BRANCHED_ATTENTION) for each in build.target.deployed)
+    if (is_cached and may_branch) or build.facts.opset < _COMPUTED_PADS_SINCE:
         return _unless_empty(parts, attend, build)
     return _padded(node, parts, attend, build)
 

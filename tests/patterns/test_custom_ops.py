@@ -69,10 +69,8 @@ def test_a_declaration_lets_the_graph_behind_the_op_fuse():
     proto = model(f"g (float[n,4] x) => (float[n,8] y) {{ t = my.Op(x) {NORM} }}", domains=["my"])
     declared = CustomOp("my::Op", ["float[n,4]"], ["float[n,8]"])
     assert not optimize(proto, verify=False).report.fusions
-    assert ops(optimize(proto, patterns=[declared], verify=False).model) == [
-        "Op",
-        "LayerNormalization",
-    ]
+    result = optimize(proto, patterns=[declared], runtimes="onnxruntime:1.26", verify=False)
+    assert ops(result.model) == ["Op", "LayerNormalization"]
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ from onnxfuse.runtimes.runtime import runtime_named
 from scripts import kernel_table
 from scripts.matrix import subjects
 from scripts.matrix.environments import Python
-from scripts.matrix.trials import Trials, faults_of
+from scripts.matrix.trials import Trials, distance, faults_of
+from tests.support.check import op_counts
 
 OLD = [each for each in os.environ.get("ONNXFUSE_TEST_PYTHONS", "").split(os.pathsep) if each]
 BESIDE = [each for each in ("openvino", "nxrt") if importlib.util.find_spec(each)]
@@ -173,3 +174,20 @@ def test_verify_sees_what_an_old_release_makes_of_overloads(python, tmp_path):
     assert CliRunner().invoke(main, [*words, "--runtime-python", python]).exit_code == 1
     words = ["optimize", str(source), str(tmp_path / "out.onnx"), "--runtime-python", python]
     assert CliRunner().invoke(main, words).exit_code == 0
+
+
+@pytest.mark.skipif("openvino" not in BESIDE, reason="OpenVINO is not installed.")
+@pytest.mark.parametrize("others", [[], ["onnxruntime:1.23"]])
+def test_openvino_gets_no_attention_inside_an_if(others, here, start, tmp_path):
+    """There, the first run on an empty cache reads memory that nothing wrote."""
+    there = start(sys.executable, runtime="openvino")
+    (subject,) = (each for each in subjects.examples(tmp_path) if each.name == "tiny_decoder")
+    path, runtimes = tmp_path / "out.onnx", [f"openvino:{there.version}", *others]
+    onnxfuse.optimize(subject.path, path, runtimes=runtimes, verify=False)
+    counts = op_counts(onnx.load(path))
+    assert (counts["Attention"], counts["If"]) == (2, 0)
+    assert distance(here.run(subject.path, subject.feed), there.run(path, subject.feed)) < 1e-4
+
+    onnxfuse.optimize(subject.path, path, target="onnx", verify=False)
+    with pytest.raises(onnxfuse.InputError, match="cache in its branch"):
+        onnxfuse.optimize(path, runtimes=runtimes, verify=False)

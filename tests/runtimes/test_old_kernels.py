@@ -136,6 +136,8 @@ def air_pressures(rng, shape):
 
 @pytest.mark.parametrize("name", [*NORMS, "float16"])
 def test_a_norm_keeps_its_digits_on_rows_far_from_zero(name, there, tmp_path):
+    if name == "after_a_cast" and there.version < "1.18":
+        pytest.skip("This release cannot load the original.")
     g, sizes = Graph(14, np.float16 if name == "float16" else np.float32), {"B": 32}
     y = NORMS.get(name, by_hand)(g, g.input("B", 4, 64, fill=air_pressures))
     (pair,) = outcomes(g, [y], sizes, g.feeds([sizes]), there, tmp_path)
