@@ -69,7 +69,8 @@ def features_of(node: ir.Node, facts: Facts) -> Iterator[Feature]:
 
 
 def _only_guards_attention(node: ir.Node) -> bool:
-    taken, other = ([*map(kind, attribute(node, f"{each}_branch"))] for each in ("then", "else"))
+    branches = (attribute(node, name, ()) for name in ("then_branch", "else_branch"))
+    taken, other = ([*map(kind, each)] for each in branches)
     return "Attention" in taken and other == ["Expand"]
 
 

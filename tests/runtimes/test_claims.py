@@ -85,9 +85,11 @@ def profile_of(there):
 )
 def test_an_output_runs_alike_wherever_its_input_ran(python, runtime, group, here, start, tmp_path):
     there, trials = start(python, runtime=runtime), []
+    # To save time, only one old release runs the other targets. scripts/matrix runs them all.
+    every_target = python not in OLD[:-1]
     for number, subject in enumerate(group(tmp_path)):
         (folder := tmp_path / str(number)).mkdir()
-        trials.append(Trials(subject, here, folder).run(there, every_target=True))
+        trials.append(Trials(subject, here, folder).run(there, every_target=every_target))
     assert faults_of(trials) == []
     assert sum(each.input_ran for each in trials) > len(trials) / 2
 
