@@ -64,7 +64,11 @@ class Target:
     def is_sure_of(self, feature: Feature) -> bool:
         """Whether all that the output claims have it. Standard ops alone claim any release."""
         is_open = self.standard_only and not self.binding
-        return not is_open and all(each.has(feature) for each in self.deployed)
+        return not (is_open or self.lacks(feature))
+
+    def lacks(self, feature: Feature) -> bool:
+        """Whether a runtime that the output is deployed on does without it."""
+        return not all(each.has(feature) for each in self.deployed)
 
     def held_at(self, opset: int, cause: str) -> Target:
         return replace(self, ceiling=opset, ceiling_cause=cause) if opset < self.ceiling else self

@@ -195,10 +195,6 @@ def body(call: ir.Node, build: Builder, *inputs: ir.Value) -> Results:
     return on_four_axes(parts, partial(_multi_head, merged=comes_merged(call)), build)
 
 
-def _lacks(feature: Feature, build: Builder) -> bool:
-    return not all(each.has(feature) for each in build.target.deployed)
-
-
 @rule("lower-attention", "private.Attention", role="lowering")
 def lower(node: ir.Node, build: Builder) -> Replacement:
     query, key, value = operands(node)[:3]
@@ -216,7 +212,7 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     )
     target.choose(build.facts.dtype(query), "Attention" if standard else MULTI_HEAD)
     whole, merged = bool(attribute(node, "whole")), comes_merged(node)
-    if parts.mask and not (whole or standard) and _lacks(Feature.LOWEST_MASK, build):
+    if parts.mask and not (whole or standard) and target.lacks(Feature.LOWEST_MASK):
         parts = replace(parts, mask=_within_reach(parts.mask, build))
     shared_keys = not whole and has_shared_keys(parts, build.shape(node.outputs[0]), build)
     parts = spread(parts, build, whole=whole, shared_keys=shared_keys)
@@ -224,14 +220,14 @@ def lower(node: ir.Node, build: Builder) -> Replacement:
     is_call = is_call and build.facts.opset >= _WHOLE_CONSTANTS_SINCE
     kernel = _call if is_call else partial(_standard if standard else _multi_head, merged=merged)
     if standard:
-        takes_nothing_empty = _lacks(Feature.EMPTY_STANDARD_ATTENTION, build)
+        takes_nothing_empty = target.lacks(Feature.EMPTY_STANDARD_ATTENTION)
     else:
         is_tiled = _takes_tiles(parts, build, merged=merged)
         feature = Feature.EMPTY_UNMASKED_ATTENTION if is_tiled else Feature.EMPTY_BATCH_ATTENTION
         # An empty batch is folded away by a Reshape that older opsets lack.
         can_fold = not is_tiled and target.ceiling >= ALLOWZERO_SINCE
-        takes_nothing_empty = _lacks(feature, build) and not can_fold
-    is_old = not (standard or takes_nothing_empty) and _lacks(Feature.EMPTY_BATCH_ATTENTION, build)
+        takes_nothing_empty = target.lacks(feature) and not can_fold
+    is_old = not (standard or takes_nothing_empty) and target.lacks(Feature.EMPTY_BATCH_ATTENTION)
     is_filled = build.facts.symbols.is_positive(product(build.shape(parts.key)[:-2]))
     may_be_empty = is_old and not is_filled
     folds = shared_keys or may_be_empty

@@ -155,7 +155,7 @@ def never_empty(node: ir.Node, attend: Attend, parts: Operands, build: Builder) 
         return attend(parts, build)
     # A copy of a cache would cost more than the attention.
     is_cached = is_fed(parts.key) and not is_fed(parts.query)
-    may_branch = all(each.has(Feature.BRANCHED_ATTENTION) for each in build.target.deployed)
+    may_branch = not build.target.lacks(Feature.BRANCHED_ATTENTION)
     if (is_cached and may_branch) or build.facts.opset < _COMPUTED_PADS_SINCE:
         return _unless_empty(parts, attend, build)
     return _padded(node, parts, attend, build)
