@@ -154,6 +154,11 @@ def _within_reach(mask: ir.Value, build: Builder) -> ir.Value:
             pairs = zip(operands(node), is_low, strict=True)
             inputs = [_within_reach(x, build) if low else x for x, low in pairs]
             return build.copy(node, inputs).outputs[0]
+    # They absorb a bias before and after they move.
+    if node := made_by(mask, "Add"):
+        sizes = [max(map(abs, bounds(x, build.facts))) for x in operands(node)]
+        if min(sizes) < -ABSORBING:
+            return build.op("Add", *(_within_reach(x, build) for x in operands(node)))
     halved = build.op("Mul", mask, build.like(0.5, mask))
     return build.op("Max", mask, build.op("Add", halved, build.like(ABSORBING, mask)))
 

@@ -1,6 +1,7 @@
 """Each padding mask here has a row that is padded on the left, and one that is all padding."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import runtime
@@ -227,6 +228,8 @@ def test_other_multiplied_masks_are_declined(case):
 
 @cases(
     lowest=lambda g, s: s + g.Where(real_keys(g), 0.0, LOWEST),
+    beside_a_bias=lambda g, s: s + (g.weight(2, 1, 1) + g.Where(real_keys(g), 0.0, LOWEST)),
+    beside_a_fed_bias=lambda g, s: s + (g.input("S", "S") + g.Where(real_keys(g), 0.0, LOWEST)),
     two_levels=lambda g, s: (
         s + g.Where(real_keys(g), 0.0, LOWEST / 2) + g.Where(earlier_keys(g, s), 0.0, LOWEST / 2)
     ),
@@ -239,3 +242,11 @@ def test_a_mask_stays_finite_when_cuda_scales_it(case):
     model.graph.output.add(name=call.input[3])
     for found in runtime.run(model, g.feeds()):
         assert np.isfinite(found[call.input[3]] * np.float32(np.log2(np.e))).all()
+
+
+def test_moving_the_lowest_numbers_costs_no_pass_over_a_position_bias():
+    g = Graph()
+    y = attend(g, lambda s: s + (g.weight(2, 1, 1) + g.Where(real_keys(g), 0.0, LOWEST)))
+    model, _ = check(g, y, "attention", FUSED)
+    constants = [onnx.numpy_helper.to_array(each) for each in model.graph.initializer]
+    assert min(each.min() for each in constants if each.size) > LOWEST
