@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from onnxfuse.errors import GateError, InputError, OnnxFuseError, ParityError, UnverifiableError
 from onnxfuse.version import __version__
 
 if TYPE_CHECKING:
+    from onnxfuse.parity.entry import verify
     from onnxfuse.patterns import CustomOp, FusionPattern
     from onnxfuse.pipeline.folder import optimize_folder
     from onnxfuse.pipeline.optimize import optimize
     from onnxfuse.report.optimization import Report
     from onnxfuse.report.parity import Parity
-    from onnxfuse.verify.entry import verify
 
 __all__ = [
     "CustomOp",
@@ -42,20 +40,11 @@ _HOMES = {
     "Report": "onnxfuse.report.optimization",
     "optimize": "onnxfuse.pipeline.optimize",
     "optimize_folder": "onnxfuse.pipeline.folder",
-    "verify": "onnxfuse.verify.entry",
+    "verify": "onnxfuse.parity.entry",
 }
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'onnxfuse' has no attribute '{name}'")
-        return getattr(import_module(_HOMES[name]), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `verify` must not hide the function of that name.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnxfuse' has no attribute '{name}'")
+    return getattr(import_module(_HOMES[name]), name)

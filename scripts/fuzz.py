@@ -18,7 +18,7 @@ import onnx
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from onnxfuse.verify import Runner
+from onnxfuse.run.runner import Runner
 from tests.generated.models import generate
 from tests.generated.trial import trial
 from tests.support.judge import TARGETS, FaultError, Original

@@ -25,7 +25,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import onnxfuse
 from onnxfuse.options import RunOptions
-from onnxfuse.verify import Reference, home_of
+from onnxfuse.parity.entry import home_of
+from onnxfuse.parity.reference import Reference
 from scripts.matrix.environments import Python
 from scripts.matrix.subjects import Subject, corpus
 from scripts.matrix.trials import NOISE_FACTOR, distance

@@ -3,7 +3,10 @@ from dataclasses import replace
 import pytest
 
 from onnxfuse import rules
+from onnxfuse.options import RunOptions
+from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
+from tests.support import networks
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +39,19 @@ def tanh_for_erf(plant):
         }
 
     plant(replace(right, rewrite=wrong))
+
+
+@pytest.fixture(scope="module")
+def reference_of(tmp_path_factory):
+    """One Reference for each model builder, shared by a module's tests."""
+    references = {}
+
+    def get(build):
+        if build not in references:
+            path = networks.save(build(), tmp_path_factory.mktemp("original"))
+            references[build] = Reference(path, RunOptions())
+        return references[build]
+
+    yield get
+    for reference in references.values():
+        reference.__exit__()

@@ -9,7 +9,7 @@ import pytest
 import onnxfuse
 from tests.rules.prune.test_padding import encoder, masked_mean
 from tests.support.graphs import Graph
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 BLOCK = """t{0} = Transpose<perm = [0, 1, 3, 2]>({1})  s{0} = MatMul({1}, t{0})
     {2} = Softmax<axis = -1>(s{0})  {3} = MatMul({2}, {1})"""

@@ -10,7 +10,7 @@ import pytest
 import onnxfuse
 from tests.rules.prune.test_padding import encoder, masked_mean
 from tests.support.graphs import Graph
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 MODELS = Path(__file__).parents[1] / "models"
 DECODER = MODELS / "tiny_decoder.onnx"

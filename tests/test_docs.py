@@ -25,7 +25,7 @@ from onnxfuse.cli import main
 from onnxfuse.ops import OPS
 from onnxfuse.options import Options
 from onnxfuse.report import inspection, optimization, parity, timing
-from tests.verify.models import TOKENIZER
+from tests.support.networks import TOKENIZER
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

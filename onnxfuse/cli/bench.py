@@ -37,7 +37,7 @@ def bench_command(
 
     Runs are interleaved, in default sessions. Speedups are over the first model.
     """
-    from onnxfuse.verify import bench
+    from onnxfuse.pipeline.bench import bench
 
     paths = [Path(model) for model in models]
     found = bench(paths, RunOptions(**fields), threads=threads, profile=profile, seconds=seconds)

@@ -54,7 +54,7 @@ def verify_command(original: str, candidate: str | None, **fields: Any) -> Outco
             )
         return _on_folders(original, candidate, fields)
 
-    from onnxfuse.verify import verify
+    from onnxfuse.parity.entry import verify
 
     parity = verify(original, candidate, **fields)
     exit_code = EXIT_CODES[parity.status]
@@ -69,8 +69,8 @@ def verify_command(original: str, candidate: str | None, **fields: Any) -> Outco
 
 
 def _on_folders(original: str, candidate: str, fields: dict[str, Any]) -> Outcome:
+    from onnxfuse.parity.folders import overall, verify_folders
     from onnxfuse.render.folders import parity_documents
-    from onnxfuse.verify.folders import overall, verify_folders
 
     found = verify_folders(original, candidate, VerifyOptions(**fields))
     parity, models = overall(found), {name: asdict(each) for name, each in found.items()}

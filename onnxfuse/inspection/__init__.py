@@ -12,11 +12,11 @@ from onnxfuse.files import load_model, model_stats, read_folder
 from onnxfuse.inspection.cost import cost_of
 from onnxfuse.inspection.tensors import describe, largest_weights
 from onnxfuse.options import Options, StrPath
+from onnxfuse.parity.folder_flags import flags_by_model
 from onnxfuse.pipeline.phases import make_plan, rewrite
 from onnxfuse.pipeline.portability import needs_of
 from onnxfuse.report.inspection import Inspection
 from onnxfuse.runtimes.limits import runs_on
-from onnxfuse.verify import flags_by_model
 
 
 def inspect(

@@ -11,6 +11,7 @@ from onnxfuse.engine import driver
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.facts import Fact, Facts
+from onnxfuse.graph.interface import axis_key
 from onnxfuse.inspection.flops import flops
 from onnxfuse.inspection.memory import activations, peak_bytes
 from onnxfuse.ops.onnx_inference import DISPUTED, infer_standard
@@ -19,7 +20,6 @@ from onnxfuse.report.inspection import Cost
 from onnxfuse.rules.simplify.constants import constant_folding, constant_if, shape_arithmetic
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify.inputs.shapes import axis_key
 
 
 def cost_of(

@@ -11,18 +11,20 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxfuse.data.generation import has_cache
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.graph.facts import tensor_of
+from onnxfuse.graph.interface import matching
 from onnxfuse.graph.nodes import kind, made_by, operand, subgraphs, walk
 from onnxfuse.ops import OPS
 from onnxfuse.ops.definition import Trait
 from onnxfuse.options import StrPath
+from onnxfuse.parity.last_token import scores_by_position
 from onnxfuse.pipeline.loaders import readers
 from onnxfuse.pipeline.phases import Plan, rewrite
-from onnxfuse.verify import has_cache, matching, scores_by_position
 
 # With fewer weights than this, a product's time is mostly its overhead.
 _WEIGHTS_WORTH_INTEGERS = 1 << 20

@@ -15,6 +15,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
+from onnxfuse.parity.expectation import Padding
 from onnxfuse.pipeline.advice import Adviser
 from onnxfuse.pipeline.interface import declare_output_sizes
 from onnxfuse.pipeline.phases import Plan, rewrite
@@ -23,7 +24,6 @@ from onnxfuse.rules import SIMPLIFY
 from onnxfuse.rules.simplify.grids import has_fixed_sizes
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.finish import finish
-from onnxfuse.verify import Padding
 
 Source = StrPath | onnx.ModelProto
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError, NotApplicableError, OnnxFuseError
 from onnxfuse.files import Folder, Guard, Mirror, Published, read_folder, stage_folder
 from onnxfuse.options import Options, StrPath, about
+from onnxfuse.parity.folder_flags import flags_by_model
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
 from onnxfuse.pipeline.optimize import optimize_file, verdict
 from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.report.folders import FolderReport
 from onnxfuse.report.optimization import Gate, Report
-from onnxfuse.verify import flags_by_model
-from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 # Past this, an exporter wrote a file for each tensor, and no loader knows their names.
 _MOST_WEIGHTS_FILES = 16

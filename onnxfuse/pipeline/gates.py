@@ -7,8 +7,8 @@ from pathlib import Path
 
 from onnxfuse.errors import GateError
 from onnxfuse.options import Options
+from onnxfuse.pipeline.bench import bench
 from onnxfuse.report.optimization import Gate, Report
-from onnxfuse.verify import bench
 
 
 def evaluate_gates(

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import ENDLESS
+from onnxfuse.graph.interface import matching
 from onnxfuse.graph.nodes import graphs_in, kind, subgraphs
 from onnxfuse.options import Options
-from onnxfuse.verify import matching
 
 _SLICE_INPUTS_SINCE = 10
 

@@ -22,6 +22,7 @@ from onnxfuse.files import (
     relax_interface,
     stage_model,
 )
+from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met, untimed_runtimes
@@ -29,7 +30,6 @@ from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report
 from onnxfuse.report.parity import Parity
 from onnxfuse.runtimes.limits import runs_on
-from onnxfuse.verify import Reference
 
 
 def require_expected(found: Parity, who: str, report: Report) -> None:

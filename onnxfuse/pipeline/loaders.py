@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxfuse.errors import InputError
-from onnxfuse.verify.inputs.beside import find_beside, read_json
+from onnxfuse.signature.config import find_beside, read_json
 
 _GENAI = "onnxruntime-genai"
 # The first file that is there names the loader.

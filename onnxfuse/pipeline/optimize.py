@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError, OnnxFuseError
 from onnxfuse.files import (
     Guard,
@@ -22,6 +23,9 @@ from onnxfuse.files import (
     source_files,
 )
 from onnxfuse.options import TARGETS, Options, StrPath
+from onnxfuse.parity.entry import home_of
+from onnxfuse.parity.last_token import at_last_token, position_axes
+from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates, require_passed
 from onnxfuse.pipeline.job import Job, require_expected
@@ -29,8 +33,6 @@ from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.surgery import operated
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
-from onnxfuse.verify import Reference, at_last_token, home_of, position_axes
-from onnxfuse.verify.inputs.storage import with_guarded_saving
 
 
 class Result(NamedTuple):

@@ -18,6 +18,7 @@ from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.options import PROVIDERS, Options
+from onnxfuse.parity.expectation import Padding
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.joined_norms import mark_joined_norms
@@ -27,15 +28,10 @@ from onnxfuse.rules.prune.results import remove_unread_results
 from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.rules.simplify import transposes
 from onnxfuse.rules.simplify.grids import fold_grids
+from onnxfuse.run.deployments import deployments, require_provider
+from onnxfuse.run.providers import installed_version, known_provider
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
-from onnxfuse.verify import (
-    Padding,
-    deployments,
-    installed_version,
-    known_provider,
-    require_provider,
-)
 
 _FUSED_OPS = frozenset(op for each in expand.OPENING for op in each.roots)
 

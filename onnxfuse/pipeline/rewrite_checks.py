@@ -11,7 +11,10 @@ from onnxfuse.graph.facts import FLOATS, Array, Facts
 from onnxfuse.ops import DeclinedError
 from onnxfuse.pipeline.replay import Feed, Sizes, TooLargeError, as_model, invent_feed
 from onnxfuse.report.optimization import Decline, RewriteChecks, RewriteFault
-from onnxfuse.verify import Failure, Runner, compare
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
+from onnxfuse.run.values import compare
 
 # The error allowed, as a share of the largest result. The two GELUs differ by 1e-4 of it.
 _TOLERANCE = {
@@ -82,11 +85,12 @@ def _check(region: Region, workspace: Workspace, runner: Runner) -> str | None:
         if sum(array.size for array in feeds[0].values()) < 256:
             feeds += [invent_feed(region, facts, sizes, rng) for _ in range(_FEEDS - 1)]
         before = as_model(region, region.before, feeds[0], workspace)
-        expected = runner.run(before, feeds)
+        expected = list(map(Session(runner, before).run, feeds))
         if failure := next((each for each in expected if isinstance(each, Failure)), None):
             refusal = f"onnxruntime cannot run it alone: {failure.message}"
             continue
-        actual = runner.run(as_model(region, region.after, feeds[0], workspace), feeds)
+        after = as_model(region, region.after, feeds[0], workspace)
+        actual = list(map(Session(runner, after).run, feeds))
         for feed, want, got in zip(feeds, expected, actual, strict=True):
             assert not isinstance(want, Failure)
             if isinstance(got, Failure):
@@ -138,7 +142,9 @@ def _noise(model: bytes, feed: Feed, want: Feed, runner: Runner) -> dict[str, fl
         return np.where((rng.random(array.shape) < 0.5) & (np.abs(array) < 1e4), moved, array)
 
     feeds = [{name: nudged(array) for name, array in feed.items()} for _ in range(4)]
-    results = [each for each in runner.run(model, feeds) if not isinstance(each, Failure)]
+    results = [
+        each for each in map(Session(runner, model).run, feeds) if not isinstance(each, Failure)
+    ]
     with np.errstate(all="ignore"):
         return {
             name: max(

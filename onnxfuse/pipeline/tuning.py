@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from onnxfuse import rules
 from onnxfuse.files import stage_model
+from onnxfuse.parity.reference import Reference
+from onnxfuse.pipeline.bench import bench
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.phases import Plan
 from onnxfuse.report.optimization import TuneChoice
-from onnxfuse.verify import Reference, bench
 
 _SECONDS = 2.0
 # A smaller gain is too likely to be noise.

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from onnxfuse.errors import InputError
 from onnxfuse.report.timing import Timing
+from onnxfuse.shrink.integer import Quantized
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.precisions import BY_NAME, PRODUCTS_ONLY, Precision
-from onnxfuse.shrink.quantized import Quantized
 
 # Products alone are tried too if their share of the work lies here.
 _MIXED_WORK = (0.25, 0.9)

@@ -6,8 +6,9 @@ import math
 
 from onnxfuse.errors import InputError
 from onnxfuse.options import Options
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.tolerance import Budget
 from onnxfuse.shrink.cases import Cases
-from onnxfuse.verify import Budget, Reference
 
 BY_KIND = {"max_error": 0.05, "min_top1": 0.95, "min_cosine": 0.99}
 _KINDS = {"min_top1": "scores or labels", "min_cosine": "embeddings", "max_error": "plain numbers"}

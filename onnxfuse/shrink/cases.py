@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnxfuse.verify import Case, Reference
+from onnxfuse.data.case import Case
+from onnxfuse.parity.reference import Reference
 
 _HELD_OUT_EVERY = 3
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
 from onnxfuse.shrink.cases import Cases
-from onnxfuse.verify import Budget, Reference
 
 
 @dataclass

@@ -11,9 +11,11 @@ from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, Unver
 from onnxfuse.files import stage_model
 from onnxfuse.ops import DeclinedError
 from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.runtimes.target import Target
-from onnxfuse.shrink import account, auto
+from onnxfuse.shrink import auto
 from onnxfuse.shrink.budgets import BY_KIND, fitting_budget, given_budget
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.items import Selection
@@ -21,9 +23,9 @@ from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.narrowed import Narrowed
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.precisions import BY_NAME, Precision
-from onnxfuse.shrink.search import Search, Trial
+from onnxfuse.shrink.search import account
+from onnxfuse.shrink.search.search import Search, Trial
 from onnxfuse.shrink.timing import middle_case, time_beside
-from onnxfuse.verify import Budget, Reference
 
 AUTO, STATIC = "auto", "int8-static"
 

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.data.case import Case
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.files import stage_model
 from onnxfuse.graph.facts import Array, Fact
 from onnxfuse.graph.nodes import kind, subgraphs
 from onnxfuse.options import Progress
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
 from onnxfuse.targets.finish import finished
-from onnxfuse.verify import Case, Failure, Runner
 
 # Builds small float32 summaries of a value.
 Summary = Callable[[Builder, ir.Value], Sequence[ir.Value]]
-
-
-def feed_for(model: ir.Model, case: Case) -> dict[str, Any]:
-    """The original may have inputs that the optimized model no longer reads."""
-    names = {value.name for value in model.graph.inputs}
-    return {name: value for name, value in case.feed.items() if name in names}
 
 
 @dataclass(frozen=True)
@@ -55,15 +50,12 @@ class Observer:
         outputs = workspace.graph.outputs
         for tap in (tap for own in taps.values() for tap in own):
             outputs.extend([] if tap.is_graph_output() else [tap])
-        model = finished(workspace)
-        with stage_model(model, None) as staged:
-            if self.runner.load(staged.path):
-                return
-            for number, case in enumerate(self.cases, 1):
-                self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")
-                if not isinstance(result := self.runner.execute(feed_for(model, case)), Failure):
-                    found = {k: [result[t.name or ""] for t in own] for k, own in taps.items()}
-                    yield case, {k: own for k, own in found.items() if any(map(np.size, own))}
+        session = Session(self.runner, finished(workspace))
+        for number, case in enumerate(() if session.load() else self.cases, 1):
+            self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")
+            if not isinstance(result := session.run(case.feed), Failure):
+                found = {k: [result[t.name or ""] for t in own] for k, own in taps.items()}
+                yield case, {k: own for k, own in found.items() if any(map(np.size, own))}
 
 
 def _taps(

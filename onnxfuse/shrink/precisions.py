@@ -13,11 +13,11 @@ from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.runtimes.features import Feature
 from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.target import Target
-from onnxfuse.shrink import quantized
-from onnxfuse.shrink.mixed import MixedHalf
+from onnxfuse.shrink import integer
+from onnxfuse.shrink.float16 import MixedHalf
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.observe import Observer
-from onnxfuse.shrink.storage import Storage
+from onnxfuse.shrink.storage.mode import Storage
 from onnxfuse.targets import opset
 from onnxfuse.targets.finish import reopen
 
@@ -78,23 +78,23 @@ class Precision:
 
 
 def integer_precision(
-    name: str, recipe: quantized.Recipe, first_opset: int, ops: tuple[str, ...], error: float | None
+    name: str, recipe: integer.Recipe, first_opset: int, ops: tuple[str, ...], error: float | None
 ) -> Precision:
     def make(wide: Workspace, observer: Observer | None) -> Mode:
-        return quantized.Quantized(wide, recipe, observer)
+        return integer.Quantized(wide, recipe, observer)
 
-    return Precision(name, make, first_opset, error, ops, True, recipe is quantized.STATIC)
+    return Precision(name, make, first_opset, error, ops, True, recipe is integer.STATIC)
 
 
 _ALL = (
     Precision("fp16", lambda wide, _observer: Storage(wide, int8=False), 7, 0.005),
     Precision("int8", lambda wide, _observer: Storage(wide, int8=True), 7, 0.05),
     Precision("mixed-fp16", MixedHalf, 9, 0.01),
-    integer_precision("int8-dynamic", quantized.DYNAMIC, 11, _DYNAMIC_OPS, 0.05),
-    integer_precision("int8-static", quantized.STATIC, 13, ("QuantizeLinear",), None),
-    integer_precision("int4", quantized.FOUR_BITS, 11, ("ms.MatMulNBits", *_DYNAMIC_OPS), None),
-    integer_precision("auto", quantized.FASTEST, 13, _DYNAMIC_OPS, None),
+    integer_precision("int8-dynamic", integer.DYNAMIC, 11, _DYNAMIC_OPS, 0.05),
+    integer_precision("int8-static", integer.STATIC, 13, ("QuantizeLinear",), None),
+    integer_precision("int4", integer.FOUR_BITS, 11, ("ms.MatMulNBits", *_DYNAMIC_OPS), None),
+    integer_precision("auto", integer.FASTEST, 13, _DYNAMIC_OPS, None),
 )
 BY_NAME = {each.name: each for each in _ALL}
 # What `auto` tries where calibrated convolutions are out of reach, or may be the slower choice.
-PRODUCTS_ONLY = integer_precision("auto", quantized.FASTEST_PRODUCTS, 11, _DYNAMIC_OPS, None)
+PRODUCTS_ONLY = integer_precision("auto", integer.FASTEST_PRODUCTS, 11, _DYNAMIC_OPS, None)

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.data.case import Case
 from onnxfuse.files import stage_model
 from onnxfuse.options import Options
 from onnxfuse.report.timing import Timing
-from onnxfuse.verify import Case, bench
+from onnxfuse.run.timing import Pace, time_models
 
 ROUNDS = 15
 _SECONDS = 0.3
@@ -30,10 +31,8 @@ def time_beside(
     original: Path, models: Sequence[ir.Model], cases: Sequence[Case], options: Options
 ) -> list[list[Timing]]:
     options.progress(f"Timing the result on {cases[0].label}")
-    quiet = replace(
-        options, inputs=[each.feed for each in cases], expect=(), progress=lambda _step: None
-    )
+    quiet, feeds = replace(options, progress=lambda _step: None), [("", c.feed) for c in cases]
     with ExitStack() as stack:
         paths = [stack.enter_context(stage_model(model, None)).path for model in models]
-        found = bench([original, *paths], quiet, seconds=_SECONDS, rounds=ROUNDS)
+        found = time_models([original, *paths], quiet, lambda _: feeds, Pace(_SECONDS, ROUNDS))
     return [each.timings[1:] for each in found.cases[: len(cases)]]

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
+from onnxfuse.graph.interface import read_interface
 from onnxfuse.options import CPU, Options
-from onnxfuse.verify import Failure, Runner, require_provider
+from onnxfuse.run.deployments import require_provider
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
 
 Arrays = dict[str, np.ndarray]
 
@@ -48,10 +52,11 @@ class Python:
         self.runtime, self.version = self._runner.runtime, self._runner.version
 
     def run(self, model: Path, feed: Arrays) -> Arrays | str:
-        graph = onnx.load(model, load_external_data=False).graph
-        self._runner.outputs = [each.name for each in graph.output]
-        (result,) = self._runner.run(model, [feed], optimize=self._optimize)
-        self._runner.call("load", "unload", 0)
+        interface = read_interface(ir.load(model))
+        result = Session(self._runner, model, optimize=self._optimize, interface=interface).run(
+            feed
+        )
+        self._runner.release(0)
         return result.message if isinstance(result, Failure) else result
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import onnx
 import onnx.parser
 
 from onnxfuse.options import RunOptions
-from onnxfuse.verify import Reference
+from onnxfuse.parity.reference import Reference
 from scripts.matrix.environments import Arrays
 from tests.runtimes.forms import FLAGGED, FORMS, form
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from onnxfuse.verify import Runner
+from onnxfuse.run.runner import Runner
 from tests.generated.models import generate
 from tests.generated.trial import trial
 from tests.support.judge import TARGETS

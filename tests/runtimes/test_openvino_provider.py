@@ -11,14 +11,15 @@ import pytest
 
 import onnxfuse
 from onnxfuse.options import RunOptions
-from onnxfuse.verify import Runner
+from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
 from scripts.matrix import subjects
 from scripts.matrix.environments import Python
 from scripts.matrix.trials import Trials, distance, faults_of
 from tests.runtimes.forms import form
 from tests.runtimes.test_deployment import BERT, cli, optimized
 from tests.runtimes.test_providers import covered
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 PYTHON = os.environ.get("ONNXFUSE_TEST_OPENVINO_PROVIDER_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="needs onnxruntime-openvino")
@@ -83,5 +84,5 @@ def test_verify_and_bench_use_it(tmp_path):
 def test_an_original_that_the_cpu_has_no_kernel_for_runs_on_it(provider):
     model = parse("(int64[2] x) => (int64[2] y) { d = Add(x, x)  y = Erf(d) }", opset=11)
     with Runner(RunOptions(provider=provider), PYTHON) as runner:
-        (result,) = runner.run(model.SerializeToString(), [{"x": np.int64([0, 0])}])
+        result = Session(runner, model.SerializeToString()).run({"x": np.int64([0, 0])})
     assert isinstance(result, dict) == runner.used_provider == (provider == "openvino"), result

@@ -14,7 +14,7 @@ from onnxfuse.options import PROVIDERS, provider_name
 from tests.runtimes.forms import FORMS, form
 from tests.runtimes.test_deployment import BERT, DECODER, cli, nodes_of, ops_of, opset_of, optimized
 from tests.support import runtime
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 INSTALLED = {provider_name(each) for each in ort.get_available_providers()}
 ABSENT = [each for each in PROVIDERS if each not in INSTALLED]

@@ -4,7 +4,7 @@ import pytest
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, to_bytes
-from onnxfuse.shrink import lossless, strip
+from onnxfuse.shrink.lossless import weights
 from onnxfuse.targets.bodies import SIGNATURE
 from tests.shrink.models import normal, ops, ops_at_load, parse, run, target_for, to_ir, to_proto
 
@@ -23,7 +23,7 @@ def load(request, tmp_path):
 
 
 def compact(model):
-    return lossless.compact(Workspace(model, target_for(model)))
+    return weights.compact(Workspace(model, target_for(model)))
 
 
 def test_equal_weights_are_stored_once(load):

@@ -6,7 +6,7 @@ from onnx import numpy_helper
 
 import onnxfuse
 from onnxfuse.errors import InputError
-from onnxfuse.shrink.quantized.rounding import Correlation, column_steps, rounded_by_column
+from onnxfuse.shrink.integer.rounding import Correlation, column_steps, rounded_by_column
 from tests.shrink.models import error, normal, ops, ops_at_load, parse, run, to_proto, unmeasured
 
 PRODUCT = "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"

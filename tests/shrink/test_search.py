@@ -6,8 +6,8 @@ import pytest
 
 from onnxfuse.errors import ParityError
 from onnxfuse.options import Options
+from onnxfuse.parity.reference import Reference
 from onnxfuse.shrink import narrow
-from onnxfuse.verify import Reference
 from tests.shrink.models import (
     branching,
     error,

@@ -5,8 +5,8 @@ import onnxruntime as ort
 import pytest
 
 import onnxfuse
+from onnxfuse.parity.noise import Noise
 from onnxfuse.pipeline.surgery import branches
-from onnxfuse.verify.noise import Noise
 from tests.support.blocks import cases
 from tests.support.graphs import Graph
 

@@ -11,7 +11,7 @@ import onnxfuse
 from onnxfuse.pipeline.surgery import cutting, ports
 from tests.support import runtime
 from tests.support.blocks import cases
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 BERT = Path(__file__).parents[2] / "models" / "tiny_bert.onnx"
 MODEL = onnx.parser.parse_model("""

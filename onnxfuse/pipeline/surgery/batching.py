@@ -9,10 +9,13 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.graph.fingerprint import fingerprint
+from onnxfuse.graph.interface import read_interface
+from onnxfuse.parity.edits.batches import Batch, RowsAlone
+from onnxfuse.parity.edits.experiments import Lab
 from onnxfuse.pipeline.surgery.following import Axes, Sizes, forget_sizes, regrouping
 from onnxfuse.pipeline.surgery.rebatching import rebatch
+from onnxfuse.run.failure import explain_unrunnable
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify import Batch, Lab, RowsAlone, explain_unrunnable, read_interface
 
 _BATCH_NAME = re.compile(r".*batch.*|bs?|.*seq(uence)?s", re.IGNORECASE)
 _LENGTH_NAME = re.compile(

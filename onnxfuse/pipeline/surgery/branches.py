@@ -16,12 +16,15 @@ import onnx_ir as ir
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import ParityError
 from onnxfuse.graph import links
+from onnxfuse.graph.dataflow import data_values
 from onnxfuse.graph.nodes import attribute, kind, label, operands, subgraphs, walk
+from onnxfuse.parity.edits.experiments import Lab
 from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.surgery.following import declare, forget_sizes
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.values import Feed, compare
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify import Failure, Feed, Lab, compare, data_values
 
 _MOST_CHOICES, _AXES_AS_INPUT = 8, 13
 

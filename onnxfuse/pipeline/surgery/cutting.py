@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
+from onnxfuse.graph.interface import Interface, list_names, matching
 from onnxfuse.graph.nodes import captured, made_by, operands, subgraphs, walk
-from onnxfuse.verify import Feed, Interface, Lab, list_names, matching
+from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.run.values import Feed
 
 
 def inner_tensors(flag: str, patterns: Sequence[str], graph: ir.Graph) -> list[ir.Value]:

@@ -14,9 +14,10 @@ from onnxfuse.graph.dims import Dim, Shape, divide, product
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import graphs_in, kind, label, walk
 from onnxfuse.ops.inference import infer_model
+from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.run.failure import Failure
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
-from onnxfuse.verify import Failure, Lab
 
 _CLASH = re.compile(r"\[ShapeInferenceError\] Can't merge.*=(\d+) Declared=(\d+) Dimension=(\d+)")
 _CLASH_IN_WORDS, _LENGTH = r"gets the sizes \1 and \2 along axis \3", 300

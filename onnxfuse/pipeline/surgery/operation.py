@@ -12,24 +12,20 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.files import runnable, stage_model
+from onnxfuse.graph.interface import matching, read_interface
 from onnxfuse.options import Options
+from onnxfuse.parity.edits.experiments import Lab, given_feeds
+from onnxfuse.parity.edits.surgery import confirm_surgery, held_to_expected
+from onnxfuse.parity.entry import home_of
 from onnxfuse.pipeline.candidate import Source
 from onnxfuse.pipeline.interface import freeze_initializers
 from onnxfuse.pipeline.phases import Plan
 from onnxfuse.pipeline.surgery import branches, cutting, ports, sizing
 from onnxfuse.pipeline.surgery.following import Sizes, declare, in_words
 from onnxfuse.report.parity import Parity
-from onnxfuse.verify import (
-    Feed,
-    Lab,
-    Runner,
-    confirm_surgery,
-    given_feeds,
-    held_to_expected,
-    home_of,
-    matching,
-    read_interface,
-)
+from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
+from onnxfuse.run.values import Feed
 
 
 @dataclass(frozen=True)
@@ -150,9 +146,9 @@ def _with_inputs_for(resized: sizing.Resized, given: list[Feed], options: Option
 
 def _require_loading(edited: Path, source: Source, runner: Runner) -> None:
     """The parity check excuses what a default session does to the edited model too."""
-    if failure := runner.load(edited, optimize=True):
+    if failure := Session(runner, edited, optimize=True).load():
         with runnable(source) as path:
-            if runner.load(path, optimize=True) is None:
+            if Session(runner, path, optimize=True).load() is None:
                 raise InputError(
                     "onnxruntime loads the input, but not with these edits to its inputs and "
                     f"outputs: {in_words(failure)}"

@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from onnxfuse.errors import InputError
 from onnxfuse.graph import links
+from onnxfuse.graph.interface import Port, list_names, matching
 from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import graphs_in, kind
 from onnxfuse.options import IO_TYPES
 from onnxfuse.runtimes.runtime import type_name
-from onnxfuse.verify import Port, list_names, matching
 
 _TYPES = {type_name(dtype): dtype for dtype in ir.DataType if type_name(dtype) in IO_TYPES}
 _BYTES = ir.DataType.UINT8

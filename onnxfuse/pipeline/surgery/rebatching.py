@@ -22,9 +22,9 @@ from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands, su
 from onnxfuse.ops import BROADCASTING, control
 from onnxfuse.ops.inference import forget, infer
 from onnxfuse.ops.layout import sizes_in
+from onnxfuse.parity.edits.batches import Batch
 from onnxfuse.rules.simplify.constants import may_be_folded
 from onnxfuse.runtimes.target import Target
-from onnxfuse.verify import Batch
 
 _NAME = "#batch"
 _BATCH = symbol(_NAME)

@@ -11,11 +11,13 @@ import onnx_ir as ir
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Facts
+from onnxfuse.graph.interface import list_names, read_interface
+from onnxfuse.parity.edits.batches import Batch
+from onnxfuse.parity.edits.experiments import Lab
 from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan, simplified
 from onnxfuse.pipeline.surgery import batching, branches, cutting
 from onnxfuse.pipeline.surgery.following import Sizes, declare, forget_sizes, require_following
-from onnxfuse.verify import Batch, Lab, list_names, read_interface
 
 
 @dataclass(frozen=True)

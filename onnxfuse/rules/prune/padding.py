@@ -21,12 +21,12 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
+from onnxfuse.parity.expectation import Padding
 from onnxfuse.rules.prune import witness
 from onnxfuse.rules.prune.masks import PaddingMask, masking_inputs, padding_mask
 from onnxfuse.rules.prune.reads import TOKENS, Read, Reads, find_reads, weight_work
 from onnxfuse.rules.prune.token_axis import key_origins, token_inputs, token_outputs
 from onnxfuse.rules.prune.tokens import TokenReaders
-from onnxfuse.verify import Padding
 
 NAME = "padding"
 SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."

@@ -5,7 +5,7 @@ import pytest
 
 import onnxfuse
 from tests.support.check import op_counts
-from tests.verify.models import parse
+from tests.support.networks import parse
 
 ATTENTION = """{0} () => (float[] {0}_y, float[] {0}_p) {{
     {0}_k = Transpose<perm = [0, 1, 3, 2]>(x)  {0}_s = MatMul(x, {0}_k)

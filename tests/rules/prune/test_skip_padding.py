@@ -11,7 +11,7 @@ from onnxfuse.pipeline.candidate import make_candidate
 from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.rules.prune import masks, padding, tokens
-from onnxfuse.verify import Runner
+from onnxfuse.run.runner import Runner
 from tests.support import runtime
 from tests.support.blocks import LOWEST, added_padding, cases, dense, encoder_layer, scores_of
 from tests.support.graphs import Graph

@@ -1,0 +1,1 @@
+"""Examples: read from the user's files, or invented."""

@@ -1,0 +1,1 @@
+"""Invents inputs that a model accepts."""

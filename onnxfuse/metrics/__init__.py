@@ -1,0 +1,1 @@
+"""How much worse a candidate is, in the terms of each budget."""

@@ -1,0 +1,1 @@
+"""Confirms the edits that are meant to change a model's interface."""

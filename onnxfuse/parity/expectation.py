@@ -1,0 +1,149 @@
+"""What a candidate has to give: the original's outputs, and the part of them that counts."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxfuse.data.case import Case
+from onnxfuse.metrics.detections import pair_rows
+from onnxfuse.metrics.parts import WHOLE, Part, find_parts
+from onnxfuse.run.values import (
+    Array,
+    Difference,
+    Outputs,
+    compare,
+    flatten,
+    is_float,
+    layout_problem,
+    scale_of,
+    spread_of,
+)
+from onnxfuse.signature.outputs import OutputTraits
+
+PROBE_FLOOR = 0.01  # of the usual scale: small values are what such an input is there to test
+FEW_ELEMENTS = 64
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The candidate gives zeros in `outputs` for each token at which the input `mask` is `pad`.
+
+    The mask is [batch, ..., length], and the outputs and the inputs in `tokens` start with
+    [batch, length].
+    """
+
+    mask: str
+    pad: float
+    real: float  # one of the values that mark a real token
+    additive: bool  # all values below `pad` mark padding too
+    tokens: Sequence[str]
+    outputs: Sequence[str]
+
+    def __str__(self) -> str:
+        return f"{self.mask} {'<=' if self.additive else '=='} {self.pad:.0f}"
+
+    def is_real(self, case: Case) -> Array:
+        mask = np.asarray(case.feed[self.mask])
+        real = mask > self.pad if self.additive else mask != self.pad
+        return np.asarray(real.any(axis=tuple(range(1, mask.ndim - 1))))
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    expected: Any
+    actual: Any
+    matched: tuple[int, int] | None  # how many detections have a partner, of how many
+    other_count: str | None  # how the numbers of detections differ, if they do
+
+    def difference(self, part: Part = WHOLE, *, rtol: float = 0, atol: float = 0) -> Difference:
+        return compare(part.of(self.expected), part.of(self.actual), rtol=rtol, atol=atol)
+
+
+class Expectation:
+    """Scales and parts come from the first cases, so probes that are added later leave them be."""
+
+    def __init__(
+        self,
+        results: Mapping[Case, Outputs],
+        outputs: Mapping[str, OutputTraits],
+        padding: Padding | None,
+    ) -> None:
+        self.results, self.outputs, self._padding = dict(results), dict(outputs), padding
+        self.usual = [case for case in results if not case.probe] or list(results)
+        self._parts: dict[str, list[Part]] = {}
+        self._scales: dict[tuple[Case, str, Part], float] = {}
+
+    def value(self, case: Case, name: str, part: Part = WHOLE) -> Any:
+        """What is compared of an output."""
+        whole = self.results[case][name]
+        real = self._real_positions(case, name, whole)
+        return part.of(whole if real is None else whole[real])
+
+    def shape(self, case: Case, name: str) -> tuple[int, ...] | None:
+        value = self.results[case][name]
+        return value.shape if isinstance(value, np.ndarray) else None
+
+    def parts(self, name: str) -> list[Part]:
+        if name not in self._parts:
+            is_cut = self._padding and name in self._padding.outputs
+            segments = () if is_cut else self.outputs[name].precision.segments
+            self._parts[name] = find_parts([self.value(c, name) for c in self.usual], segments)
+        return self._parts[name]
+
+    def paired(
+        self, case: Case, name: str, outputs: Outputs, against: Outputs | None = None
+    ) -> SideBySide:
+        """The expected value and the actual one, element beside element.
+
+        `against` is another run of the original to expect.
+        """
+        expected = self.results[case] if against is None else against
+        want, got, matched, other_count = expected[name], outputs[name], None, None
+        pairing = (
+            pair_rows(self.outputs, expected, outputs) if self.outputs[name].selected else None
+        )
+        if pairing and name in pairing.expected:
+            other_count = layout_problem(want, got)
+            want, got = pairing.expected[name], pairing.actual[name]
+            matched = pairing.matched, pairing.total
+        real = self._real_positions(case, name, got)
+        if real is not None and np.shape(want)[:2] == real.shape:
+            want, got = want[real], got[real]
+        if case.probe and isinstance(want, np.ndarray) and is_float(want.dtype):
+            overflows = ~np.isfinite(want)
+            if overflows.any() and np.shape(got) == want.shape and isinstance(got, np.ndarray):
+                want, got = (np.where(overflows, np.zeros_like(v), v) for v in (want, got))
+        return SideBySide(want, got, matched, other_count)
+
+    def padding_fault(self, case: Case, name: str, outputs: Outputs) -> str | None:
+        real = self._real_positions(case, name, outputs[name])
+        is_wrong = real is not None and np.any(outputs[name][~real] != 0)
+        return "is not zero at padded positions" if is_wrong else None
+
+    def scale(self, case: Case, name: str, part: Part = WHOLE) -> float:
+        # A lone score can land near zero by chance, while its rounding error does not.
+        usual = statistics.median_high(self._own_scale(each, name, part) for each in self.usual)
+        return max(self._own_scale(case, name, part), usual * (PROBE_FLOOR if case.probe else 1))
+
+    def signal(self, case: Case, name: str, part: Part) -> float:
+        """How much the values vary. A fault can hide in a large mean as well as in noise."""
+        own = flatten(self.value(case, name, part))
+        if own.size < FEW_ELEMENTS and not case.probe:
+            own = np.concatenate([flatten(self.value(each, name, part)) for each in self.usual])
+        return spread_of(own) or self.scale(case, name, part)
+
+    def _own_scale(self, case: Case, name: str, part: Part) -> float:
+        if (key := (case, name, part)) not in self._scales:
+            self._scales[key] = scale_of(self.value(case, name, part))
+        return self._scales[key]
+
+    def _real_positions(self, case: Case, name: str, value: Any) -> Array | None:
+        if self._padding is None or name not in self._padding.outputs:
+            return None
+        real = self._padding.is_real(case)
+        return real if np.shape(value)[:2] == real.shape else None

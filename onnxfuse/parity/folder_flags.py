@@ -1,0 +1,142 @@
+"""Gives each model of a folder those of the flags that name something which it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from onnxfuse.data.given import given_cases
+from onnxfuse.data.invented.survey import survey_inputs
+from onnxfuse.errors import InputError
+from onnxfuse.files import load_model
+from onnxfuse.graph.dataflow import inline_functions
+from onnxfuse.graph.interface import Interface, has_dimension, matching, read_interface
+from onnxfuse.options import RunOptions
+from onnxfuse.signature.decisions import find_decisions
+from onnxfuse.signature.outputs import survey_outputs
+
+Flags = TypeVar("Flags", bound=RunOptions)
+
+
+@dataclass(frozen=True)
+class _Names:
+    """What a flag can name in one model."""
+
+    interface: Interface
+    inner: list[str]
+    # The inner tensors that a cut makes inputs or outputs of.
+    laid_open: list[str]
+
+    @classmethod
+    def of(cls, path: Path, options: RunOptions) -> _Names:
+        model = load_model(path).model
+        inner = [value.name for node in model.graph for value in node.outputs if value.name]
+        cuts = (*getattr(options, "outputs", ()), *getattr(options, "start_at", ()))
+        return cls(read_interface(model), inner, [n for cut in cuts for n in matching(cut, inner)])
+
+    def has_input(self, name: str) -> bool:
+        return name in self.interface.inputs or name in self.laid_open
+
+    def has_output(self, name: str) -> bool:
+        return name == "*" or name in self.interface.outputs or name in self.laid_open
+
+    def has_port(self, name: str) -> bool:
+        ports = (*self.interface.inputs, *self.interface.outputs, *self.laid_open)
+        return bool(matching(name, ports))
+
+    def has_dimension(self, name: str) -> bool:
+        return has_dimension(self.interface, name)
+
+
+# For each field: its flag, what it names, and whether a model has that.
+_NAMING: dict[str, tuple[str, str, Callable[[_Names, str], object]]] = {
+    "outputs": ("--outputs", "an output", lambda own, name: matching(name, own.interface.outputs)),
+    "start_at": ("--start-at", "a tensor", lambda own, name: matching(name, own.inner)),
+    "input_shapes": ("--input-shape", "an input", _Names.has_input),
+    "renames": ("--rename", "an input or output", _Names.has_port),
+    "io_types": ("--io-type", "an input or output", _Names.has_port),
+    "fix_dims": ("--fix-dim", "a dimension", _Names.has_dimension),
+    "dims": ("--dim", "a dimension", _Names.has_dimension),
+    "ranges": ("--range", "an input", _Names.has_input),
+    "rtol": ("--rtol", "an output", _Names.has_output),
+    "atol": ("--atol", "an output", _Names.has_output),
+}
+
+
+def _having(field: str, key: str, names: Mapping[Path, _Names]) -> list[Path]:
+    """The models that a name is meant for. An inner tensor counts if no output has the name."""
+    flag, what, has = _NAMING[field]
+    found = [path for path, own in names.items() if has(own, key)]
+    if not found and field == "outputs":
+        found = [path for path, own in names.items() if matching(key, own.inner)]
+    if not found:
+        raise InputError(f"{flag}: no model in the folder has {what} '{key}'")
+    return found
+
+
+# The kind of output that each budget speaks of.
+_BUDGETS = {"min_top1": "scores", "min_cosine": "embeddings"}
+
+
+def _inlined(path: Path) -> ir.Model:
+    inline_functions(model := load_model(path).model)
+    return model
+
+
+def _kinds(path: Path) -> set[str | None]:
+    model = _inlined(path)
+    outputs = survey_outputs(model, find_decisions(model.graph)).values()
+    return {"scores" if each.picked or each.selected else each.kind for each in outputs}
+
+
+def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags]:
+    """Raises InputError for a name or an input that no model has a use for."""
+    if options.expect:
+        raise InputError("--expect holds the outputs of one model, so it cannot take a folder")
+    names = {path: _Names.of(path, options) for path in models}
+    changes: dict[Path, dict[str, Any]] = {path: {} for path in models}
+    for name in _NAMING:
+        given = getattr(options, name, None)
+        if not isinstance(given, Collection):
+            continue
+        meant = {key: _having(name, key, names) for key in given}
+        for path in models:
+            own = [key for key in given if path in meant[key]]
+            is_table = isinstance(given, Mapping)
+            changes[path][name] = ({k: given[k] for k in own} or _empty(name)) if is_table else own  # type: ignore[index]
+    for name, kind in _BUDGETS.items():
+        fitting = [p for p in models if getattr(options, name, None) and kind in _kinds(p)]
+        for path in (each for each in models if fitting and each not in fitting):
+            changes[path][name] = None
+    found = {path: replace(options, **changes[path]) for path in models}
+    return _with_fitting_inputs(found, options.inputs) if options.inputs else found
+
+
+def _empty(name: str) -> dict[str, Any] | None:
+    return None if name in ("rtol", "atol") else {}
+
+
+def _with_fitting_inputs(flags: dict[Path, Flags], sources: Sequence[Any]) -> dict[Path, Flags]:
+    refusals: dict[int, InputError] = {}
+    fitting = {path: _fitting(path, options, refusals) for path, options in flags.items()}
+    for index, refusal in refusals.items():
+        if not any(index in own for own in fitting.values()):
+            raise InputError(f"no model in the folder takes these --inputs: {refusal}")
+    return {p: replace(flags[p], inputs=[sources[i] for i in own]) for p, own in fitting.items()}
+
+
+def _fitting(path: Path, options: RunOptions, refusals: dict[int, InputError]) -> list[int]:
+    interface = read_interface(model := _inlined(path))
+    inputs, fitting = survey_inputs(model, interface).inputs, []
+    for index, source in enumerate(options.inputs):
+        try:
+            given_cases(replace(options, inputs=[source]), interface, {}, inputs, path.parent)
+        except InputError as refusal:
+            refusals.setdefault(index, refusal)
+        else:
+            fitting.append(index)
+    return fitting

@@ -1,0 +1,1 @@
+"""Finds the first place where a candidate departs from the original."""

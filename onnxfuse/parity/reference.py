@@ -1,0 +1,340 @@
+"""Checks any number of candidates against one original."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import onnx_ir as ir
+
+from onnxfuse.data.case import Case
+from onnxfuse.data.expected import (
+    Expected,
+    from_files,
+    from_function,
+    unused_outputs,
+    with_inputs_of_expected,
+)
+from onnxfuse.data.files.arrays import save_case
+from onnxfuse.data.information import blind_outputs
+from onnxfuse.data.original import Original
+from onnxfuse.errors import InputError, UnverifiableError
+from onnxfuse.files import load_model
+from onnxfuse.graph.dataflow import inline_functions
+from onnxfuse.graph.interface import Interface, differences, list_names, matching, read_interface
+from onnxfuse.options import CPU, Options, RunOptions
+from onnxfuse.parity.budgeting import Measurer
+from onnxfuse.parity.evidence import Evidence
+from onnxfuse.parity.examiner import Examiner
+from onnxfuse.parity.expectation import Padding
+from onnxfuse.parity.finding import Finding
+from onnxfuse.parity.judge import Judge
+from onnxfuse.parity.last_token import keep_last_token
+from onnxfuse.parity.locate.search import locate_breakdown, locate_mismatch
+from onnxfuse.parity.opening import Opener
+from onnxfuse.parity.padding import confirm_padding
+from onnxfuse.parity.smoothed import SmoothedCheck
+from onnxfuse.parity.tolerance import Budget, check_tolerances
+from onnxfuse.parity.verdict import conclude
+from onnxfuse.report.parity import Coverage, Divergence, Parity
+from onnxfuse.run.deployments import deployments, provider_notes, require_provider
+from onnxfuse.run.failure import Failure, explain_unrunnable
+from onnxfuse.run.runner import Runner
+
+
+class Reference:
+    """Runs the original once, on first need, and keeps its inputs and outputs.
+
+    The keywords name the changes that a candidate is meant to have: it keeps only `outputs`, has
+    `fixed_dims` frozen, or gives zeros where `padding` says. Where `options` has
+    `freeze_initializers` set, it no longer lets its initializers be overridden. Entering it raises
+    InputError if the original does not confirm `padding`. `home` is the folder in which the user
+    keeps the model, with its configuration and tokenizer.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        options: RunOptions,
+        *,
+        outputs: Sequence[str] = (),
+        fixed_dims: Mapping[str, int] | None = None,
+        padding: Padding | None = None,
+        home: Path | None = None,
+    ) -> None:
+        options = with_inputs_of_expected(options)
+        self.path, self._options, self._padding = Path(path), options, padding
+        self._fixed_dims = dict(fixed_dims or {})
+        self._cleanup = ExitStack()
+        self.runner = Runner(options)
+        self._original = Original(
+            Path(path), options, self.runner, self._cleanup, self._fixed_dims, home
+        )
+        ports = self._original.interface.outputs
+        if unknown := [name for name in outputs if not matching(name, ports)]:
+            known = list_names(list(ports))
+            raise InputError(f"the model has no output {unknown[0]!r}; it has {known}")
+        check_tolerances(options, ports)
+        self._narrowed = bool(outputs)
+        names = [name for pattern in outputs for name in matching(pattern, ports)]
+        kept = {name: ports[name] for name in names or ports}
+        self._interface = replace(self._original.interface, outputs=kept)
+        traits = {name: self._original.outputs[name] for name in kept}
+        examine = partial(
+            Examiner, runner=self.runner, options=options, outputs=traits, padding=padding
+        )
+        self._examiner = examine(self._original)
+        self._smoothed = SmoothedCheck(Path(path), self.runner, options, examine, self._cleanup)
+        self._opener = Opener(self._original, self.runner, options, list(kept), self._cleanup)
+        self._expected: Expected | None = None
+        self._environments: list[Runner] = []
+        self._padded_cases: list[Case] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._environments = stack.enter_context(deployments(self._options))
+            if not isinstance(self._options, Options):  # Only `optimize` does without a provider.
+                require_provider(self._environments)
+            self._cleanup.enter_context(stack.pop_all())
+            stack.push(self)
+            if self._padding:
+                self._padded_cases = confirm_padding(self._original, self.runner, self._padding)
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.runner.close()
+        self._cleanup.close()
+
+    @property
+    def _deployed(self) -> list[Runner]:
+        return [each for each in self._environments if each.is_foreign or each.provider != CPU]
+
+    @property
+    def cases(self) -> list[Case]:
+        """The usual inputs that the original accepts. Empty if it cannot be run."""
+        return [case for case in self._original.accepted.cases if not case.probe]
+
+    @property
+    def has_given_cases(self) -> bool:
+        return bool(self._original.given)
+
+    @property
+    def masks(self) -> list[str]:
+        """The inputs that are 0 at padded tokens."""
+        return self._original.masks
+
+    def held_out_cases(self) -> list[Case]:
+        """Further invented inputs, none of which is among `cases`."""
+        return list(self._original.held_out)
+
+    def check(
+        self,
+        candidate: Path,
+        *,
+        locate: bool = True,
+        budget: Budget | None = None,
+        cases: Sequence[Case] | None = None,
+    ) -> Parity:
+        """Compare interfaces, then outputs with optimisation off and at the default level.
+
+        With a budget the default level alone is run, and only on usual inputs.
+        """
+        try:
+            model = load_model(candidate).model
+        except InputError as error:
+            return Parity("failed", f"the candidate is not a valid model: {error}")
+        changes = self._interface_changes(read_interface(model))
+        evidence, coverage = self._examine(candidate, model, budget, cases)
+        evidence.interface[:0] = changes
+        if not evidence.cases and not changes:
+            return Parity("unchecked", str(evidence.unchecked))
+        parity = conclude(evidence, self.runner.version, coverage)
+        parity.notes += provider_notes(self.runner, self._environments)
+        if locate and evidence.failing_case:
+            self._options.progress("Locating the difference")
+            parity.divergence = self._locate(evidence, candidate) or parity.divergence
+        return self._with_saved_case(parity, evidence)
+
+    def check_expected(self, model: Path | None = None, budget: Budget | None = None) -> Parity:
+        """Compare a candidate, or else the original, with the outputs that `expect` gives."""
+        original, expect = self._original, self._options.expect
+        path = model or original.path
+        loaded = load_model(path).model
+        if self._expected is None and not callable(expect):
+            self._expected = from_files(expect, original.given, original.interface)
+        if not self.cases:
+            return Parity("unchecked", self._why_none(original.accepted.failure))
+        if self._expected is None:
+            assert callable(expect)
+            cases = [*original.accepted.cases, *original.probes(loaded)]
+            self._expected = from_function(expect, cases, original.interface)
+        truth = self._expected
+        if getattr(self._options, "last_token", False):
+            keep_last_token(truth.results.values(), original.interface)
+        outputs = {
+            name: original.outputs[name].rounded_to(truth.narrow_types.get(name))
+            for name in truth.names
+            if name in self._interface.outputs
+        }
+        if not outputs:
+            raise InputError("--expect holds none of the outputs that are kept")
+        padding = self._padding if model else None
+        examiner = Examiner(original, self.runner, self._options, outputs, padding, truth.results)
+        cases = [case for case in truth.results if not (budget and case.probe)]
+        judge = examiner.judge(cases)
+        assert not isinstance(judge, Failure)
+        evidence = Evidence(cases, budget, notes=[*self._original.accepted.notes, *truth.notes])
+        examiner.gather(evidence, judge, path, loaded, deployed=self._deployed)
+        coverage = self._coverage(evidence, judge)
+        return self._with_saved_case(conclude(evidence, self.runner.version, coverage), evidence)
+
+    def findings(
+        self, candidate: Path, budget: Budget, cases: Sequence[Case] | None = None
+    ) -> list[Finding] | None:
+        """What the default level gives for each output on each case; None if it does not run.
+
+        Raises UnverifiableError if the original cannot be run.
+        """
+        model = load_model(candidate).model
+        evidence, _ = self._examine(candidate, model, budget, cases, deployed=False)
+        if not evidence.cases:
+            raise UnverifiableError(str(evidence.unchecked))
+        return None if evidence.breakdown or not evidence.findings else evidence.findings
+
+    def fitting_limits(self, cases: Sequence[Case]) -> dict[str, str]:
+        """For each output but a cache, the field of `Budget` that suits its kind."""
+        judge = self._examiner.judge(cases)
+        assert not isinstance(judge, Failure)
+        limits = Measurer(judge.expected, (), None).fitting_limits
+        return {
+            name: limit
+            for name, limit in limits.items()
+            if not (self._original.has_cache and len(self._interface.outputs[name].shape or ()) > 3)
+        }
+
+    @property
+    def hides_its_values(self) -> bool:
+        """Whether an output says nothing on the usual inputs, until its decisions are opened."""
+        judge = self._examiner.judge(self.cases) if self.cases else None
+        if judge is None or isinstance(judge, Failure):
+            return False
+        results = [judge.expected.results[case] for case in judge.expected.usual]
+        return (
+            not blind_outputs(judge.expected.outputs, results).keys().isdisjoint(self._opener.names)
+        )
+
+    def _examine(
+        self,
+        candidate: Path,
+        model: ir.Model,
+        budget: Budget | None,
+        cases: Sequence[Case] | None,
+        *,
+        deployed: bool = True,
+    ) -> tuple[Evidence, Coverage | None]:
+        original, interface, notes = self._original, read_interface(model), []
+        if cases is None:
+            cases, notes = [*self.cases, *self._padded_cases], [*original.accepted.notes]
+            notes += unused_outputs(self._options)
+            if budget is None:
+                cases += [case for case in original.accepted.cases if case.probe]
+                inlined = load_model(candidate).model if model.functions else model
+                inline_functions(inlined)
+                cases = list(dict.fromkeys([*cases, *original.probes(inlined)]))
+        judge = self._examiner.judge(cases) if cases else original.accepted.failure
+        if judge is None or isinstance(judge, Failure):
+            return Evidence([], budget, unchecked=self._why_none(judge)), None
+        evidence = Evidence([c for c in cases if c in judge.expected.results], budget, notes=notes)
+        evidence.interface += _stale_output_shapes(
+            self._interface, interface, judge, evidence.cases
+        )
+        evidence.may_tie.update(() if budget else self._opener.names)
+        evidence.blind = _blind(judge, evidence.cases)
+        if self._can_be_fed(interface):
+            runners = self._deployed if deployed else ()
+            self._examiner.gather(evidence, judge, candidate, model, deployed=runners)
+            if not evidence.is_settled and interface.outputs.keys() >= {*self._opener.names}:
+                self._opener.look_behind(evidence, candidate)
+            if not evidence.is_settled:
+                self._smoothed.look_through(evidence, candidate)
+        return evidence, self._coverage(evidence, judge)
+
+    def _coverage(self, evidence: Evidence, judge: Judge) -> Coverage:
+        evidence.blind = evidence.blind or _blind(judge, evidence.cases)
+        branches, missed, longest = self._original.coverage(evidence.cases)
+        evidence.notes += [f"No input reached {list_names(missed)}."] if missed else []
+        outputs = judge.expected.outputs
+        unseen = evidence.blind.keys() - evidence.opened
+        # Beside an output that says nothing, a constant one is no evidence about the model.
+        varying = [name for name, output in outputs.items() if output.follows_data]
+        informative = len(outputs) - len(unseen) if len(unseen) < max(len(varying), 1) else 0
+        return Coverage(branches, branches - len(missed), longest, len(outputs), informative)
+
+    def _why_none(self, failure: Failure | None) -> str:
+        if failure is None:
+            return "there is no input to run; give one with --inputs"
+        return explain_unrunnable("the original", failure, self.runner.version)
+
+    def _with_saved_case(self, parity: Parity, evidence: Evidence) -> Parity:
+        if self._options.save_failing and (case := evidence.failing_case):
+            save_case(case, self._options.save_failing)
+            parity.notes.append(f"The failing input is saved in {self._options.save_failing}.")
+        return parity
+
+    def _locate(self, evidence: Evidence, candidate: Path) -> Divergence | None:
+        """At the default level onnxruntime runs a graph of its own, which cannot be traced."""
+        broken, mismatch = evidence.breakdown, evidence.mismatch
+        if broken and not broken.optimized and (node := broken.failure.node) and node[1]:
+            feed = broken.case.feed
+            return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
+        if mismatch and mismatch.smoothed:
+            return self._smoothed.locate(candidate, mismatch)
+        if mismatch and not (broken or mismatch.optimized):
+            # What the opened models show is still made by the values before the decisions.
+            if mismatch.name not in self._interface.outputs:
+                mismatch = replace(mismatch, name=self._opener.names[0])
+            return locate_mismatch(self._original, candidate, mismatch, self.runner)
+        return None
+
+    def _interface_changes(self, candidate: Interface) -> list[str]:
+        wanted = self._interface
+        if self._narrowed:
+            # Inputs that only the dropped outputs read may go, and the rest may be in any order.
+            inputs = {name: p for name, p in wanted.inputs.items() if name in candidate.inputs}
+            same = wanted.outputs.keys() == candidate.outputs.keys()
+            order = candidate.outputs if same else wanted.outputs
+            wanted = Interface(inputs, {name: wanted.outputs[name] for name in order})
+        return differences(wanted, candidate, self._fixed_dims)
+
+    def _can_be_fed(self, candidate: Interface) -> bool:
+        own = self._interface.inputs
+        return all(
+            name in own and own[name].type_name == port.type_name
+            for name, port in candidate.inputs.items()
+            if port.required
+        )
+
+
+def _blind(judge: Judge, cases: Sequence[Case]) -> dict[str, str]:
+    return blind_outputs(judge.expected.outputs, [judge.expected.results[case] for case in cases])
+
+
+def _stale_output_shapes(
+    old: Interface, new: Interface, judge: Judge, cases: Sequence[Case]
+) -> list[str]:
+    """Outputs that are newly declared with a size that they do not always have."""
+    return [
+        f"output {name} was {old.outputs[name]}, and is declared as {port}"
+        for name, port in new.outputs.items()
+        if name in old.outputs
+        and any(
+            old.outputs[name].fits(shape) and not port.fits(shape)
+            for case in cases
+            if (shape := judge.expected.shape(case, name)) is not None
+        )
+    ]

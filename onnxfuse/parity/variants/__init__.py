@@ -1,0 +1,1 @@
+"""Edited copies of a model, which show what the plain comparison cannot."""

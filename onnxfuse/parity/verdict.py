@@ -1,0 +1,190 @@
+"""Puts the outcome of a comparison into the words and records that the user sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from onnxfuse.data.case import Case
+from onnxfuse.graph.interface import list_names
+from onnxfuse.metrics.parts import WHOLE
+from onnxfuse.parity.evidence import Breakdown, Evidence
+from onnxfuse.parity.finding import Allowance, Finding, summarize, worst
+from onnxfuse.report.parity import Coverage, Divergence, Generated, OutputParity, Parity
+from onnxfuse.run.failure import explain_unrunnable
+
+AT_DEFAULT_LEVEL = " with onnxruntime's own optimisations on"
+
+
+def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None = None) -> Parity:
+    case = evidence.failing_case
+    parity = Parity(
+        "failed",
+        "",
+        cases=[each.label for each in evidence.cases],
+        interface=evidence.interface,
+        outputs=summarize(evidence.findings),
+        failing_case=case.label if case else None,
+        notes=[*evidence.notes, *_blind_notes(evidence), *_allowance_notes(evidence.findings)],
+        runtimes=evidence.runtimes,
+        coverage=coverage,
+        generated=_generated(evidence.findings),
+    )
+    if evidence.smoothed and not evidence.mismatch:
+        parity.notes.append(
+            "The models also match with the rounding of their activations switched off, which "
+            "shows the faults that this noise hides."
+        )
+    broken = evidence.breakdown
+    if broken and (node := broken.failure.node):
+        parity.divergence = Divergence(node[1], node[0], "", node[1], broken.failure.message)
+    if evidence.interface:
+        more = len(evidence.interface) - 1
+        parity.message = f"the interfaces differ: {evidence.interface[0]}"
+        parity.message += f" (and {more} more)" if more else ""
+    elif broken and not broken.runtime and broken.failure.too_new(runtime_version):
+        parity.status = "unchecked"
+        parity.message = explain_unrunnable("the candidate", broken.failure, runtime_version)
+    elif broken:
+        parity.message = _describe_breakdown(broken)
+    elif mismatch := evidence.mismatch:
+        parity.message = _describe_mismatch(mismatch, bool(evidence.budget))
+    elif evidence.unchecked:
+        parity.status, parity.message, parity.coverage = "unchecked", evidence.unchecked, None
+    elif coverage and coverage.outputs and not coverage.informative_outputs:
+        parity.status = "unchecked"
+        parity.message = (
+            f"nothing informative could be compared: {_blindness(evidence.blind)}; give inputs "
+            "that move it with --inputs or --range, or skip the check with --no-verify"
+        )
+    elif drowned := _drowned_outputs(evidence):
+        parity.status = "unchecked"
+        parity.message = (
+            f"rounding alone changes the original's {list_names(drowned)} beyond recognition; "
+            "give realistic inputs with --inputs, set --atol, or skip the check with --no-verify"
+        )
+    else:
+        parity.status = "passed"
+        parity.message = _describe_pass(evidence, parity.outputs)
+    return parity
+
+
+def _generated(findings: Sequence[Finding]) -> Generated | None:
+    counts: dict[Case, tuple[int, int]] = {}
+    for each in findings:
+        if each.case.after and (count := each.agreement.top1):
+            counts[each.case] = min(count, counts.get(each.case, count))
+    agreeing, tokens = map(sum, zip((0, 0), *counts.values(), strict=True))
+    return Generated(len(counts), tokens, agreeing) if counts else None
+
+
+def _describe_breakdown(broken: Breakdown) -> str:
+    level = AT_DEFAULT_LEVEL if broken.optimized else ""
+    level = f" in {broken.runtime}" if broken.runtime else level
+    if broken.failure.stage == "run":
+        return f"the candidate fails{level} on {broken.case.label}: {broken.failure.message}"
+    hint = "; give its library with --custom-op-library" if broken.failure.unknown_op else ""
+    return f"the candidate does not load{level}: {broken.failure.message}{hint}"
+
+
+def _describe_mismatch(finding: Finding, by_budget: bool) -> str:
+    difference = finding.difference
+    if difference.problem or finding.shortfall:
+        what = difference.problem or f"{finding.shortfall}, and is worst"
+    else:
+        what = f"differs by up to {difference.max_abs_error:.3g}"
+        what += f" at {finding.part}" if finding.part != WHOLE else ""
+        if difference.tolerance_used < 1e15:
+            what += f", {difference.tolerance_used:,.1f} times its tolerance,"
+    level = AT_DEFAULT_LEVEL if finding.optimized and not by_budget else ""
+    level = f" in {finding.runtime}" if finding.runtime else level
+    level = ", once neither model rounds its activations" if finding.smoothed else level
+    return f"output {finding.name} {what} on {finding.case.label}{level}"
+
+
+def _describe_pass(evidence: Evidence, outputs: Sequence[OutputParity]) -> str:
+    count, findings = len(evidence.cases), evidence.findings
+    inputs = f"{count} input{'' if count == 1 else 's'}"
+    if not any(each.difference.max_abs_error or each.allowance for each in findings):
+        return f"outputs are identical on {inputs}"
+    if budget := evidence.budget:
+        said = []
+        if budget.max_error is not None:
+            error = max(output.rel_l2_error for output in outputs)
+            said.append(
+                f"the relative L2 error is {error:.3g} on {inputs}, within {budget.max_error:g}"
+            )
+        shares = [n for each in outputs for n in (each.top1, each.matched) if n is not None]
+        if budget.min_top1 and shares:
+            said.append(f"{100 * min(shares):.4g}% agree, of the {100 * budget.min_top1:g}% wanted")
+        cosines = [each.least_cosine for each in outputs if each.least_cosine is not None]
+        if budget.min_cosine and cosines:
+            said.append(
+                f"the least cosine is {min(cosines):.6g}, of the {budget.min_cosine:g} wanted"
+            )
+        return "; ".join(said) + ("" if budget.max_error is not None else f", on {inputs}")
+    closest = worst([each for each in findings if each.allowance != "runtime"] or findings)
+    share = max(math.ceil(100 * closest.used), 1)
+    widened = "widened " if closest.allowance else ""
+    return f"outputs match on {inputs}, within {share}% of the {widened}tolerance"
+
+
+def _drowned_outputs(evidence: Evidence) -> list[str]:
+    """Those with no usual case in which all of their parts stand out from the noise."""
+    usual = [each for each in evidence.findings if not each.case.probe]
+    drowned = {(each.name, each.runtime, each.case): each for each in usual if each.drowned}
+    clear = {(f.name, f.runtime) for f in usual if (f.name, f.runtime, f.case) not in drowned}
+    clear |= {(name, None) for name in evidence.smoothed}
+    names = (
+        f"{each.name}{f' at {each.part}' if each.part != WHOLE else ''}"
+        + (f" in {each.runtime}" if each.runtime else "")
+        for each in drowned.values()
+        if (each.name, each.runtime) not in clear
+    )
+    return list(dict.fromkeys(names))
+
+
+def _blindness(blind: Mapping[str, str]) -> str:
+    return list_names([f"{name} is {why}" for name, why in blind.items()])
+
+
+def _blind_notes(evidence: Evidence) -> Iterator[str]:
+    if opened := {name: why for name, why in evidence.blind.items() if name in evidence.opened}:
+        yield (
+            f"On these inputs {_blindness(opened)}, so the values before the last thresholds and "
+            "choices were compared."
+        )
+    unseen = {name: why for name, why in evidence.blind.items() if name not in opened}
+    if unseen and any(each.name not in unseen for each in evidence.findings):
+        yield f"On these inputs {_blindness(unseen)}, which is no evidence; --inputs gives others."
+
+
+def _allowance_notes(findings: Sequence[Finding]) -> Iterator[str]:
+    # Extreme inputs are ill-conditioned in most models, which is no news.
+    passed = [each for each in findings if each.passed and not each.case.probe]
+
+    def allowed(why: Allowance) -> tuple[str, float]:
+        chosen = [each for each in passed if each.allowance == why and not each.drowned]
+        names = list(dict.fromkeys(each.name for each in chosen))
+        return list_names(names) if names else "", max(
+            (f.tolerance.atol for f in chosen), default=0
+        )
+
+    if names := allowed("runtime")[0]:
+        yield (
+            f"onnxruntime's own optimisations change the original's {names} too, which was "
+            "allowed for at the default level."
+        )
+    names, atol = allowed("rounding")
+    if names:
+        yield (
+            f"The original amplifies rounding by itself, so the tolerance of {names} was widened "
+            f"to the measured noise: atol up to {atol:.2g}."
+        )
+    if names := allowed("float64")[0]:
+        yield f"In {names} the candidate differs, but is as near to a float64 run as the original."
+    if names := allowed("tie")[0]:
+        yield f"In {names} some choices differ, between scores that are equal up to rounding."
+    if skipped := [f"{each.name} on {each.case.label}" for each in passed if each.drowned]:
+        pairs = list_names(list(dict.fromkeys(skipped)))
+        yield f"Rounding alone changes these too much to compare: {pairs}."

@@ -1,0 +1,69 @@
+"""`onnxfuse bench`: times models on the user's inputs, or on one that is invented."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from onnxfuse.data.case import BENCH_RECIPE, PARITY_RECIPES, Case
+from onnxfuse.data.given import given_cases, is_complete
+from onnxfuse.data.invented.inventor import Inventor
+from onnxfuse.data.invented.survey import survey_inputs
+from onnxfuse.errors import InputError
+from onnxfuse.files import load_model
+from onnxfuse.graph.dataflow import inline_functions
+from onnxfuse.graph.interface import read_interface
+from onnxfuse.options import RunOptions
+from onnxfuse.report.timing import Benchmark
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.session import Session
+from onnxfuse.run.timing import Pace, checked, time_models
+from onnxfuse.run.values import Feed, Outputs
+from onnxfuse.signature.config import read_settings
+
+
+def bench(
+    paths: Sequence[Path],
+    options: RunOptions,
+    *,
+    threads: int | None = None,
+    profile: bool = False,
+    seconds: float = 3.0,
+) -> Benchmark:
+    """The models take turns for `seconds` on every input. Raises InputError if one does not run."""
+    if not paths:
+        raise InputError("there is no model to time")
+    if threads is not None and threads < 1:
+        raise InputError(f"--threads must be at least 1, not {threads}")
+    pace = Pace(seconds, threads=threads, profile=profile)
+    return time_models(paths, options, partial(_feeds, paths[0], options), pace)
+
+
+def _feeds(path: Path, options: RunOptions, session: Session) -> list[tuple[str, Feed]]:
+    def execute(feed: Feed) -> Outputs | Failure:
+        result = session.run(feed)
+        if isinstance(result, Failure) and result.cause != "error":
+            checked(result, path, session.runner)
+        return result
+
+    model, home = load_model(path).model, path.absolute().parent
+    inline_functions(model)
+    interface = read_interface(model)
+    survey, settings = survey_inputs(model, interface), read_settings(home)
+
+    def invent(given: Case | None) -> Case:
+        inventor = Inventor(
+            survey, options, execute, given=given.feed if given else None, settings=settings
+        )
+        trial = inventor.follow(BENCH_RECIPE) or next(
+            iter(inventor.invent(PARITY_RECIPES[:1])), None
+        )
+        if trial is None:
+            cause = inventor.refusal.message if inventor.refusal else ""
+            raise InputError(f"{path} refuses invented inputs ({cause}); give --inputs")
+        return Case(given.label, trial[0].feed) if given else trial[0]
+
+    given = given_cases(options, interface, {}, survey.inputs, home)
+    cases = [case if is_complete(case, interface) else invent(case) for case in given]
+    return [(case.label, case.feed) for case in cases or [invent(None)]]

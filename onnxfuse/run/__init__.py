@@ -1,0 +1,1 @@
+"""Runs and times a model, here or in another environment."""

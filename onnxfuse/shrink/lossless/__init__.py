@@ -1,0 +1,1 @@
+"""Makes a file smaller without changing a result."""

@@ -1,0 +1,1 @@
+"""Finds how much of a mode's steps the budget allows."""

@@ -1,0 +1,92 @@
+"""Measures the error of any choice of items in one session."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxfuse.data.case import Case
+from onnxfuse.errors import UnverifiableError
+from onnxfuse.metrics.agreement import divergence
+from onnxfuse.metrics.parts import WHOLE, Part, budgeted_parts, find_parts
+from onnxfuse.options import Progress
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.variants.decisions import open_decisions
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.session import Session
+from onnxfuse.run.values import Outputs, compare, has_rows
+from onnxfuse.shrink.items import Item
+from onnxfuse.shrink.mode import Mode
+from onnxfuse.shrink.switches import Switchboard
+from onnxfuse.signature.decisions import find_decisions
+from onnxfuse.targets.finish import finished
+
+# Stands for a change of shape, or a NaN, so that items can still be ranked.
+_BROKEN = 1e3
+
+
+class Probe:
+    """Errors are taken against the same model with every switch off."""
+
+    def __init__(self, mode: Mode, reference: Reference, scores: Collection[str]) -> None:
+        """If `scores` names outputs, the error is the root of their KL divergence."""
+        self._mode, self._scores = mode, scores
+        self._items = mode.items
+        board = Switchboard(mode.wide, mode.items)
+        mode.wire(board)
+        self._input = board.flags.name or ""
+        model = finished(board.workspace)
+        if reference.hides_its_values:
+            open_decisions(model, find_decisions(model.graph))
+        self._session = Session(reference.runner, model, optimize=True)
+        self._found_parts: dict[str, list[Part]] = {}
+        self._wide: dict[Case, Outputs] = {}
+
+    def _error(self, narrowed: Collection[Item], case: Case) -> float:
+        if case not in self._wide:
+            if isinstance(result := self._run((), case), Failure):
+                raise _cannot_search(result)
+            self._wide[case] = result
+        wide, narrow = self._wide[case], self._run(narrowed, case)
+        if isinstance(narrow, Failure):
+            return math.inf
+        scores = [name for name in self._scores if has_rows(wide[name])]
+        if scores and all(wide[name].shape == narrow[name].shape for name in scores):
+            worst = np.max([divergence(wide[name], narrow[name]) for name in scores])
+            return math.sqrt(max(worst, 0)) if np.isfinite(worst) else math.inf
+        return max(
+            compare(part.of(wide[name]), part.of(narrow[name]), rtol=0, atol=0).rel_l2_error
+            for name in wide
+            for part in (WHOLE, *self._parts(name, wide[name]))
+        )
+
+    def _parts(self, name: str, value: Any) -> list[Part]:
+        if name not in self._found_parts:
+            self._found_parts[name] = budgeted_parts(find_parts([value], ()), [value])
+        return self._found_parts[name]
+
+    def harm(self, cases: Sequence[Case], progress: Progress) -> dict[Item, float]:
+        """The squared error that each item causes when it alone is narrowed."""
+        if failure := self._session.load():
+            raise _cannot_search(failure)
+        harm: dict[Item, float] = {}
+        for group in self._mode.groups():
+            progress(f"Measuring each {self._mode.unit}: {len(harm) + 1} of {len(self._items)}")
+            errors = [min(self._error(group, case), _BROKEN) for case in cases]
+            gain = float(np.mean(np.square(errors))) / sum(item.estimate for item in group)
+            harm |= {item: gain * item.estimate for item in group}
+        return harm
+
+    def _run(self, narrowed: Collection[Item], case: Case) -> Outputs | Failure:
+        flags = np.array([item in narrowed for item in self._items])
+        return self._session.run({**case.feed, self._input: flags})
+
+
+def _cannot_search(failure: Failure) -> UnverifiableError:
+    return UnverifiableError(
+        f"the search for what to keep wide could not run: {failure.message}; "
+        "loosen the budget, or skip the search with --no-verify"
+    )

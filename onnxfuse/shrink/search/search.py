@@ -1,0 +1,205 @@
+"""Finds how much can be narrowed within the budget."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from onnxfuse.data.case import Case
+from onnxfuse.errors import ParityError
+from onnxfuse.files import stage_model
+from onnxfuse.options import Progress
+from onnxfuse.parity.finding import Finding
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.tolerance import Budget
+from onnxfuse.shrink.budgets import in_words
+from onnxfuse.shrink.cases import Cases
+from onnxfuse.shrink.items import Form, Item, Selection
+from onnxfuse.shrink.mode import Mode
+from onnxfuse.shrink.search.discontinuities import items_before_jumps
+from onnxfuse.shrink.search.measurement import Measurement
+from onnxfuse.shrink.search.probe import Probe
+
+# After this many files, the estimates are given up and each round narrows half.
+GUIDED_ROUNDS = 5
+# How much of the budget the search spends. The rest is for inputs that it has not seen.
+AIM = 0.85
+# Once a file is within the budget, another is tried only for this share of all the gain.
+_WORTH_A_FILE = 0.03
+# The relative error that a budget of another kind is taken for, until a file shows better.
+_GUESSED_ERROR = 0.05
+
+Harm = Mapping[Item, float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A real file, and what it gave on all inputs."""
+
+    selection: Selection
+    size: int
+    measured: Measurement
+    held_out: Measurement
+    passed: bool
+    strain: float  # what the next choice is made by; above 1 if it failed
+
+    @property
+    def gain(self) -> float:
+        return _gain(self.selection)
+
+
+@dataclass(frozen=True)
+class _Step:
+    item: Item
+    form: Form
+    harm: float  # the squared error that the step adds
+    price: float  # the same for each unit of gain
+
+
+class Search:
+    def __init__(
+        self, mode: Mode, reference: Reference, cases: Cases, budget: Budget, progress: Progress
+    ) -> None:
+        self._mode, self._reference, self._cases = mode, reference, cases
+        self._budget, self._progress = budget, progress
+        self.trials: list[Trial] = []
+        self._findings: list[Finding] | None = None  # of the last trial
+        self._barred: set[tuple[Item, Form]] = set()
+
+    def run(self) -> Trial:
+        for selection in self._mode.attempts():
+            self._progress(f"Trying every {self._mode.unit} narrow")
+            if (trial := self._try(selection)).passed:
+                return trial
+        self._progress(f"Looking for the sensitive {self._mode.unit}s")
+        by_labels = trial.measured.strain_of_labels > trial.measured.strain_of_values
+        scores = trial.measured.shares.keys() if by_labels else ()
+        return self._search(Probe(self._mode, self._reference, scores))
+
+    def _search(self, probe: Probe) -> Trial:
+        items, unit = self._mode.items, self._mode.unit
+        worst = sorted(self._cases.searched, key=lambda case: -self._on([case]).strain)
+        harm = probe.harm(worst[: self._mode.probed_cases], self._progress)
+        steps, best = _steps(harm), None
+        guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
+        rounds = 0
+        while steps:
+            rounds, guided = rounds + 1, rounds < GUIDED_ROUNDS
+            totals = list(accumulate(step.harm for step in steps))
+            count = (
+                bisect_right(totals, self._allowance(guides, harm)) if guided else len(steps) // 2
+            )
+            count = max(count, 1)  # even if it misses, it is the nearest result
+            selection = {step.item: step.form for step in steps[:count]}
+            if best and (not guided or _gain(selection) < best.gain + enough):
+                break
+            self._progress(f"Trying {len(selection)} of {len(items)} {unit}s narrow")
+            guides.append(trial := self._try(selection))
+            if trial.passed:
+                best = trial
+            elif math.isinf(trial.strain):
+                steps = self._widened_before_jumps(steps, selection) or steps[: count // 2]
+            elif guided and not best and (learnt := self._learn()):
+                further = probe.harm([learnt], self._progress)
+                harm = {item: max(harm[item], further[item]) for item in items}
+                steps = [s for s in _steps(harm) if (s.item, s.form) not in self._barred]
+            else:
+                steps = steps[: count - 1]
+        if best is None:
+            raise ParityError(self._nothing_saved())
+        return best
+
+    def _allowance(self, trials: Sequence[Trial], harm: Harm) -> float:
+        """The harm at which the files so far let expect that the aim is met."""
+        points = [
+            (sum(harm[item] * form.noise**2 for item, form in each.selection.items()), each.strain)
+            for each in trials
+        ]
+        points = [(total, strain) for total, strain in points if total and 0 < strain < math.inf]
+        below = max((point for point in points if point[1] <= 1), default=None)
+        above = min((p for p in points if p[1] > 1 and p[0] > (below or (0,))[0]), default=None)
+        if below and above:
+            along = math.log(AIM / below[1]) / math.log(above[1] / below[1])
+            return float(below[0] * (above[0] / below[0]) ** along)
+        # Independent errors add in squares.
+        total, strain = below or above or ((self._budget.max_error or _GUESSED_ERROR) ** 2, 1)
+        return total * (AIM / strain) ** 2
+
+    def _widened_before_jumps(self, steps: Sequence[_Step], selection: Selection) -> list[_Step]:
+        """The steps that are left once the items that can change a shape are one form wider.
+
+        A shape that changes on one input in ten shows in no single item's measurement.
+        """
+        before_jumps = items_before_jumps(self._mode.model, self._mode.items)
+        if before_jumps.isdisjoint(selection) or len(before_jumps) == len(self._mode.items):
+            return []
+        narrowest = max(
+            item.forms.index(selection[item]) for item in before_jumps if item in selection
+        )
+        self._barred |= {(item, form) for item in before_jumps for form in item.forms[narrowest:]}
+        return [step for step in steps if (step.item, step.form) not in self._barred]
+
+    def _try(self, selection: Selection) -> Trial:
+        with (
+            stage_model(self._mode.build(selection), None) as staged,
+            self._mode.as_measured(staged.path) as path,
+        ):
+            self._findings = self._reference.findings(path, self._budget, self._cases.all)
+        everywhere, unseen = self._on(self._cases.all), self._on(self._cases.held_out)
+        judges = [everywhere, unseen] if unseen.is_conclusive else [everywhere]
+        passed = all(each.holds for each in judges)
+        strain = max(1.1, *(each.strain for each in judges))
+        strain = min(self._on(self._cases.searched).strain, 1) if passed else strain
+        self.trials.append(Trial(selection, staged.size, everywhere, unseen, passed, strain))
+        return self.trials[-1]
+
+    def _on(self, cases: Sequence[Case]) -> Measurement:
+        """The last trial, on some of the inputs."""
+        found = self._findings and [each for each in self._findings if each.case in cases]
+        return Measurement(found, self._budget)
+
+    def _learn(self) -> Case | None:
+        """A held-out input that shows an error which the searched ones do not."""
+        if not self._on(self._cases.searched).holds:
+            return None
+        return self._cases.learn(lambda case: self._on([case]).strain_of_values > 1)
+
+    def _nothing_saved(self) -> str:
+        nearest, unit = min(self.trials, key=lambda each: each.strain), self._mode.unit
+        head = f"nothing can be narrowed within {in_words(self._budget)}"
+        if math.isinf(nearest.strain):
+            return f"{head}: every choice tried changes an output's shape or its NaN positions"
+        found = nearest.measured
+        reached = Budget(
+            found.error,
+            max(found.top1.value, 1e-9) if self._budget.min_top1 and found.top1 else None,
+            self._budget.min_cosine and found.least_cosine and max(found.least_cosine, 1e-9),
+        )
+        return (
+            f"{head}; the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
+            f"{unit}s narrow, has {in_words(reached, 3)} at {nearest.size:,} bytes; "
+            + ("raise --max-error" if found.strain_of_labels <= 1 else "lower --min-top1")
+        )
+
+
+def _gain(selection: Selection) -> float:
+    return sum(form.gain for form in selection.values())
+
+
+def _steps(harm: Harm) -> list[_Step]:
+    """Every move of one item to its next form, the least error for its gain first.
+
+    Independent errors add in squares, so each prefix is near the best selection of its error.
+    """
+    steps = []
+    for item, squared in harm.items():
+        gain = noise = price = 0.0
+        for form in item.forms:
+            added = squared * max(form.noise**2 - noise**2, 0)
+            price = max(price, added / (form.gain - gain))
+            steps.append(_Step(item, form, added, price))
+            gain, noise = form.gain, form.noise
+    return sorted(steps, key=lambda step: step.price)

@@ -1,0 +1,1 @@
+"""`fp16` and `int8`: weights that are stored narrow, and widened at load."""
