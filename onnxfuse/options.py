@@ -1,11 +1,14 @@
-"""What a caller can ask for. Field names are the library's keywords and the command's flags."""
+"""What a caller can ask for. Field names are the library's keywords and the command's flags.
+
+There is a class for each reader. `Options` and `VerifyOptions` only join them.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
 
 StrPath = str | os.PathLike[str]
 Progress = Callable[[str], None]
@@ -20,8 +23,43 @@ PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mi
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
-    """How models are fed, run and compared."""
+class _Part:
+    def __post_init__(self) -> None:
+        # One name, path or feed needs no list around it.
+        for each in fields(self):
+            given = getattr(self, each.name)
+            if each.default == () and isinstance(given, str | os.PathLike | Mapping):
+                object.__setattr__(self, each.name, (given,))
+
+    @classmethod
+    def given_in(cls, options: _Part) -> list[str]:
+        """The names of the fields of this part that differ from their defaults."""
+        return [name for name, usual in vars(cls()).items() if vars(options)[name] != usual]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(_Part):
+    """Where models are run."""
+
+    provider: str = CPU
+    custom_op_libraries: Sequence[StrPath] = ()
+    # The interpreters of deployment environments, in which the models are run too.
+    runtime_pythons: Sequence[StrPath] = ()
+    timeout: float = 300.0
+    progress: Progress = lambda _step: None
+
+    # Whether it is an error that the provider does not run here.
+    needs_provider: ClassVar[bool] = True
+
+    @property
+    def named_runtimes(self) -> Sequence[str]:
+        """Those that are meant, where an environment has several."""
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleOptions(_Part):
+    """What models are fed."""
 
     # Each is a feed, FILE.npz, NAME=FILE.npy, a test_data_set folder, FILE.txt or images.
     inputs: Sequence[StrPath | Mapping[str, Any]] = ()
@@ -33,49 +71,66 @@ class RunOptions:
     dims: Mapping[str, int] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     seed: int = 0
-    # One number, or one for each named output; the key "*" stands for all the others.
-    rtol: float | Mapping[str, float] | None = None
-    atol: float | Mapping[str, float] | None = None
-    provider: str = CPU
-    custom_op_libraries: Sequence[StrPath] = ()
-    # The interpreters of deployment environments, in which the models are run too.
-    runtime_pythons: Sequence[StrPath] = ()
-    timeout: float = 300.0
-    save_failing: StrPath | None = None
-    progress: Progress = lambda _step: None
-
-    def __post_init__(self) -> None:
-        # One name, path or feed needs no list around it.
-        lists = """inputs expect custom_op_libraries runtime_pythons runtimes disable patterns
-            outputs start_at"""
-        for name in lists.split():
-            given = getattr(self, name, ())
-            if isinstance(given, str | os.PathLike | Mapping):
-                object.__setattr__(self, name, (given,))
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyOptions(RunOptions):
-    """Everything that `verify` takes. Each limit that is given holds, in place of tolerances."""
+class ComparisonOptions(_Part):
+    """How outputs are compared without a budget, and what is kept of a miss."""
 
+    # One number, or one for each named output; the key "*" stands for all the others.
+    rtol: float | Mapping[str, float] | None = None
+    atol: float | Mapping[str, float] | None = None
+    # A decoder's scores count at the last position only, so `optimize` keeps no other.
     last_token: bool = False
+    save_failing: StrPath | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(RuntimeOptions, ExampleOptions, ComparisonOptions):
+    """What every check needs: how models are fed, run and compared."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(_Part):
+    """How much worse a model may be. Each limit that is given holds, in place of tolerances."""
+
     max_error: float | None = None
     min_top1: float | None = None
     min_cosine: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RunOptions):
-    """Everything that `optimize` takes."""
+class DeploymentOptions(RuntimeOptions):
+    """What the result must run on. It need not be installed."""
 
     # Without one, it is "fused" wherever the runtimes can run that.
     target: str | None = None
     # Each is NAME or NAME:VERSION.
     runtimes: Sequence[str] = ()
     opset: int | None = None
+
+    needs_provider: ClassVar[bool] = False
+
+    @property
+    def named_runtimes(self) -> Sequence[str]:
+        return self.runtimes
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteOptions(_Part):
+    """Which rules run."""
+
     disable: Sequence[str] = ()
     # Each is a FusionPattern, a CustomOp or the path of a patterns file.
     patterns: Sequence[Any] = ()
+    skip_padding: bool = False
+    tune: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterfaceOptions(_Part):
+    """The edits to a model's inputs and outputs."""
+
     outputs: Sequence[str] = ()
     start_at: Sequence[str] = ()
     # A name in place of a size makes an axis dynamic.
@@ -84,20 +139,50 @@ class Options(RunOptions):
     io_types: Mapping[str, str] = field(default_factory=dict)
     fix_dims: Mapping[str, int] = field(default_factory=dict)
     freeze_initializers: bool = False
-    skip_padding: bool = False
-    last_token: bool = False
-    tune: bool = False
-    strip: bool = False
-    precision: str | None = None
-    max_error: float | None = None
-    min_top1: float | None = None
-    min_cosine: float | None = None
-    external_data: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(RunOptions):
+    """Whether and how a result is checked."""
+
     verify: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShrinkOptions(CheckOptions, BudgetOptions):
+    """The trade of accuracy for speed or size."""
+
+    precision: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions(RunOptions):
+    """What a result that is right must also meet."""
+
     require: Mapping[str, int] = field(default_factory=dict)
     max_size: int | None = None
     min_speedup: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions(_Part):
+    """How the result is written."""
+
+    strip: bool = False
+    external_data: bool = False
     dry_run: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(RunOptions, BudgetOptions):
+    """Everything that `verify` takes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    DeploymentOptions, RewriteOptions, InterfaceOptions, ShrinkOptions, GateOptions, SaveOptions
+):
+    """Everything that `optimize` takes."""
 
 
 def provider_name(given: str) -> str:
@@ -106,6 +191,6 @@ def provider_name(given: str) -> str:
     return {"directml": "dml", "trt": "tensorrt", "onednn": "dnnl"}.get(name, name)
 
 
-def about(name: StrPath, options: RunOptions) -> Progress:
+def about(name: StrPath, options: RuntimeOptions) -> Progress:
     """Progress on one model of a folder."""
     return lambda step: options.progress(f"{name}: {step}")

@@ -30,6 +30,7 @@ def bench(
     threads: int | None = None,
     profile: bool = False,
     seconds: float = 3.0,
+    home: Path | None = None,
 ) -> Benchmark:
     """The models take turns for `seconds` on every input. Raises InputError if one does not run."""
     if not paths:
@@ -37,17 +38,22 @@ def bench(
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be at least 1, not {threads}")
     pace = Pace(seconds, threads=threads, profile=profile)
-    return time_models(paths, options, partial(_feeds, paths[0], options), pace)
+    feeds = partial(timed_feeds, options, home or paths[0].absolute().parent)
+    return time_models(paths, options, feeds, pace)
 
 
-def _feeds(path: Path, options: RunOptions, session: Session) -> list[tuple[str, Feed]]:
+def timed_feeds(
+    options: RunOptions, home: Path | None, path: Path, session: Session
+) -> list[tuple[str, Feed]]:
+    """`home` is the folder that the user keeps the model in, of which `path` may be a copy."""
+
     def execute(feed: Feed) -> Outputs | Failure:
         result = session.run(feed)
         if isinstance(result, Failure) and result.cause != "error":
             checked(result, path, session.runner)
         return result
 
-    model, home = load_model(path).model, path.absolute().parent
+    model = load_model(path).model
     inline_functions(model)
     interface = read_interface(model)
     survey, settings = survey_inputs(model, interface), read_settings(home)

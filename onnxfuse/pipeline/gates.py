@@ -6,20 +6,21 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnxfuse.errors import GateError
-from onnxfuse.options import Options
+from onnxfuse.options import GateOptions
 from onnxfuse.pipeline.bench import bench
 from onnxfuse.report.optimization import Gate, Report
 
 
 def evaluate_gates(
-    report: Report, options: Options, original: Path, result: Path
+    report: Report, options: GateOptions, original: Path, result: Path, home: Path | None
 ) -> Iterator[Gate]:
     for rule, wanted in options.require.items():
         yield rule_gate(rule, wanted, report.applied(rule))
     if options.max_size is not None and report.after is not None:
         yield size_gate(options.max_size, report.after.bytes)
     if options.min_speedup is not None:
-        slowest = min(case.timings[1].speedup for case in bench([original, result], options).cases)
+        cases = bench([original, result], options, home=home).cases
+        slowest = min(case.timings[1].speedup for case in cases)
         wanted_ratio = f"at least {options.min_speedup:g}x"
         yield Gate("--min-speedup", wanted_ratio, f"{slowest:.2f}x", slowest >= options.min_speedup)
 

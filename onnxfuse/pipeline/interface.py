@@ -11,13 +11,13 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import ENDLESS
 from onnxfuse.graph.interface import matching
 from onnxfuse.graph.nodes import graphs_in, kind, subgraphs
-from onnxfuse.options import Options
+from onnxfuse.options import InterfaceOptions
 
 _SLICE_INPUTS_SINCE = 10
 
 
 def narrow_interface(
-    model: ir.Model, options: Options, position_axes: Mapping[str, int]
+    model: ir.Model, options: InterfaceOptions, position_axes: Mapping[str, int]
 ) -> list[str]:
     """Returns the notes for the summary. `position_axes` has the outputs that keep one position."""
     graph, notes = model.graph, []

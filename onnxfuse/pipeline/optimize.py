@@ -22,7 +22,7 @@ from onnxfuse.files import (
     runnable,
     source_files,
 )
-from onnxfuse.options import TARGETS, Options, StrPath
+from onnxfuse.options import TARGETS, CheckOptions, Options, StrPath
 from onnxfuse.parity.entry import home_of
 from onnxfuse.parity.last_token import at_last_token, position_axes
 from onnxfuse.parity.reference import Reference
@@ -75,8 +75,8 @@ def optimize_file(
                     source, destination, options, weights_names, guard, report, stack
                 )
                 staged = staging.enter_context(job.first_sound_result(candidate, report))
-                gated = candidate.plan.options
-                report.gates = list(evaluate_gates(report, gated, original, staged.path))
+                gated, home = candidate.plan.options, candidate.plan.home
+                report.gates = list(evaluate_gates(report, gated, original, staged.path, home))
                 require_passed(report.gates)
             on_result(staged.path)
             if destination is not None:
@@ -92,7 +92,7 @@ def optimize_file(
     return report
 
 
-def verdict(options: Options, written: str | None) -> str:
+def verdict(options: CheckOptions, written: str | None) -> str:
     checked = "Parity passed" if options.verify else "Parity was not checked (--no-verify)"
     return f"{checked}; {f'wrote {written}' if written else 'nothing was written'}."
 

@@ -17,7 +17,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.options import PROVIDERS, Options
+from onnxfuse.options import PROVIDERS, BudgetOptions, InterfaceOptions, Options, RewriteOptions
 from onnxfuse.parity.expectation import Padding
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
@@ -68,10 +68,9 @@ def make_plan(options: Options, home: Path | None = None) -> Plan:
     """Check the options that need no model, and read the user's patterns."""
     if options.precision is not None:
         shrink.check_request(options)
-    for limit in ("max_error", "min_top1", "min_cosine") if options.precision is None else ():
-        if getattr(options, limit) is not None:
-            flag = limit.replace("_", "-")
-            raise InputError(f"--{flag} is the budget of --precision, which was not given")
+    elif limits := BudgetOptions.given_in(options):
+        flag = limits[0].replace("_", "-")
+        raise InputError(f"--{flag} is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
     known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):
@@ -214,7 +213,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         taken = []
 
 
-def _remove_dead(workspace: Workspace, options: Options) -> None:
+def _remove_dead(workspace: Workspace, options: InterfaceOptions) -> None:
     nodes = list(walk(workspace.graph))
     workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
     workspace.tidy(reorder=False)
@@ -226,7 +225,7 @@ def _recognise(workspace: Workspace, plan: Plan) -> None:
         driver.run(workspace, stage, rules.SIMPLIFY)
 
 
-def _remove_padding(workspace: Workspace, options: Options) -> Padding | None:
+def _remove_padding(workspace: Workspace, options: RewriteOptions) -> Padding | None:
     if not (workspace.target.is_tuned_for_cpu or options.skip_padding):
         return None
     return remove_padding(workspace, skip=options.skip_padding)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import onnx_ir as ir
 
 from onnxfuse import rules
 from onnxfuse.files import stage_model
 from onnxfuse.parity.reference import Reference
-from onnxfuse.pipeline.bench import bench
+from onnxfuse.pipeline.bench import timed_feeds
 from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
 from onnxfuse.pipeline.phases import Plan
 from onnxfuse.report.optimization import TuneChoice
+from onnxfuse.run.race import race, winner
+from onnxfuse.run.timing import Pace
 
 _SECONDS = 2.0
-# A smaller gain is too likely to be noise.
-_MIN_GAIN = 1.01
 
 
 def _alternatives(first: Candidate) -> Iterator[tuple[str, str, str]]:
@@ -48,23 +47,17 @@ def tune(
     source: Source, first: Candidate, reference: Reference | None
 ) -> tuple[Candidate, list[TuneChoice]]:
     best, choices, options = first, [], first.plan.options
+    feeds = partial(timed_feeds, options, first.plan.home)
     for choice, default, other in _alternatives(first):
         options.progress(f"Tuning {choice}")
         rival = make_candidate(source, _with(best.plan, choice))
-        with stage_model(best.model, None) as kept, stage_model(rival.model, None) as tried:
-            if reference is not None and not _is_right(tried.path, reference):
+        with stage_model(rival.model, None) as tried:
+            if reference and reference.check(tried.path, locate=False).status != "passed":
                 choices.append(TuneChoice(choice, f"{default} ({other} fails parity)", {}))
                 continue
-            cases = bench([kept.path, tried.path], options, seconds=_SECONDS).cases
-        gain = math.prod(case.timings[1].speedup_low for case in cases) ** (1 / len(cases))
-        times = {
-            name: sum(case.timings[i].median_ms for case in cases)
-            for i, name in enumerate((default, other))
-        }
-        best = rival if gain > _MIN_GAIN else best
-        choices.append(TuneChoice(choice, other if best is rival else default, times))
+            laps = race([best.model, tried.path], options, feeds, Pace(_SECONDS))
+        names, kept = (default, other), winner(laps)
+        times = {name: sum(lap[i].median_ms for lap in laps) for i, name in enumerate(names)}
+        best = (best, rival)[kept]
+        choices.append(TuneChoice(choice, names[kept], times))
     return best, choices
-
-
-def _is_right(path: Path, reference: Reference) -> bool:
-    return reference.check(path, locate=False).status == "passed"

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import CPU, RunOptions
+from onnxfuse.options import CPU, RuntimeOptions
 from onnxfuse.run.providers import how_to_install
 from onnxfuse.run.runner import Runner
 
 
 @contextmanager
-def deployments(options: RunOptions) -> Iterator[list[Runner]]:
+def deployments(options: RuntimeOptions) -> Iterator[list[Runner]]:
     """Each --runtime-python, and our own onnxruntime on --provider if none of those has it.
 
     Where the provider is missing, the runner's `missing` says why.

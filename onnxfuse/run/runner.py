@@ -14,7 +14,7 @@ import onnx
 import onnx.parser
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import CPU, Options, RunOptions, StrPath
+from onnxfuse.options import CPU, RuntimeOptions, StrPath
 from onnxfuse.run.failure import Failure, Stage
 from onnxfuse.run.process import ChildProcess
 from onnxfuse.run.providers import known_provider, session_providers
@@ -27,13 +27,13 @@ class Runner:
 
     def __init__(
         self,
-        options: RunOptions | None = None,
+        options: RuntimeOptions | None = None,
         python: StrPath | None = None,
         *,
         deployed: bool = False,
     ) -> None:
         """It runs on the CPU, unless it is `deployed` and the provider starts there."""
-        options = options or RunOptions()
+        options = options or RuntimeOptions()
         if not options.timeout > 0:
             raise InputError(f"--timeout must be above 0, not {options.timeout:g}")
         self.wanted, self.provider = known_provider(options.provider), CPU
@@ -52,7 +52,7 @@ class Runner:
         self._child: ChildProcess | None = None
         self._python = None if python is None else _interpreter(python)
         # Where an environment has several runtimes, one that the user named is meant.
-        named = options.runtimes if python and isinstance(options, Options) else ()
+        named = options.named_runtimes if python else ()
         self._preferred = [each.lower().partition(":")[0].strip() for each in named]
         # These are known once the child has started.
         self.runtime, self.version, self.keeps_types = "onnxruntime", "of unknown version", True

@@ -18,7 +18,7 @@ import numpy as np
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, runnable
 from onnxfuse.graph.interface import read_interface
-from onnxfuse.options import CPU, RunOptions
+from onnxfuse.options import CPU, RuntimeOptions
 from onnxfuse.report.timing import Benchmark, CaseTiming, OpTime, Timing
 from onnxfuse.run.deployments import deployments, require_provider
 from onnxfuse.run.failure import Failure
@@ -27,6 +27,8 @@ from onnxfuse.run.session import Session
 from onnxfuse.run.values import Feed
 
 T = TypeVar("T")
+# Given the first model and its session, it gives each input with its label.
+Feeds = Callable[[Path, Session], Iterable[tuple[str, Feed]]]
 
 WARM_UP_RUNS = 2
 FEWEST_ROUNDS = 7
@@ -44,15 +46,9 @@ class Pace:
 
 
 def time_models(
-    paths: Sequence[Path],
-    options: RunOptions,
-    feeds: Callable[[Session], Iterable[tuple[str, Feed]]],
-    pace: Pace,
+    paths: Sequence[Path], options: RuntimeOptions, feeds: Feeds, pace: Pace
 ) -> Benchmark:
-    """Raises InputError if a model cannot be run.
-
-    `feeds` is given the first model's session, and gives each input with its label.
-    """
+    """Raises InputError if a model cannot be run."""
     with ExitStack() as stack:
         # Deployment environments take the place of our own onnxruntime.
         runners = stack.enter_context(deployments(options))
@@ -79,7 +75,7 @@ def time_models(
             if runner.provider != CPU:
                 provider = checked(sessions[0].provider(), paths[0], runner)
             timer = _Timer(list(map(str, paths)), sessions, pace)
-            for label, feed in feeds(sessions[0]):
+            for label, feed in feeds(paths[0], sessions[0]):
                 options.progress(f"Timing {label}")
                 results.append(CaseTiming(label, timer.measure(feed), runner.label))
             runner.close()

@@ -1,12 +1,15 @@
-"""`--precision auto`: the mixes that are worth a search, and which of their results to keep."""
+"""`--precision auto`: the mixes that are worth a search, and what their results are timed on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
+
+from onnxfuse.data.case import Case
 from onnxfuse.errors import InputError
-from onnxfuse.report.timing import Timing
+from onnxfuse.run.timing import Pace
 from onnxfuse.shrink.integer import Quantized
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.precisions import BY_NAME, PRODUCTS_ONLY, Precision
@@ -14,7 +17,8 @@ from onnxfuse.shrink.precisions import BY_NAME, PRODUCTS_ONLY, Precision
 # Products alone are tried too if their share of the work lies here.
 _MIXED_WORK = (0.25, 0.9)
 # A smaller gain is not worth any error.
-_LEAST_GAIN = 1.05
+LEAST_GAIN = 1.05
+PACE = Pace(seconds=0.3, rounds=15)
 
 
 def mixes(open_mode: Callable[[Precision], Mode], *, calibrates: bool) -> Iterator[Mode]:
@@ -33,15 +37,8 @@ def mixes(open_mode: Callable[[Precision], Mode], *, calibrates: bool) -> Iterat
             yield open_mode(BY_NAME["int4"])
 
 
-def fastest(exact: Timing, results: Sequence[Timing], on_prompt: Sequence[Timing]) -> int | None:
-    """The number of the result to keep. None if none is clearly faster than the exact output.
+def middle_case(cases: Sequence[Case]) -> Case:
+    def size(case: Case) -> int:
+        return sum(each.size for each in case.feed.values() if isinstance(each, np.ndarray))
 
-    `on_prompt` starts with the exact output. What speeds up a step must not slow down a prompt.
-    """
-    clear = (
-        number
-        for number, each in enumerate(results)
-        if each.speedup_low > exact.speedup_high and each.speedup > _LEAST_GAIN * exact.speedup
-        if on_prompt[number + 1].speedup_high >= on_prompt[0].speedup_low
-    )
-    return max(clear, key=lambda number: results[number].speedup, default=None)
+    return sorted(cases, key=size)[(len(cases) - 1) // 2]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxfuse.errors import InputError
-from onnxfuse.options import Options
+from onnxfuse.options import BudgetOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.parity.tolerance import Budget
 from onnxfuse.shrink.cases import Cases
@@ -14,7 +14,7 @@ BY_KIND = {"max_error": 0.05, "min_top1": 0.95, "min_cosine": 0.99}
 _KINDS = {"min_top1": "scores or labels", "min_cosine": "embeddings", "max_error": "plain numbers"}
 
 
-def given_budget(options: Options) -> Budget | None:
+def given_budget(options: BudgetOptions) -> Budget | None:
     if options.max_error is not None and not 0 < options.max_error < math.inf:
         raise InputError(f"--max-error must be a number above 0, not {options.max_error:g}")
     limits = options.max_error, options.min_top1, options.min_cosine

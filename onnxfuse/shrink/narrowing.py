@@ -10,10 +10,11 @@ import onnx_ir as ir
 from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, UnverifiableError
 from onnxfuse.files import stage_model
 from onnxfuse.ops import DeclinedError
-from onnxfuse.options import PRECISIONS, Options
+from onnxfuse.options import PRECISIONS, ShrinkOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.optimization import Shrink
+from onnxfuse.run.race import race, winner
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import auto
 from onnxfuse.shrink.budgets import BY_KIND, fitting_budget, given_budget
@@ -25,7 +26,6 @@ from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.precisions import BY_NAME, Precision
 from onnxfuse.shrink.search import account
 from onnxfuse.shrink.search.search import Search, Trial
-from onnxfuse.shrink.timing import middle_case, time_beside
 
 AUTO, STATIC = "auto", "int8-static"
 
@@ -37,7 +37,7 @@ class _Result:
     trials: list[Trial]
 
 
-def check_request(options: Options) -> Precision:
+def check_request(options: ShrinkOptions) -> Precision:
     """Refuse what can be refused before any work."""
     name = options.precision
     if name not in BY_NAME:
@@ -54,7 +54,7 @@ def check_request(options: Options) -> Precision:
 
 
 def narrow(
-    model: ir.Model, options: Options, reference: Reference | None, target: Target
+    model: ir.Model, options: ShrinkOptions, reference: Reference | None, target: Target
 ) -> Narrowed:
     """Narrow a copy of a finished model as far as the budget allows.
 
@@ -69,7 +69,7 @@ def narrow(
 
 
 def _narrow(
-    model: ir.Model, options: Options, reference: Reference | None, target: Target
+    model: ir.Model, options: ShrinkOptions, reference: Reference | None, target: Target
 ) -> Narrowed:
     precision = check_request(options)
     budget = given_budget(options) or (precision.max_error and Budget(precision.max_error)) or None
@@ -85,7 +85,7 @@ class _Run:
     def __init__(
         self,
         model: ir.Model,
-        options: Options,
+        options: ShrinkOptions,
         reference: Reference,
         target: Target,
         budget: Budget | None,
@@ -145,20 +145,24 @@ class _Run:
         options, is_auto = self._options, self._options.precision == AUTO
         cases = self._cases
         own = cases.all if cases.invented else self._reference.cases
-        usual = middle_case([each for each in own if not each.cache])
+        usual = auto.middle_case([each for each in own if not each.cache])
         case = cases.generated[-1] if cases.generated else usual
         self._reference.runner.close()  # Its session would stay in memory beside the timed ones.
         models = [self._model, *(each.narrowed.model for each in results)]
         # Only a choice depends on the user's own runtime, which the final check runs anyway.
         options = options if is_auto else replace(options, runtime_pythons=())
-        found = time_beside(self._reference.path, models, [*dict.fromkeys([case, usual])], options)
-        (exact, *timings), others = found[0], found[-1]
-        number = auto.fastest(exact, timings, others) if is_auto else 0
+        options.progress(f"Timing the result on {case.label}")
+        feeds = [(each.label, each.feed) for each in dict.fromkeys([case, usual])]
+        laps = race([self._reference.path, *models], options, lambda *_: feeds, auto.PACE)
+        # The original only sets the scale. What speeds up a step must not slow down a prompt.
+        lap, prompt = laps[0][1:], laps[len(feeds) - 1][1:]
+        kept = winner([lap], least_gain=auto.LEAST_GAIN, not_slower_in=[prompt]) if is_auto else 1
         if case is not usual:
-            speed = others[0 if number is None else number + 1].speedup
+            speed = prompt[kept].speedup
             self._notes.append(f"On {usual.label}, the speed is {speed:.2f}x the original's.")
-        narrowed = self._kept(results, number, [(exact.speedup, each.speedup) for each in timings])
-        speedup = (exact if number is None else timings[number]).speedup
+        exact, speedup = lap[0], lap[kept].speedup
+        speeds = [(exact.speedup, each.speedup) for each in lap[1:]]
+        narrowed = self._kept(results, kept - 1 if kept else None, speeds)
         narrowed.record = replace(
             narrowed.record, speedup=speedup, exact_speedup=exact.speedup, timed_on=case.label
         )
@@ -195,7 +199,9 @@ def _with_items(mode: Mode, precision: Precision) -> Mode:
     return mode
 
 
-def _record(options: Options, budget: Budget, count: int, kept_wide: dict[str, str]) -> Shrink:
+def _record(
+    options: ShrinkOptions, budget: Budget, count: int, kept_wide: dict[str, str]
+) -> Shrink:
     name, limits = options.precision or "", (budget.min_top1, budget.min_cosine)
     return Shrink(name, budget.max_error, math.nan, count, kept_wide, *limits)
 
@@ -203,7 +209,7 @@ def _record(options: Options, budget: Budget, count: int, kept_wide: dict[str, s
 def _built(
     mode: Mode,
     selection: Selection,
-    options: Options,
+    options: ShrinkOptions,
     budget: Budget,
     judges: tuple[Reference, Cases] | None,
 ) -> Narrowed:

@@ -33,12 +33,12 @@ def speeds(monkeypatch):
     """Sets the speed of the exact output and of each result, in place of the clock."""
 
     def fix(exact, narrow, spread=0.01):
-        def timings(_original, models, cases, _options):
-            found = [exact, *[narrow] * (len(models) - 1)]
+        def timings(models, _options, feeds, _pace):
+            found = [1.0, exact, *[narrow] * (len(models) - 2)]
             timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
-            return [timed] * len(cases)
+            return [timed] * len(feeds())
 
-        monkeypatch.setattr(narrowing, "time_beside", timings)
+        monkeypatch.setattr(narrowing, "race", timings)
 
     return fix
 
