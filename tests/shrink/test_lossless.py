@@ -4,6 +4,7 @@ import pytest
 
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, to_bytes
+from onnxfuse.shrink import strip
 from onnxfuse.shrink.lossless import weights
 from onnxfuse.targets.bodies import SIGNATURE
 from tests.shrink.models import normal, ops, ops_at_load, parse, run, target_for, to_ir, to_proto
