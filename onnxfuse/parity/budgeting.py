@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,14 +20,139 @@ from onnxfuse.metrics.agreement import (
     top1,
 )
 from onnxfuse.metrics.parts import WHOLE, Part, budgeted_parts
-from onnxfuse.parity.expectation import Expectation, SideBySide
-from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.tolerance import Budget, Tolerance
+from onnxfuse.parity.baseline import Baseline, SideBySide
+from onnxfuse.parity.criterion import Assessment, Miss, Run, Tally
+from onnxfuse.parity.finding import Finding, worst
+from onnxfuse.parity.tolerance import Tolerance
+from onnxfuse.report.parity import Figure, Generated, OutputParity, Parity
 from onnxfuse.run.values import Outputs, has_rows, incomparable, layout_problem
 
 
+@dataclass(frozen=True)
+class Budget:
+    """What a lossy candidate may lose. It stands in place of the tolerances."""
+
+    max_error: float | None = None
+    min_top1: float | None = None
+    min_cosine: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_error is not None and not 0 <= self.max_error < math.inf:
+            raise InputError(f"--max-error must be a number from 0 up, not {self.max_error:g}")
+        for flag, least in (("--min-top1", self.min_top1), ("--min-cosine", self.min_cosine)):
+            if least is not None and not 0 < least <= 1:
+                raise InputError(f"{flag} must be above 0 and at most 1, not {least:g}")
+
+
+@dataclass(frozen=True)
+class WithinBudget:
+    """The criterion of a lossy candidate."""
+
+    budget: Budget
+    is_exact = False
+
+    def tally(self, run: Run) -> Tally:
+        return _Tally(run, self.budget)
+
+    def behind_decisions(self) -> WithinBudget | None:
+        """Opened labels follow a pattern, and would always agree."""
+        error = self.budget.max_error
+        return None if error is None else WithinBudget(Budget(error))
+
+    def describe_pass(self, parity: Parity, findings: Sequence[Finding]) -> str:
+        budget, outputs, said = self.budget, parity.outputs, []
+        inputs = f"{len(parity.cases)} input{'' if len(parity.cases) == 1 else 's'}"
+        if budget.max_error is not None:
+            error = max(output.rel_l2_error for output in outputs)
+            said.append(
+                f"the relative L2 error is {error:.3g} on {inputs}, within {budget.max_error:g}"
+            )
+        shares = [n for each in outputs for n in (each.top1, each.matched) if n is not None]
+        if budget.min_top1 and shares:
+            said.append(f"{100 * min(shares):.4g}% agree, of the {100 * budget.min_top1:g}% wanted")
+        cosines = [each.least_cosine for each in outputs if each.least_cosine is not None]
+        if budget.min_cosine and cosines:
+            said.append(
+                f"the least cosine is {min(cosines):.6g}, of the {budget.min_cosine:g} wanted"
+            )
+        return "; ".join(said) + ("" if budget.max_error is not None else f", on {inputs}")
+
+
+def informative_tally(run: Run) -> Tally:
+    """The figures that an exact run shows. They never decide its verdict."""
+    return _Tally(run, None)
+
+
+def with_figures(output: OutputParity, figures: Sequence[Figure]) -> OutputParity:
+    """Each field holds the least of its figures over all runtimes."""
+
+    def least(metric: str) -> float | None:
+        own = (f.value for f in figures if (f.metric, f.output) == (metric, output.name))
+        return min(own, default=None)
+
+    return replace(
+        output, top1=least("top1"), least_cosine=least("least_cosine"), matched=least("matched")
+    )
+
+
+class _Tally:
+    def __init__(self, run: Run, budget: Budget | None) -> None:
+        self._run, self._budget = run, budget
+        self._measurer = Measurer(run.baseline, run.original.masks, budget)
+        self._findings: list[Finding] = []
+        self._agreements: list[tuple[Case, str, Agreement]] = []
+
+    def add(self, case: Case, outputs: Outputs) -> None:
+        for name in self._run.names:
+            if self._budget is None:
+                agreement = self._measurer.agreement(case, name, outputs)
+            else:
+                self._findings.append(self._finding(case, name, outputs))
+                agreement = self._findings[-1].agreement
+            self._agreements.append((case, name, agreement))
+
+    def finish(self) -> Assessment:
+        found = Assessment(self._measurer.with_shares(self._findings), [*self._figures()])
+        found.generated = self._generated()
+        if found.findings and not (missed := worst(found.findings)).passed:
+            what = missed.difference.problem or f"{missed.shortfall}, and is worst"
+            found.miss = Miss(missed.case, missed.name, f"{what} on {missed.case.label}")
+        return found
+
+    def _finding(self, case: Case, name: str, outputs: Outputs) -> Finding:
+        found = self._measurer.finding(case, name, outputs)
+        if found.passed or not self._run.runtime or not (there := self._run.beside(case)):
+            return found
+        # What this runtime makes of the original is what the user has today.
+        alike = self._measurer.finding(case, name, outputs, there)
+        return alike if alike.passed else found
+
+    def _figures(self) -> Iterator[Figure]:
+        budget = self._budget or Budget()
+        for name in self._run.names:
+            own = [each for _, output, each in self._agreements if output == name]
+            errors = (f.difference.rel_l2_error for f in self._findings if f.name == name)
+            cosines = (each.least_cosine for each in own if each.least_cosine is not None)
+            for metric, value, limit in (
+                ("error", max(errors, default=None), budget.max_error),
+                ("top1", pooled(each.top1 for each in own), budget.min_top1),
+                ("matched", pooled(each.matched for each in own), budget.min_top1),
+                ("least_cosine", min(cosines, default=None), budget.min_cosine),
+            ):
+                if value is not None:
+                    yield Figure(metric, name, value, limit, self._run.runtime)
+
+    def _generated(self) -> Generated | None:
+        counts: dict[Case, tuple[int, int]] = {}
+        for case, _, agreement in self._agreements:
+            if case.after and (count := agreement.top1):
+                counts[case] = min(count, counts.get(case, count))
+        agreeing, tokens = map(sum, zip((0, 0), *counts.values(), strict=True))
+        return Generated(len(counts), tokens, agreeing) if counts else None
+
+
 class Measurer:
-    def __init__(self, expected: Expectation, masks: Sequence[str], budget: Budget | None) -> None:
+    def __init__(self, expected: Baseline, masks: Sequence[str], budget: Budget | None) -> None:
         """`masks` are the inputs that are 0 at padded tokens, which nobody reads."""
         self._expected, self._masks, self._budget = expected, masks, budget or Budget()
         self._parts: dict[str, list[Part]] = {}

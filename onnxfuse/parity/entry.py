@@ -12,9 +12,9 @@ from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError
 from onnxfuse.files import Guard, load_model, runnable
 from onnxfuse.options import StrPath, VerifyOptions
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.last_token import at_last_token, position_axes
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.parity import Parity
 
 Model = StrPath | onnx.ModelProto

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.original import Original
 from onnxfuse.data.stepping import run_cases
-from onnxfuse.graph.interface import Interface, read_interface
+from onnxfuse.graph.interface import read_interface
 from onnxfuse.options import RunOptions
-from onnxfuse.parity.budgeting import Measurer
-from onnxfuse.parity.deployed import DeployedCheck
+from onnxfuse.parity.baseline import Baseline, Padding
+from onnxfuse.parity.budgeting import informative_tally
+from onnxfuse.parity.criterion import Run
 from onnxfuse.parity.evidence import Breakdown, Evidence
-from onnxfuse.parity.expectation import Expectation, Padding
-from onnxfuse.parity.finding import Finding, worst
 from onnxfuse.parity.judge import Judge
 from onnxfuse.parity.noise import Noise
 from onnxfuse.run.failure import Failure
@@ -25,17 +27,6 @@ from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
 from onnxfuse.run.values import Outputs
 from onnxfuse.signature.outputs import OutputTraits
-
-# Below this share of the tolerance it is not worth a session to learn whose rounding it is.
-NEGLIGIBLE_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class _Runnable:
-    """A candidate, ready to run."""
-
-    path: Path
-    interface: Interface
 
 
 class Examiner:
@@ -64,9 +55,9 @@ class Examiner:
         # What is measured on the usual cases serves every candidate, whatever its probes.
         key = tuple(case for case in cases if self.original.random_ops or not case.probe)
         if key not in self._judges:
-            expected = Expectation(ran, self._outputs, self._padding)
+            expected = Baseline(ran, self._outputs, self._padding, is_own=not self._truth)
             noise = Noise(self.original, expected, self._runner, self._options.progress)
-            self._judges[key] = Judge(expected, self._options, noise, own_results=not self._truth)
+            self._judges[key] = Judge(expected, self._options, noise)
         self._judges[key].expected.results.update(ran)
         return self._judges[key]
 
@@ -80,83 +71,76 @@ class Examiner:
         levels: Sequence[bool] = (False, True),
         deployed: Sequence[Runner] = (),
     ) -> None:
-        """Stops at the first level or runtime that fails. A budget needs only the default level."""
-        measurer = Measurer(judge.expected, self.original.masks, evidence.budget)
+        """Stops at the first level or runtime that fails."""
+        interface = read_interface(model)
+        runs = [
+            (self._runner, each) for each in (levels if evidence.criterion.is_exact else [True])
+        ]
+        evidence.runtimes.append(self._runner.label)
         with self.original.seeded_alike(candidate, model) as path:
-            ready = _Runnable(path, read_interface(model))
-            for optimized in (True,) if evidence.budget else levels:
+            for runner, optimized in [*runs, *((each, True) for each in deployed)]:
                 if not evidence.is_settled:
-                    self._at_level(evidence, judge, measurer, ready, optimized)
-            evidence.runtimes.append(self._runner.label)
-            for runner in deployed:
-                if not evidence.is_settled:
-                    self._options.progress(f"Running the candidate in {runner.label}")
-                    check = DeployedCheck(runner, self.original, judge, measurer, evidence)
-                    check.gather(ready.path, ready.interface)
+                    session = Session(runner, path, optimize=optimized, interface=interface)
+                    self._compare(evidence, judge, session)
 
-    def _at_level(
-        self,
-        evidence: Evidence,
-        judge: Judge,
-        measurer: Measurer,
-        ready: _Runnable,
-        optimized: bool,
-    ) -> None:
-        level = "at the default level" if optimized else "with optimisation off"
-        self._options.progress(f"Running the candidate {level}")
-        session = Session(self._runner, ready.path, optimize=optimized, interface=ready.interface)
-        results = list(run_cases(session, evidence.cases))
-        names = [name for name in self._outputs if name in ready.interface.outputs]
-        plain = worst(evidence.findings).used if evidence.findings else None
-        found: list[Finding] = []
-        for case, result in zip(evidence.cases, results, strict=True):
+    def _compare(self, evidence: Evidence, judge: Judge, session: Session) -> None:
+        runner, baseline, criterion = session.runner, judge.expected, evidence.criterion
+        runtime = None if runner is self._runner else runner.label
+        level = "at the default level" if session.optimize else "with optimisation off"
+        self._options.progress(f"Running the candidate {f'in {runtime}' if runtime else level}")
+
+        @cache
+        def originals() -> dict[Case, Outputs | Failure]:
+            """It runs there only to explain a miss, since it need not run there at all."""
+            path, interface = self.original.runnable_path, self.original.interface
+            own = replace(session, model=path, interface=interface, slot=1)
+            results = dict(_results(own, evidence.cases, baseline))
+            runner.release(own.slot)
+            return results
+
+        def beside(case: Case) -> Outputs | None:
+            if not baseline.is_own:
+                return None
+            there = originals()[case] if runtime else judge.noise.optimized(case)
+            return None if isinstance(there, Failure) else there
+
+        assert session.interface
+        names = [name for name in self._outputs if name in session.interface.outputs]
+        run = Run(self.original, baseline, judge.noise, names, session.optimize, runtime, beside)
+        tally, refused, broken = criterion.tally(run), list[Failure](), list[Breakdown]()
+        informer = informative_tally(run) if criterion.is_exact and not runtime else tally
+        results = _results(session, evidence.cases, baseline)
+        # An excuse loads other models, which take the candidate's place in memory.
+        for case, result in list(results) if criterion.is_exact else results:
             if isinstance(result, Failure):
-                self._note_failure(evidence, judge, Breakdown(case, optimized, result))
-            elif evidence.budget:
-                found += (measurer.finding(case, name, result) for name in names)
-            else:
-                for name in names:
-                    whole, *parts = self._findings(judge, case, name, result, optimized, plain)
-                    if optimized or not whole.passed:
-                        whole = replace(whole, agreement=measurer.agreement(case, name, result))
-                    found += [whole, *parts]
-            if not isinstance(result, Failure) and evidence.keeps_results:
+                broken.append(Breakdown(case, session.optimize, result, runtime))
+                continue
+            for each in dict.fromkeys([tally, informer]):
+                each.add(case, result)
+            if evidence.keeps_results:
                 evidence.results[case] = result
-        evidence.findings += measurer.with_shares(found)
-
-    def _findings(
-        self,
-        judge: Judge,
-        case: Case,
-        name: str,
-        result: Outputs,
-        optimized: bool,
-        plain: float | None,
-    ) -> list[Finding]:
-        """`plain` is the share of the tolerance that was used with optimisation off.
-
-        Much more at the default level is onnxruntime's own doing, if it does the same to the
-        original. The two are then compared like for like.
-        """
-        if plain is None or not judge.own_results:
-            return judge.findings(case, name, result, optimized)
-        found = judge.findings(case, name, result, optimized, strictly=True)
-        if worst(found).used <= (min(max(2 * plain, NEGLIGIBLE_SHARE), 1) if plain else 0):
-            return found
-        original = judge.noise.optimized(case)
-        baselines = (original, None) if original else (None,)
-        if original:
-            alike = judge.findings(case, name, result, optimized, original, strictly=True)
-            found = min(alike, found, key=_rank)
-        for against in baselines:
-            if any(_rank(found)[:2]):
-                found = min(
-                    judge.findings(case, name, result, optimized, against), found, key=_rank
-                )
-        return found
+        for each_broken in broken:
+            if not runtime:
+                self._note_failure(evidence, judge, each_broken)
+            elif isinstance(originals()[each_broken.case], Failure):
+                refused += [] if each_broken.case.probe else [each_broken.failure]
+            else:
+                evidence.breakdown = evidence.breakdown or each_broken
+        found = tally.finish()
+        shown = found if informer is tally else informer.finish()
+        evidence.findings += (replace(each, runtime=runtime) for each in found.findings)
+        evidence.figures = [*(evidence.figures if runtime else ()), *shown.figures]
+        evidence.generated = evidence.generated if runtime else shown.generated
+        evidence.notes = list(dict.fromkeys([*evidence.notes, *found.notes, *shown.notes]))
+        evidence.unchecked = evidence.unchecked or found.unchecked
+        if miss := found.miss:
+            where = f" in {runtime}" if runtime else ""
+            evidence.miss = replace(miss, wording=miss.wording + where)
+        if runtime:
+            _note_refusals(evidence, runtime, refused)
 
     def _note_failure(self, evidence: Evidence, judge: Judge, broken: Breakdown) -> None:
-        excusable = broken.optimized and not evidence.budget and judge.own_results
+        excusable = broken.optimized and evidence.criterion.is_exact and judge.expected.is_own
         if excusable and judge.noise.fails_optimized(broken.case, broken.failure):
             cause = broken.failure.message
             note = f"At the default level, onnxruntime fails on both models: {cause}"
@@ -165,7 +149,37 @@ class Examiner:
             evidence.breakdown = evidence.breakdown or broken
 
 
-def _rank(findings: list[Finding]) -> tuple[bool, bool, bool, float]:
-    failed = not all(each.passed for each in findings)
-    drowned, allowed = any(f.drowned for f in findings), any(f.allowance for f in findings)
-    return failed, drowned, allowed, worst(findings).used
+def _note_refusals(evidence: Evidence, runtime: str, refused: Sequence[Failure]) -> None:
+    """`refused` has a failure for each usual input that neither model runs there."""
+    usual = sum(not case.probe for case in evidence.cases)
+    if len(refused) == usual:
+        evidence.unchecked = (
+            f"neither the original nor the candidate runs on {runtime}: {refused[0].message}; "
+            "say what it accepts with --inputs or --dim"
+        )
+        return
+    evidence.runtimes.append(runtime)
+    if refused:
+        evidence.notes.append(
+            f"On {runtime} neither model runs {len(refused)} of the {usual} "
+            f"inputs: {refused[0].message}"
+        )
+
+
+def _results(
+    session: Session, cases: Sequence[Case], baseline: Baseline
+) -> Iterator[tuple[Case, Outputs | Failure]]:
+    for case, result in zip(cases, run_cases(session, cases), strict=True):
+        if isinstance(result, Failure) or session.runner.keeps_types:
+            yield case, result
+        else:
+            wanted = baseline.results[case]
+            yield case, {name: _shaped_like(v, wanted.get(name)) for name, v in result.items()}
+
+
+def _shaped_like(found: Any, wanted: Any) -> Any:
+    """OpenCV and OpenVINO have fewer types than ONNX, and OpenCV 4 no rank below 2."""
+    if not isinstance(found, np.ndarray) or not isinstance(wanted, np.ndarray):
+        return found
+    same_sizes = found.squeeze().shape == wanted.squeeze().shape
+    return found.reshape(wanted.shape if same_sizes else found.shape).astype(wanted.dtype)

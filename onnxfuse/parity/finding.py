@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from onnxfuse.data.case import Case
-from onnxfuse.metrics.agreement import Agreement, pooled
+from onnxfuse.metrics.agreement import Agreement
 from onnxfuse.metrics.parts import WHOLE, Part
 from onnxfuse.parity.tolerance import Tolerance
 from onnxfuse.report.parity import OutputParity
@@ -65,12 +65,6 @@ def _summary(name: str, findings: list[Finding]) -> OutputParity:
     # Each case has its own tolerance. Show the one that goes with the error that is shown.
     largest = max(shown, key=lambda finding: finding.difference.max_abs_error)
     tolerance = (largest if closest_call.passed else closest_call).tolerance
-    by_runtime = [
-        [f.agreement for f in findings if f.runtime == r] for r in {f.runtime for f in findings}
-    ]
-    top1s = (pooled(each.top1 for each in group) for group in by_runtime)
-    matched = (pooled(each.matched for each in group) for group in by_runtime)
-    cosines = (each.agreement.least_cosine for each in findings)
     return OutputParity(
         name=name,
         passed=all(finding.passed for finding in findings),
@@ -83,12 +77,5 @@ def _summary(name: str, findings: list[Finding]) -> OutputParity:
         smallest_atol=max(each.difference.smallest_atol for each in findings),
         tolerance_used=closest_call.used,
         problem=next((each.problem for each in differences if each.problem), None),
-        top1=_least(top1s),
-        least_cosine=_least(cosines),
-        matched=_least(matched),
         shortfall=None if closest_call.passed else closest_call.shortfall,
     )
-
-
-def _least(figures: Iterable[float | None]) -> float | None:
-    return min((each for each in figures if each is not None), default=None)

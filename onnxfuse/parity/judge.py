@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnxfuse.data.case import Case
 from onnxfuse.metrics.parts import WHOLE, Part
 from onnxfuse.options import RunOptions
-from onnxfuse.parity.expectation import Expectation, SideBySide
+from onnxfuse.parity.baseline import Baseline, SideBySide
 from onnxfuse.parity.finding import Allowance, Finding
 from onnxfuse.parity.noise import Noise, Spread
 from onnxfuse.parity.tolerance import Tolerance, choose_tolerance
@@ -29,11 +29,8 @@ LARGEST_ALLOWANCE, SMALL_ERROR = 0.7, 0.02
 class Judge:
     """Noise is only allowed for, and so only measured, when a default tolerance is missed."""
 
-    def __init__(
-        self, expected: Expectation, options: RunOptions, noise: Noise, *, own_results: bool
-    ) -> None:
-        """`own_results` is false where the expected outputs come from another framework."""
-        self.expected, self.noise, self.own_results = expected, noise, own_results
+    def __init__(self, expected: Baseline, options: RunOptions, noise: Noise) -> None:
+        self.expected, self.noise = expected, noise
         self._options = options
 
     def findings(
@@ -95,7 +92,7 @@ class Judge:
             return glance
         spread = self.noise.from_rounding(case, name, part)
         found = self._allowing(spread, missed, pair, "rounding")
-        if (found.passed and not found.drowned) or not self.own_results:
+        if (found.passed and not found.drowned) or not self.expected.is_own:
             return found
         exact = self._beside_exact(missed, outputs)
         if exact and exact.passed and not (exact.drowned and found.passed):

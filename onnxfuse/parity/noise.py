@@ -14,7 +14,7 @@ from onnxfuse.data.stepping import run_cases
 from onnxfuse.files import runnable
 from onnxfuse.metrics.parts import WHOLE, Part
 from onnxfuse.options import Progress
-from onnxfuse.parity.expectation import Expectation
+from onnxfuse.parity.baseline import Baseline
 from onnxfuse.parity.variants.jitter import add_jitter
 from onnxfuse.parity.variants.widening import widen
 from onnxfuse.run.failure import Failure
@@ -45,7 +45,7 @@ class Noise:
     """Each measurement costs a session, so it is only made when it is asked for."""
 
     def __init__(
-        self, original: Original, expected: Expectation, runner: Runner, progress: Progress
+        self, original: Original, expected: Baseline, runner: Runner, progress: Progress
     ) -> None:
         self._original, self._expected = original, expected
         self._runner, self._progress = runner, progress

@@ -17,10 +17,10 @@ from onnxfuse.files import load_model, stage_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.metrics.agreement import Agreement
 from onnxfuse.options import RunOptions
+from onnxfuse.parity.criterion import Criterion
 from onnxfuse.parity.evidence import Evidence
 from onnxfuse.parity.examiner import Examiner
 from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.parity.variants.decisions import Taps, open_decisions, pair_decisions
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
@@ -47,20 +47,17 @@ class Opener:
 
     def look_behind(self, evidence: Evidence, candidate: Path) -> None:
         """Adds what the opened models show, and takes back the misses that prove to be ties."""
-        outputs, budget = self._original.outputs, evidence.budget
+        outputs, is_exact = self._original.outputs, evidence.criterion.is_exact
         blind = [name for name in self.names if name in evidence.blind]
         missed = [f for f in evidence.findings if not f.passed and f.name in self.names]
         hides = any(outputs[name].picked or outputs[name].selected for name in self.names)
-        if not (blind or (budget is None and (missed or hides))):
+        if not (blind or (is_exact and (missed or hides))):
             return
         usual = [case for case in evidence.cases if not case.probe][:OPENED_CASES]
         cases = list(dict.fromkeys([*usual, *(each.case for each in missed)]))
-        if budget:
-            # Opened labels follow the pattern, and would always agree.
-            cases, budget = list(evidence.cases), Budget(budget.max_error)
-        if (budget and budget.max_error is None) or not (
-            found := self._compare(cases, budget, candidate)
-        ):
+        cases = cases if is_exact else list(evidence.cases)
+        criterion = evidence.criterion.behind_decisions()
+        if not criterion or not (found := self._compare(cases, criterion, candidate)):
             return
         opened, taps, expected = found
         doubted = {
@@ -81,12 +78,14 @@ class Opener:
             labels |= dict.fromkeys(each.names, f"(before {each.label})")
         # A miss that the real outputs show is best told by them.
         if not evidence.mismatch:
+            if (miss := opened.miss) and miss.name not in doubted:
+                evidence.miss = replace(miss, name=labels[miss.name])
             evidence.findings += (
                 replace(each, name=labels[each.name], agreement=Agreement()) for each in kept
             )
 
     def _compare(
-        self, cases: list[Case], budget: Budget | None, candidate: Path
+        self, cases: list[Case], criterion: Criterion, candidate: Path
     ) -> tuple[Evidence, list[Taps], dict[Case, Outputs]] | None:
         """None if the models cannot be opened alike, or show nothing even then."""
         model = _inlined(candidate)
@@ -102,7 +101,7 @@ class Opener:
         results = {
             case: judge.expected.results[case] for case in cases if case in judge.expected.results
         }
-        opened = Evidence(list(results), budget, keeps_results=True)
+        opened = Evidence(list(results), criterion, keeps_results=True)
         with stage_model(model, None) as staged:
             examiner.gather(opened, judge, staged.path, model, levels=(False,))
         tapped = {name for each in taps for name in each.names}

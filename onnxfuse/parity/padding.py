@@ -13,7 +13,7 @@ from onnxfuse.data.case import Case
 from onnxfuse.data.original import Original
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dataflow import inline_functions, weight_shape
-from onnxfuse.parity.expectation import Padding
+from onnxfuse.parity.baseline import Padding
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session

@@ -27,10 +27,11 @@ from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, differences, list_names, matching, read_interface
 from onnxfuse.options import CPU, Options, RunOptions
-from onnxfuse.parity.budgeting import Measurer
+from onnxfuse.parity.baseline import Padding
+from onnxfuse.parity.budgeting import Budget, Measurer, WithinBudget
+from onnxfuse.parity.criterion import Criterion
 from onnxfuse.parity.evidence import Evidence
 from onnxfuse.parity.examiner import Examiner
-from onnxfuse.parity.expectation import Padding
 from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.judge import Judge
 from onnxfuse.parity.last_token import keep_last_token
@@ -38,7 +39,8 @@ from onnxfuse.parity.locate.search import locate_breakdown, locate_mismatch
 from onnxfuse.parity.opening import Opener
 from onnxfuse.parity.padding import confirm_padding
 from onnxfuse.parity.smoothed import SmoothedCheck
-from onnxfuse.parity.tolerance import Budget, check_tolerances
+from onnxfuse.parity.tolerance import check_tolerances
+from onnxfuse.parity.tolerating import Tolerances
 from onnxfuse.parity.verdict import conclude
 from onnxfuse.report.parity import Coverage, Divergence, Parity
 from onnxfuse.run.deployments import deployments, provider_notes, require_provider
@@ -149,7 +151,7 @@ class Reference:
         except InputError as error:
             return Parity("failed", f"the candidate is not a valid model: {error}")
         changes = self._interface_changes(read_interface(model))
-        evidence, coverage = self._examine(candidate, model, budget, cases)
+        evidence, coverage = self._examine(candidate, model, self._criterion(budget), cases)
         evidence.interface[:0] = changes
         if not evidence.cases and not changes:
             return Parity("unchecked", str(evidence.unchecked))
@@ -188,23 +190,35 @@ class Reference:
         cases = [case for case in truth.results if not (budget and case.probe)]
         judge = examiner.judge(cases)
         assert not isinstance(judge, Failure)
-        evidence = Evidence(cases, budget, notes=[*self._original.accepted.notes, *truth.notes])
+        evidence = Evidence(
+            cases, self._criterion(budget), notes=[*original.accepted.notes, *truth.notes]
+        )
         examiner.gather(evidence, judge, path, loaded, deployed=self._deployed)
         coverage = self._coverage(evidence, judge)
         return self._with_saved_case(conclude(evidence, self.runner.version, coverage), evidence)
 
-    def findings(
-        self, candidate: Path, budget: Budget, cases: Sequence[Case] | None = None
-    ) -> list[Finding] | None:
-        """What the default level gives for each output on each case; None if it does not run.
+    def measure(
+        self, candidate: Path, criterion: Criterion, cases: Sequence[Case] | None = None
+    ) -> Evidence:
+        """The comparison alone, with no verdict and in no deployment environment.
 
         Raises UnverifiableError if the original cannot be run.
         """
         model = load_model(candidate).model
-        evidence, _ = self._examine(candidate, model, budget, cases, deployed=False)
+        evidence, _ = self._examine(candidate, model, criterion, cases, deployed=False)
         if not evidence.cases:
             raise UnverifiableError(str(evidence.unchecked))
+        return evidence
+
+    def findings(
+        self, candidate: Path, budget: Budget, cases: Sequence[Case] | None = None
+    ) -> list[Finding] | None:
+        """What the default level gives for each output on each case; None if it does not run."""
+        evidence = self.measure(candidate, WithinBudget(budget), cases)
         return None if evidence.breakdown or not evidence.findings else evidence.findings
+
+    def _criterion(self, budget: Budget | None) -> Criterion:
+        return WithinBudget(budget) if budget else Tolerances(self._options)
 
     def fitting_limits(self, cases: Sequence[Case]) -> dict[str, str]:
         """For each output but a cache, the field of `Budget` that suits its kind."""
@@ -232,7 +246,7 @@ class Reference:
         self,
         candidate: Path,
         model: ir.Model,
-        budget: Budget | None,
+        criterion: Criterion,
         cases: Sequence[Case] | None,
         *,
         deployed: bool = True,
@@ -241,19 +255,21 @@ class Reference:
         if cases is None:
             cases, notes = [*self.cases, *self._padded_cases], [*original.accepted.notes]
             notes += unused_outputs(self._options)
-            if budget is None:
+            if criterion.is_exact:
                 cases += [case for case in original.accepted.cases if case.probe]
                 inlined = load_model(candidate).model if model.functions else model
                 inline_functions(inlined)
                 cases = list(dict.fromkeys([*cases, *original.probes(inlined)]))
         judge = self._examiner.judge(cases) if cases else original.accepted.failure
         if judge is None or isinstance(judge, Failure):
-            return Evidence([], budget, unchecked=self._why_none(judge)), None
-        evidence = Evidence([c for c in cases if c in judge.expected.results], budget, notes=notes)
+            return Evidence([], criterion, unchecked=self._why_none(judge)), None
+        evidence = Evidence(
+            [c for c in cases if c in judge.expected.results], criterion, notes=notes
+        )
         evidence.interface += _stale_output_shapes(
             self._interface, interface, judge, evidence.cases
         )
-        evidence.may_tie.update(() if budget else self._opener.names)
+        evidence.may_tie.update(self._opener.names if criterion.is_exact else ())
         evidence.blind = _blind(judge, evidence.cases)
         if self._can_be_fed(interface):
             runners = self._deployed if deployed else ()

@@ -18,6 +18,7 @@ from onnxfuse.parity.evidence import Evidence
 from onnxfuse.parity.examiner import Examiner
 from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.locate.search import locate_mismatch
+from onnxfuse.parity.tolerating import Tolerances
 from onnxfuse.parity.variants.smoothing import smooth
 from onnxfuse.report.parity import Divergence
 from onnxfuse.run.failure import Failure
@@ -46,7 +47,8 @@ class SmoothedCheck:
             self._options.progress("Comparing without the rounding of activations")
             if isinstance(judge := self._examiner.judge(evidence.cases), Failure):
                 return
-            seen = Evidence([case for case in evidence.cases if case in judge.expected.results])
+            cases = [case for case in evidence.cases if case in judge.expected.results]
+            seen = Evidence(cases, Tolerances(self._options))
             self._examiner.gather(seen, judge, *found, levels=(False,))
         if seen.breakdown:
             return

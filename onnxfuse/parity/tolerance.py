@@ -41,22 +41,6 @@ class Tolerance:
         return max(difference.tolerance_used, mean)
 
 
-@dataclass(frozen=True)
-class Budget:
-    """What a lossy candidate may lose. It stands in place of the tolerances."""
-
-    max_error: float | None = None
-    min_top1: float | None = None
-    min_cosine: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_error is not None and not 0 <= self.max_error < math.inf:
-            raise InputError(f"--max-error must be a number from 0 up, not {self.max_error:g}")
-        for flag, least in (("--min-top1", self.min_top1), ("--min-cosine", self.min_cosine)):
-            if least is not None and not 0 < least <= 1:
-                raise InputError(f"{flag} must be above 0 and at most 1, not {least:g}")
-
-
 def choose_tolerance(
     options: RunOptions,
     name: str,

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnxfuse.data.case import Case
 from onnxfuse.graph.interface import list_names
 from onnxfuse.metrics.parts import WHOLE
+from onnxfuse.parity.budgeting import with_figures
 from onnxfuse.parity.evidence import Breakdown, Evidence
-from onnxfuse.parity.finding import Allowance, Finding, summarize, worst
-from onnxfuse.report.parity import Coverage, Divergence, Generated, OutputParity, Parity
+from onnxfuse.parity.finding import Allowance, Finding, summarize
+from onnxfuse.report.parity import Coverage, Divergence, Parity
 from onnxfuse.run.failure import explain_unrunnable
 
 AT_DEFAULT_LEVEL = " with onnxruntime's own optimisations on"
@@ -23,12 +22,13 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         "",
         cases=[each.label for each in evidence.cases],
         interface=evidence.interface,
-        outputs=summarize(evidence.findings),
+        outputs=[with_figures(each, evidence.figures) for each in summarize(evidence.findings)],
         failing_case=case.label if case else None,
         notes=[*evidence.notes, *_blind_notes(evidence), *_allowance_notes(evidence.findings)],
         runtimes=evidence.runtimes,
         coverage=coverage,
-        generated=_generated(evidence.findings),
+        generated=evidence.generated,
+        figures=evidence.figures,
     )
     if evidence.smoothed and not evidence.mismatch:
         parity.notes.append(
@@ -47,8 +47,10 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         parity.message = explain_unrunnable("the candidate", broken.failure, runtime_version)
     elif broken:
         parity.message = _describe_breakdown(broken)
+    elif miss := evidence.miss:
+        parity.message = f"output {miss.name} {miss.wording}"
     elif mismatch := evidence.mismatch:
-        parity.message = _describe_mismatch(mismatch, bool(evidence.budget))
+        parity.message = _describe_mismatch(mismatch)
     elif evidence.unchecked:
         parity.status, parity.message, parity.coverage = "unchecked", evidence.unchecked, None
     elif coverage and coverage.outputs and not coverage.informative_outputs:
@@ -65,17 +67,8 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         )
     else:
         parity.status = "passed"
-        parity.message = _describe_pass(evidence, parity.outputs)
+        parity.message = _describe_pass(evidence, parity)
     return parity
-
-
-def _generated(findings: Sequence[Finding]) -> Generated | None:
-    counts: dict[Case, tuple[int, int]] = {}
-    for each in findings:
-        if each.case.after and (count := each.agreement.top1):
-            counts[each.case] = min(count, counts.get(each.case, count))
-    agreeing, tokens = map(sum, zip((0, 0), *counts.values(), strict=True))
-    return Generated(len(counts), tokens, agreeing) if counts else None
 
 
 def _describe_breakdown(broken: Breakdown) -> str:
@@ -87,46 +80,27 @@ def _describe_breakdown(broken: Breakdown) -> str:
     return f"the candidate does not load{level}: {broken.failure.message}{hint}"
 
 
-def _describe_mismatch(finding: Finding, by_budget: bool) -> str:
+def _describe_mismatch(finding: Finding) -> str:
     difference = finding.difference
-    if difference.problem or finding.shortfall:
-        what = difference.problem or f"{finding.shortfall}, and is worst"
+    if difference.problem:
+        what = difference.problem
     else:
         what = f"differs by up to {difference.max_abs_error:.3g}"
         what += f" at {finding.part}" if finding.part != WHOLE else ""
         if difference.tolerance_used < 1e15:
             what += f", {difference.tolerance_used:,.1f} times its tolerance,"
-    level = AT_DEFAULT_LEVEL if finding.optimized and not by_budget else ""
+    level = AT_DEFAULT_LEVEL if finding.optimized else ""
     level = f" in {finding.runtime}" if finding.runtime else level
     level = ", once neither model rounds its activations" if finding.smoothed else level
     return f"output {finding.name} {what} on {finding.case.label}{level}"
 
 
-def _describe_pass(evidence: Evidence, outputs: Sequence[OutputParity]) -> str:
+def _describe_pass(evidence: Evidence, parity: Parity) -> str:
     count, findings = len(evidence.cases), evidence.findings
     inputs = f"{count} input{'' if count == 1 else 's'}"
     if not any(each.difference.max_abs_error or each.allowance for each in findings):
         return f"outputs are identical on {inputs}"
-    if budget := evidence.budget:
-        said = []
-        if budget.max_error is not None:
-            error = max(output.rel_l2_error for output in outputs)
-            said.append(
-                f"the relative L2 error is {error:.3g} on {inputs}, within {budget.max_error:g}"
-            )
-        shares = [n for each in outputs for n in (each.top1, each.matched) if n is not None]
-        if budget.min_top1 and shares:
-            said.append(f"{100 * min(shares):.4g}% agree, of the {100 * budget.min_top1:g}% wanted")
-        cosines = [each.least_cosine for each in outputs if each.least_cosine is not None]
-        if budget.min_cosine and cosines:
-            said.append(
-                f"the least cosine is {min(cosines):.6g}, of the {budget.min_cosine:g} wanted"
-            )
-        return "; ".join(said) + ("" if budget.max_error is not None else f", on {inputs}")
-    closest = worst([each for each in findings if each.allowance != "runtime"] or findings)
-    share = max(math.ceil(100 * closest.used), 1)
-    widened = "widened " if closest.allowance else ""
-    return f"outputs match on {inputs}, within {share}% of the {widened}tolerance"
+    return evidence.criterion.describe_pass(parity, findings)
 
 
 def _drowned_outputs(evidence: Evidence) -> list[str]:

@@ -15,7 +15,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.options import StrPath
-from onnxfuse.parity.expectation import Padding
+from onnxfuse.parity.baseline import Padding
 from onnxfuse.pipeline.advice import Adviser
 from onnxfuse.pipeline.interface import declare_output_sizes
 from onnxfuse.pipeline.phases import Plan, rewrite

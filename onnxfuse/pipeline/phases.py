@@ -18,7 +18,7 @@ from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.options import PROVIDERS, BudgetOptions, InterfaceOptions, Options, RewriteOptions
-from onnxfuse.parity.expectation import Padding
+from onnxfuse.parity.baseline import Padding
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.joined_norms import mark_joined_norms

@@ -59,6 +59,17 @@ class Generated:
     agreeing: int
 
 
+@dataclass(frozen=True)
+class Figure:
+    """One measure of one output, over all inputs in one runtime."""
+
+    metric: str  # "error", "top1", "matched" or "least_cosine"
+    output: str
+    value: float
+    limit: float | None = None  # None where no budget names it
+    runtime: str | None = None  # the deployment environment that it ran in, if any
+
+
 @dataclass
 class Parity:
     """The comparison of a candidate with its original."""
@@ -74,3 +85,4 @@ class Parity:
     runtimes: list[str] = field(default_factory=list)  # where it ran, as "onnxruntime 1.32.0"
     coverage: Coverage | None = None
     generated: Generated | None = None
+    figures: list[Figure] = field(default_factory=list)

@@ -6,8 +6,8 @@ import math
 
 from onnxfuse.errors import InputError
 from onnxfuse.options import BudgetOptions
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.shrink.cases import Cases
 
 BY_KIND = {"max_error": 0.05, "min_top1": 0.95, "min_cosine": 0.99}

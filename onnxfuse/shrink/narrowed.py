@@ -11,8 +11,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
 from onnxfuse.shrink.cases import Cases

@@ -11,8 +11,8 @@ from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, Unver
 from onnxfuse.files import stage_model
 from onnxfuse.ops import DeclinedError
 from onnxfuse.options import PRECISIONS, ShrinkOptions
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.run.race import race, winner
 from onnxfuse.runtimes.target import Target

@@ -5,10 +5,10 @@ import pytest
 
 from onnxfuse.errors import UnverifiableError
 from onnxfuse.options import Options, RunOptions
+from onnxfuse.parity.baseline import Padding
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.entry import verify
-from onnxfuse.parity.expectation import Padding
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from tests.support import networks
 from tests.support.networks import change_weight, parse, rewrite, save
 

@@ -21,7 +21,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
-from onnxfuse.parity.expectation import Padding
+from onnxfuse.parity.baseline import Padding
 from onnxfuse.rules.prune import witness
 from onnxfuse.rules.prune.masks import PaddingMask, masking_inputs, padding_mask
 from onnxfuse.rules.prune.reads import TOKENS, Read, Reads, find_reads, weight_work

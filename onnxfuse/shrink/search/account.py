@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnxfuse.parity.tolerance import Budget
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.report.optimization import SearchStep
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.items import Selection

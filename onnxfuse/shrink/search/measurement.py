@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.tolerance import Budget
 
 # A share of agreement means little until this many disagreements would be allowed.
 _ENOUGH_MISSES = 10

@@ -12,9 +12,9 @@ from onnxfuse.data.case import Case
 from onnxfuse.errors import ParityError
 from onnxfuse.files import stage_model
 from onnxfuse.options import Progress
+from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.tolerance import Budget
 from onnxfuse.shrink.budgets import in_words
 from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.items import Form, Item, Selection

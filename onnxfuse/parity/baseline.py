@@ -64,7 +64,7 @@ class SideBySide:
         return compare(part.of(self.expected), part.of(self.actual), rtol=rtol, atol=atol)
 
 
-class Expectation:
+class Baseline:
     """Scales and parts come from the first cases, so probes that are added later leave them be."""
 
     def __init__(
@@ -72,11 +72,16 @@ class Expectation:
         results: Mapping[Case, Outputs],
         outputs: Mapping[str, OutputTraits],
         padding: Padding | None,
+        *,
+        is_own: bool = True,
     ) -> None:
+        """`is_own` is false where the results come from another framework."""
+        self.is_own = is_own
         self.results, self.outputs, self._padding = dict(results), dict(outputs), padding
         self.usual = [case for case in results if not case.probe] or list(results)
         self._parts: dict[str, list[Part]] = {}
         self._scales: dict[tuple[Case, str, Part], float] = {}
+        self._usual_scales: dict[tuple[str, Part], float] = {}
 
     def value(self, case: Case, name: str, part: Part = WHOLE) -> Any:
         """What is compared of an output."""
@@ -127,7 +132,10 @@ class Expectation:
 
     def scale(self, case: Case, name: str, part: Part = WHOLE) -> float:
         # A lone score can land near zero by chance, while its rounding error does not.
-        usual = statistics.median_high(self._own_scale(each, name, part) for each in self.usual)
+        if (name, part) not in self._usual_scales:
+            scales = (self._own_scale(each, name, part) for each in self.usual)
+            self._usual_scales[name, part] = statistics.median_high(scales)
+        usual = self._usual_scales[name, part]
         return max(self._own_scale(case, name, part), usual * (PROBE_FLOOR if case.probe else 1))
 
     def signal(self, case: Case, name: str, part: Part) -> float:
