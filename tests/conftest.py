@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,46 @@ from onnxfuse import rules
 from onnxfuse.options import RunOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
+from onnxfuse.run import runner
 from tests.support import networks
+from tests.support.children import Children
+from tests.support.skips import StrictSkips
+
+# These folders test how processes start and end, and which files they hold open.
+OWN_CHILDREN = ("cli", "files", "run")
+
+pytest_plugins = ["pytester"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips",
+        action="store_true",
+        help="fail a skipped test, unless tests/support/skips.py lists it",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--strict-skips"):
+        config.pluginmanager.register(StrictSkips())
+
+
+def pytest_collection_finish():
+    """Else each full collection walks through all modules and all tests again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session")
+def children():
+    yield (children := Children())
+    children.close()
+
+
+@pytest.fixture(autouse=True)
+def shared_children(request, monkeypatch):
+    if request.path.parent.name not in OWN_CHILDREN:
+        monkeypatch.setattr(runner, "ChildProcess", request.getfixturevalue("children"))
 
 
 @pytest.fixture(autouse=True)
