@@ -53,7 +53,7 @@ def fits(value: Any, port: Port) -> bool:
 
 
 @dataclass(frozen=True)
-class Lab:
+class Experimenter:
     """Runs the models that an edit goes through, each on what it can take of the user's inputs."""
 
     runner: Runner

@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.graph.interface import read_interface
-from onnxfuse.parity.edits.batches import Batch, RowsAlone
-from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.parity.edits.experiments import Experimenter
+from onnxfuse.parity.edits.new_batch import NewBatch
+from onnxfuse.parity.edits.rows_alone import RowsAlone
 from onnxfuse.pipeline.surgery.following import Axes, Sizes, forget_sizes, regrouping
 from onnxfuse.pipeline.surgery.rebatching import rebatch
 from onnxfuse.run.failure import explain_unrunnable
@@ -26,8 +27,12 @@ _HINT = "; if that axis is no batch, name it as a length, such as 'length'"
 
 
 def find_batches(
-    model: ir.Model, shapes: Mapping[str, Sizes], changed: Axes, lab: Lab, sizes: Mapping[str, int]
-) -> list[Batch]:
+    model: ir.Model,
+    shapes: Mapping[str, Sizes],
+    changed: Axes,
+    experimenter: Experimenter,
+    sizes: Mapping[str, int],
+) -> list[NewBatch]:
     """`changed` has the fixed sizes that `shapes` replaces, and `sizes` those of `--fix-dim`."""
     ports, batches = read_interface(model).inputs, []
     groups: dict[tuple[int, int | str], dict[str, int]] = {}
@@ -42,12 +47,12 @@ def find_batches(
         others = {n: list(shapes.get(n, port.shape or ())) for n, port in ports.items()}
         if isinstance(stated, str):
             axes = {n: dims.index(stated) for n, dims in others.items() if stated in dims} | axes
-        batch = Batch(axes, old, sizes.get(str(stated), stated))
+        batch = NewBatch(axes, old, sizes.get(str(stated), stated))
         # One row cannot show whether it is a row of a batch, so it is held to be.
         is_early = axis == 0 or (axis == 1 and (old == 1 or len(shapes[name]) <= 3))
         if batch.new != 0 and (
             _BATCH_NAME.fullmatch(str(stated))
-            or (is_early and (old == 1 or RowsAlone(model, batch, lab).are_independent()))
+            or (is_early and (old == 1 or RowsAlone(model, batch, experimenter).are_independent()))
         ):
             batches.append(batch)
     return batches
@@ -63,16 +68,16 @@ def _possible_batch(name: str, dims: Sizes, changed: Axes) -> int | None:
 
 
 def rebatched(
-    model: ir.Model, batch: Batch, lab: Lab, *, checks: bool
+    model: ir.Model, batch: NewBatch, experimenter: Experimenter, *, checks: bool
 ) -> tuple[ir.Model, list[str]]:
     """A model with the new batch, and notes. Without `checks`, one that cannot run is accepted."""
-    lab.options.progress("Comparing a batch with its rows run alone")
+    experimenter.options.progress("Comparing a batch with its rows run alone")
     inline_functions(model)  # Each call has its own shapes, and takes its own branches.
-    rows, problems = RowsAlone(model, batch, lab), []
+    rows, problems = RowsAlone(model, batch, experimenter), []
     old = dict.fromkeys(batch.axes.items(), batch.old)
     new = dict.fromkeys(old, batch.new if isinstance(batch.new, int) else 2 * batch.old)
     for candidate, count in _candidates(model, batch):
-        outcome = rows.outcome(candidate)
+        outcome = rows.compare(candidate)
         problem = outcome.problem
         # What no run showed is at least held to the shapes.
         if problem or outcome.missed or not outcome.is_shown:
@@ -92,7 +97,7 @@ def rebatched(
                 "a batch would choose together; give one that does with --inputs"
             )
         if checks and not rows.groups and rows.failure:
-            why = explain_unrunnable("the original", rows.failure, lab.runner.version)
+            why = explain_unrunnable("the original", rows.failure, experimenter.runner.version)
             raise UnverifiableError(f"Parity could not be checked: {why}")
         return candidate, _notes(batch, count)
     hint = "" if _BATCH_NAME.fullmatch(str(batch.new)) else _HINT
@@ -100,7 +105,7 @@ def rebatched(
 
 
 def truly_dynamic(
-    model: ir.Model, shapes: Mapping[str, Sizes], lab: Lab
+    model: ir.Model, shapes: Mapping[str, Sizes], experimenter: Experimenter
 ) -> tuple[ir.Model, list[str]]:
     """For a batch that is declared dynamic while constants hold it at 1, as after an edit by hand.
 
@@ -114,31 +119,31 @@ def truly_dynamic(
     }
     if not axes:
         return model, []
-    batch, alone = Batch(axes, 1, name), model.clone()
+    batch, alone = NewBatch(axes, 1, name), model.clone()
     inline_functions(alone)
     _declare_batch(alone, batch, 1)
-    candidates, rows = list(_candidates(alone, batch)), RowsAlone(alone, batch, lab)
-    if any(count for _, count in candidates) and not rows.outcome(candidates[-1][0]).runs:
+    candidates, rows = list(_candidates(alone, batch)), RowsAlone(alone, batch, experimenter)
+    if any(count for _, count in candidates) and not rows.compare(candidates[-1][0]).runs:
         for candidate, count in candidates[:-1]:
-            found = rows.outcome(candidate)
+            found = rows.compare(candidate)
             if found.is_shown and not (found.problem or found.undecided):
                 return candidate, _notes(batch, count)
     return model, []
 
 
-def _notes(batch: Batch, count: int) -> list[str]:
+def _notes(batch: NewBatch, count: int) -> list[str]:
     nodes = "1 node" if count == 1 else f"{count} nodes"
     return [f"The old batch of {batch.old} was held in {nodes}, now rewritten."] if count else []
 
 
-def _declare_batch(model: ir.Model, batch: Batch, size: int | str) -> None:
+def _declare_batch(model: ir.Model, batch: NewBatch, size: int | str) -> None:
     for value in (each for each in model.graph.inputs if each.name in batch.axes):
         dims, axis = list(value.shape or ()), batch.axes[value.name or ""]
         value.shape = ir.Shape([*dims[:axis], size, *dims[axis + 1 :]])
     forget_sizes(model.graph)
 
 
-def _candidates(model: ir.Model, batch: Batch) -> Iterator[tuple[ir.Model, int]]:
+def _candidates(model: ir.Model, batch: NewBatch) -> Iterator[tuple[ir.Model, int]]:
     """Each with the number of nodes that were changed. The last is the graph as it is."""
     seen: set[object] = set()
     for contrary in (False, True, None):

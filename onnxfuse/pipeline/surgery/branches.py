@@ -18,7 +18,7 @@ from onnxfuse.errors import ParityError
 from onnxfuse.graph import links
 from onnxfuse.graph.dataflow import data_values
 from onnxfuse.graph.nodes import attribute, kind, label, operands, subgraphs, walk
-from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.parity.edits.experiments import Experimenter
 from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.surgery.following import declare, forget_sizes
 from onnxfuse.run.failure import Failure
@@ -34,25 +34,29 @@ def has_choices(model: ir.Model) -> bool:
     return any(kind(node) == "If" for graph in (model.graph, *bodies) for node in walk(graph))
 
 
-def breaks_when_fixed(model: ir.Model, sizes: Mapping[str, int], lab: Lab) -> bool:
+def breaks_when_fixed(
+    model: ir.Model, sizes: Mapping[str, int], experimenter: Experimenter
+) -> bool:
     fixed = model.clone()
     fix_dims(fixed.graph, sizes)
-    return lab.load_failure(fixed) is not None and lab.load_failure(model) is None
+    return experimenter.load_failure(fixed) is not None and experimenter.load_failure(model) is None
 
 
-def without_unfit(model: ir.Model, lab: Lab) -> tuple[ir.Model, list[str]]:
+def without_unfit(model: ir.Model, experimenter: Experimenter) -> tuple[ir.Model, list[str]]:
     """The model as it is, unless a default session refuses it for a branch that no input runs."""
-    if not has_choices(model) or lab.load_failure(model) is None:
+    if not has_choices(model) or experimenter.load_failure(model) is None:
         return model, []
     result, notes = model.clone(), []
     inline_functions(result)
     Workspace(result, Target())  # It gives each value a name of its own.
     loose, dims = _with_open_sizes(result)
-    pinned = replace(lab.options, dims={**lab.options.dims, **dims})
-    runs = replace(lab, options=pinned).runs(loose)
+    pinned = replace(experimenter.options, dims={**experimenter.options.dims, **dims})
+    runs = replace(experimenter, options=pinned).runs(loose)
     feeds = [feed for feed, _ in runs]
     for name in list(islice(_choices(result), _MOST_CHOICES)) if runs else ():
-        fails = {side: _always_fails(loose, name, side, feeds, lab) for side in (True, False)}
+        fails = {
+            side: _always_fails(loose, name, side, feeds, experimenter) for side in (True, False)
+        }
         if fails[True] != fails[False]:
             node = _node_of(result, name)
             dead = "then" if fails[True] else "else"
@@ -63,7 +67,7 @@ def without_unfit(model: ir.Model, lab: Lab) -> tuple[ir.Model, list[str]]:
             _keep_branch(node, result.opset_imports.get("", 0), side=fails[False])
     if not notes:
         return model, []
-    for (_, want), got in zip(runs, lab.results(result, feeds), strict=True):
+    for (_, want), got in zip(runs, experimenter.results(result, feeds), strict=True):
         if isinstance(got, Failure):
             return model, []
         if not all(compare(want[name], got[name], rtol=1e-5, atol=1e-5).passed for name in got):
@@ -94,7 +98,9 @@ def _node_of(model: ir.Model, result: str) -> ir.Node:
     return next(node for node in model.graph if any(v.name == result for v in node.outputs))
 
 
-def _always_fails(model: ir.Model, result: str, side: bool, feeds: list[Feed], lab: Lab) -> bool:
+def _always_fails(
+    model: ir.Model, result: str, side: bool, feeds: list[Feed], experimenter: Experimenter
+) -> bool:
     """Whether no input runs if the condition is forced, for all that read it."""
     model = model.clone()
     condition = operands(_node_of(model, result))[0]
@@ -106,7 +112,7 @@ def _always_fails(model: ir.Model, result: str, side: bool, feeds: list[Feed], l
     links.redirect(condition, forced.outputs[0], sparing={opposite, forced})
     model.graph.extend([opposite, forced])
     model.graph.sort()
-    return all(isinstance(each, Failure) for each in lab.results(model, feeds))
+    return all(isinstance(each, Failure) for each in experimenter.results(model, feeds))
 
 
 def _keep_branch(node: ir.Node, opset: int, *, side: bool) -> None:

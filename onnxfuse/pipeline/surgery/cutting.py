@@ -13,7 +13,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph import links
 from onnxfuse.graph.interface import Interface, list_names, matching
 from onnxfuse.graph.nodes import captured, made_by, operands, subgraphs, walk
-from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.parity.edits.experiments import Experimenter
 from onnxfuse.run.values import Feed
 
 
@@ -81,14 +81,16 @@ def end_at(outputs: Sequence[ir.Value], graph: ir.Graph, *, drop_inputs: bool) -
             del graph.initializers[name]
 
 
-def declare_from_runs(model: ir.Model, lab: Lab, names: Mapping[str, str]) -> None:
+def declare_from_runs(
+    model: ir.Model, experimenter: Experimenter, names: Mapping[str, str]
+) -> None:
     """Nothing describes what most ops of other domains give, as those of ai.onnx.ml. Runs do."""
     graph = model.graph
     foreign = _after_foreign_ops(graph)
     unknown = [v for v in graph.outputs if v.type is None or (v.shape is None and v in foreign)]
     unknown = [value for value in unknown if isinstance(value.type, ir.TensorType | None)]
     # The user's inputs may all be of one size, so they are only the second choice.
-    runs = unknown and (replace(lab, given=()).runs(model) or lab.runs(model))
+    runs = unknown and (replace(experimenter, given=()).runs(model) or experimenter.runs(model))
     for value in unknown:
         arrays = [result[value.name or ""] for _, result in runs or ()]
         if not arrays or not all(isinstance(each, np.ndarray) for each in arrays):

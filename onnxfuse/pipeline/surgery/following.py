@@ -14,7 +14,7 @@ from onnxfuse.graph.dims import Dim, Shape, divide, product
 from onnxfuse.graph.facts import fixed
 from onnxfuse.graph.nodes import graphs_in, kind, label, walk
 from onnxfuse.ops.inference import infer_model
-from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.parity.edits.experiments import Experimenter
 from onnxfuse.run.failure import Failure
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
@@ -43,7 +43,9 @@ def forget_sizes(graph: ir.Graph) -> None:
                 value.shape = ir.Shape(keeps_names if is_output else [None] * len(value.shape))
 
 
-def require_following(model: ir.Model, unchanged: ir.Model, old: Axes, lab: Lab) -> None:
+def require_following(
+    model: ir.Model, unchanged: ir.Model, old: Axes, experimenter: Experimenter
+) -> None:
     """`model` has the new shapes. `old` has the fixed sizes that they replace in `unchanged`.
 
     An axis that was fixed and is now dynamic must work at twice its size, or else at half.
@@ -51,12 +53,12 @@ def require_following(model: ir.Model, unchanged: ir.Model, old: Axes, lab: Lab)
     declared = {value.name: list(value.shape or ()) for value in model.graph.inputs}
     opened = {(n, a): str(declared[n][a]) for n, a in old if not isinstance(declared[n][a], int)}
     usual = {axis: old[axis] for axis in opened}
-    trial = _Trial(model, unchanged, old, lab)
-    trial.require([usual], "")
+    check = _SizeCheck(model, unchanged, old, experimenter)
+    check.require([usual], "")
     for name in dict.fromkeys(opened.values()):
         own = [axis for axis in opened if opened[axis] == name]
         sizes = [size for size in (max(2 * old[own[0]], 1), old[own[0]] // 2) if size]
-        trial.require(
+        check.require(
             [usual | dict.fromkeys(own, size) for size in sizes], f" at {name}={sizes[0]}"
         )
 
@@ -91,11 +93,11 @@ def _sized(model: ir.Model, sizes: Axes) -> ir.Model:
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _SizeCheck:
     model: ir.Model
     unchanged: ir.Model
     old: Axes
-    lab: Lab
+    experimenter: Experimenter
 
     def require(self, choices: list[Axes], where: str) -> None:
         reasons = []
@@ -107,12 +109,12 @@ class _Trial:
 
     def _refusal(self, sizes: Axes) -> str | None:
         model = _sized(self.model, sizes)
-        failures = self.lab.first_failures(model)
+        failures = self.experimenter.first_failures(model)
         # At sizes that the input model declares, a branch that fails does so there too.
-        if not any(failures) or (not self.old and self.lab.runs(model)):
+        if not any(failures) or (not self.old and self.experimenter.runs(model)):
             return None
         # What did not run before either is for the parity check to report.
-        earlier = replace(self.lab, given=()).first_failures(self.unchanged)
+        earlier = replace(self.experimenter, given=()).first_failures(self.unchanged)
         new = (now for now, then in zip(failures, earlier, strict=False) if now and not then)
         return next(map(in_words, new), None)
 

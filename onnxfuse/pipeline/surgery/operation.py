@@ -14,8 +14,8 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import runnable, stage_model
 from onnxfuse.graph.interface import matching, read_interface
 from onnxfuse.options import Options
-from onnxfuse.parity.edits.experiments import Lab, given_feeds
-from onnxfuse.parity.edits.surgery import confirm_surgery, held_to_expected
+from onnxfuse.parity.edits.confirmation import confirm_edits, held_to_expected
+from onnxfuse.parity.edits.experiments import Experimenter, given_feeds
 from onnxfuse.parity.entry import home_of
 from onnxfuse.pipeline.candidate import Source
 from onnxfuse.pipeline.interface import freeze_initializers
@@ -49,14 +49,20 @@ def operated(source: Source, model: ir.Model, plan: Plan) -> Iterator[Operated]:
         done = None
         if is_edited or (options.fix_dims and branches.has_choices(model)):
             with Runner(options) as runner:
-                lab = Lab(runner, options, home_of(source))
-                if is_edited or branches.breaks_when_fixed(model, options.fix_dims, lab):
-                    done = _operate(source, model, plan, lab, stack, is_cut=is_cut)
+                experimenter = Experimenter(runner, options, home_of(source))
+                if is_edited or branches.breaks_when_fixed(model, options.fix_dims, experimenter):
+                    done = _operate(source, model, plan, experimenter, stack, is_cut=is_cut)
         yield done or Operated(source, plan)
 
 
 def _operate(
-    source: Source, model: ir.Model, plan: Plan, lab: Lab, stack: ExitStack, *, is_cut: bool
+    source: Source,
+    model: ir.Model,
+    plan: Plan,
+    experimenter: Experimenter,
+    stack: ExitStack,
+    *,
+    is_cut: bool,
 ) -> Operated:
     options, graph, before = plan.options, model.graph, read_interface(model)
     starts = cutting.inner_tensors("--start-at", options.start_at, graph)
@@ -65,21 +71,23 @@ def _operate(
         raise InputError(f"--start-at: '{both.name}' is an output too; --outputs can leave it out")
     if options.freeze_initializers:
         freeze_initializers(graph)  # They may hold the batch.
-    given = given_feeds(model, options, lab.home)
+    given = given_feeds(model, options, experimenter.home)
     shapes = sizing.checked_shapes(options.input_shapes, [*graph.inputs, *starts])
     sizing.apply_fixed_dims(shapes, options.fix_dims, graph)
     of_starts = {value.name: shapes.pop(value.name) for value in starts if value.name in shapes}
     start_names = [value.name for value in starts]
 
     cutting.end_at([*outputs, *starts], graph, drop_inputs=is_cut)
-    lab = replace(lab, given=given or _given_for_the_result(model, shapes, options, lab))
-    resized = sizing.set_shapes(model, shapes, plan, lab)
+    experimenter = replace(
+        experimenter, given=given or _given_for_the_result(model, shapes, options, experimenter)
+    )
+    resized = sizing.set_shapes(model, shapes, plan, experimenter)
     model, hints, notes = resized.model, resized.hints, resized.notes
     graph = model.graph
     expected = None
     if options.expect and given and any(isinstance(each.new, int) for each in resized.batches):
         with runnable(source) as path:  # The outputs are those of batches of the old size.
-            expected = held_to_expected(path, options, lab.home)
+            expected = held_to_expected(path, options, experimenter.home)
         options = replace(options, expect=())
     options = _with_inputs_for(resized, given, options)
     is_rewired = starts or options.renames or options.io_types or (is_cut and options.expect)
@@ -88,7 +96,7 @@ def _operate(
     if starts:
         made = {value.name: value for value in graph.outputs}
         cutting.start_at([made[name] for name in start_names], graph)
-        resized = sizing.set_shapes(model, of_starts, plan, lab)
+        resized = sizing.set_shapes(model, of_starts, plan, experimenter)
         model, hints, notes = resized.model, hints | resized.hints, notes + resized.notes
         graph = model.graph
     cutting.require_ranks(graph, before)
@@ -96,21 +104,24 @@ def _operate(
     ports.rename(options.renames, graph)
     edited = stack.enter_context(stage_model(model, None)).path
     if options.verify:
-        _require_loading(edited, source, lab.runner)
-    lab.runner.close()
+        _require_loading(edited, source, experimenter.runner)
+    experimenter.runner.close()
 
     rest = replace(options, start_at=(), input_shapes={}, renames={}, io_types={}, fix_dims={})
     rest = replace(rest, outputs=(), dims={**hints, **options.dims})
     if starts:
         notes.append(f"It takes {ports.described(read_interface(model).inputs)}.")
-    found = confirm_surgery(whole, edited, rest, options.renames, before, home=lab.home)
+    found = confirm_edits(whole, edited, rest, options.renames, before, home=experimenter.home)
     is_resized = bool(options.input_shapes or options.fix_dims)
     plan = replace(plan, options=found.options, is_resized=is_resized)
     return Operated(edited, plan, (*notes, *found.notes), found.expected or expected)
 
 
 def _given_for_the_result(
-    model: ir.Model, shapes: Mapping[str | None, Sizes], options: Options, lab: Lab
+    model: ir.Model,
+    shapes: Mapping[str | None, Sizes],
+    options: Options,
+    experimenter: Experimenter,
 ) -> list[Feed]:
     """Inputs that have the new shapes, names and types, with the old names and types."""
     if not (options.inputs or options.expect):
@@ -125,7 +136,7 @@ def _given_for_the_result(
     old_names = {new: old for old, new in options.renames.items()}
     feeds = [
         {old_names.get(name, name): value for name, value in feed.items()}
-        for feed in given_feeds(result, options, lab.home)
+        for feed in given_feeds(result, options, experimenter.home)
     ]
     return [
         {n: v.astype(own[n].dtype) if isinstance(v, np.ndarray) else v for n, v in feed.items()}

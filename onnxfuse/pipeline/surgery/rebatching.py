@@ -1,6 +1,6 @@
 """Rewrites the constants that hold a model's old batch size.
 
-It follows the batch from the inputs on, and each step is a guess. `verify/batches.py` decides.
+It follows the batch from the inputs on, and each step is a guess. `RowsAlone` decides.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands, su
 from onnxfuse.ops import BROADCASTING, control
 from onnxfuse.ops.inference import forget, infer
 from onnxfuse.ops.layout import sizes_in
-from onnxfuse.parity.edits.batches import Batch
+from onnxfuse.parity.edits.new_batch import NewBatch
 from onnxfuse.rules.simplify.constants import may_be_folded
 from onnxfuse.runtimes.target import Target
 
@@ -41,7 +41,7 @@ class _Place:
     inner: Dim
 
 
-def rebatch(model: ir.Model, batch: Batch, *, contrary: bool) -> int:
+def rebatch(model: ir.Model, batch: NewBatch, *, contrary: bool) -> int:
     """Returns how many nodes it changed. The inputs keep their declared shapes.
 
     Where the batch could be on either of two axes, `contrary` takes the less likely one.
@@ -53,7 +53,7 @@ def rebatch(model: ir.Model, batch: Batch, *, contrary: bool) -> int:
 
 
 class _Follower:
-    def __init__(self, workspace: Workspace, batch: Batch, contrary: bool) -> None:
+    def __init__(self, workspace: Workspace, batch: NewBatch, contrary: bool) -> None:
         self._workspace, self._facts = workspace, workspace.facts
         self._old, self._contrary = batch.old, contrary
         self._was_squeezed = False

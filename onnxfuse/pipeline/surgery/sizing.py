@@ -12,8 +12,8 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.interface import list_names, read_interface
-from onnxfuse.parity.edits.batches import Batch
-from onnxfuse.parity.edits.experiments import Lab
+from onnxfuse.parity.edits.experiments import Experimenter
+from onnxfuse.parity.edits.new_batch import NewBatch
 from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan, simplified
 from onnxfuse.pipeline.surgery import batching, branches, cutting
@@ -25,7 +25,7 @@ class Resized:
     model: ir.Model
     # The sizes that named axes got, which the other inputs must be fed with.
     hints: dict[str, int]
-    batches: list[Batch]
+    batches: list[NewBatch]
     notes: list[str]
 
 
@@ -70,7 +70,7 @@ def with_fixed_dims(shapes: Mapping[str, Sizes], sizes: Mapping[str, int]) -> di
 
 
 def set_shapes(
-    model: ir.Model, shapes: Mapping[str | None, Sizes], plan: Plan, lab: Lab
+    model: ir.Model, shapes: Mapping[str | None, Sizes], plan: Plan, experimenter: Experimenter
 ) -> Resized:
     """Set those of the inputs, and declare those of the outputs anew."""
     stated = {v.name or "": shapes[v.name] for v in model.graph.inputs if v.name in shapes}
@@ -86,7 +86,7 @@ def set_shapes(
                 fixed[old.value] = new
     unchanged, notes = model.clone(), list[str]()
     # The batch comes last, so that its rows can be run alone at their new sizes.
-    batches = batching.find_batches(unchanged, stated, changed, lab, plan.options.fix_dims)
+    batches = batching.find_batches(unchanged, stated, changed, experimenter, plan.options.fix_dims)
     waiting = {(name, axis): each.old for each in batches for name, axis in each.axes.items()}
     declare(
         model, {n: [waiting.get((n, a), d) for a, d in enumerate(s)] for n, s in inputs.items()}
@@ -96,20 +96,25 @@ def set_shapes(
         forget_sizes(model.graph)
     left = {str(dim) for value in model.graph.inputs for dim in value.shape or ()}
     fixed = {name: size for name, size in fixed.items() if name in left}
-    lab = replace(lab, options=replace(lab.options, dims={**fixed, **lab.options.dims}))
+    experimenter = replace(
+        experimenter,
+        options=replace(experimenter.options, dims={**fixed, **experimenter.options.dims}),
+    )
     is_resized = read_interface(model).inputs != read_interface(unchanged).inputs
     # A branch that ran at the old fixed sizes goes only if the user's inputs do without it.
-    if (is_resized or plan.options.fix_dims) and (not changed or lab.given or lab.options.ranges):
-        model, notes = branches.without_unfit(model, lab)
+    if (is_resized or plan.options.fix_dims) and (
+        not changed or experimenter.given or experimenter.options.ranges
+    ):
+        model, notes = branches.without_unfit(model, experimenter)
     if is_resized:
-        require_following(model, unchanged, changed, lab)
+        require_following(model, unchanged, changed, experimenter)
     for batch in batches:
-        model, remarks = batching.rebatched(model, batch, lab, checks=plan.options.verify)
+        model, remarks = batching.rebatched(model, batch, experimenter, checks=plan.options.verify)
         notes += remarks
     if not batches:
-        model, remarks = batching.truly_dynamic(model, inputs, lab)
+        model, remarks = batching.truly_dynamic(model, inputs, experimenter)
         notes += remarks
-    _declare_outputs(model, plan, lab)
+    _declare_outputs(model, plan, experimenter)
     return Resized(model, fixed, batches, notes)
 
 
@@ -123,7 +128,7 @@ def _require_settable(value: ir.Value, sizes: Sizes) -> None:
         )
 
 
-def _declare_outputs(model: ir.Model, plan: Plan, lab: Lab) -> None:
+def _declare_outputs(model: ir.Model, plan: Plan, experimenter: Experimenter) -> None:
     """Simplifying shows more sizes than inference alone."""
     workspace = simplified(model.clone(), plan)
     facts, names = workspace.facts, dict[Dim, str]()
@@ -139,7 +144,7 @@ def _declare_outputs(model: ir.Model, plan: Plan, lab: Lab) -> None:
                 _declared(dim, was, f"{name}_dim_{axis}", names, facts)
                 for axis, (dim, was) in enumerate(zip(fact.shape, old, strict=True))
             )
-    cutting.declare_from_runs(model, lab, plan.options.renames)
+    cutting.declare_from_runs(model, experimenter, plan.options.renames)
 
 
 def _declared(

@@ -5,11 +5,10 @@ It knows the batch's axis in the inputs, and nothing of how the model was rewrit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,13 +18,20 @@ from onnxfuse.data.invented.branches import forced, ways_to
 from onnxfuse.data.invented.inventor import Trial
 from onnxfuse.graph.dataflow import SHAPE_READERS, data_values, made_from, sources_of
 from onnxfuse.graph.nodes import attribute
-from onnxfuse.parity.edits.experiments import Lab
-from onnxfuse.parity.edits.neighbours import disturbed, quiet_and_loud
+from onnxfuse.parity.edits.experiments import Experimenter
+from onnxfuse.parity.edits.loud_row import disturbed, quiet_and_loud
+from onnxfuse.parity.edits.new_batch import MOST_PARTS, NewBatch
+from onnxfuse.parity.edits.row_layout import (
+    LayoutError,
+    nearly_equal,
+    rows_have_moved,
+    stacked_rows,
+)
 from onnxfuse.parity.examiner import Examiner
 from onnxfuse.run.failure import Failure
-from onnxfuse.run.values import Array, Feed, Outputs, compare, flatten, is_float
+from onnxfuse.run.values import Outputs
 
-_MOST_GROUPS, _PARTS = 3, 3
+_MOST_GROUPS = 3
 # Rows differ in their padding and their loudness too, so that what they must not share shows.
 _RECIPES = (
     PARITY_RECIPES[1],
@@ -33,57 +39,13 @@ _RECIPES = (
     PARITY_RECIPES[4],
     PARITY_RECIPES[0],
 )
-_NOISE = 1e-4  # of the largest value
 _RANDOM_SPREADS = {"RandomNormal": "scale", "RandomUniform": "high"}
 
 
-@dataclass(frozen=True)
-class Batch:
-    axes: Mapping[str, int]  # by the name of the input
-    old: int
-    new: int | str
-
-    def joined(self, feeds: Sequence[Feed], rows: Sequence[int] | Array) -> dict[str, Any]:
-        """One feed with these rows of the feeds, and with the first one's other inputs."""
-        stacked = {
-            name: np.concatenate([feed[name] for feed in feeds], axis).take(rows, axis)
-            for name, axis in self.axes.items()
-            if name in feeds[0]
-        }
-        return {**feeds[0], **stacked}
-
-    def filled(self, feeds: Sequence[Feed]) -> list[Feed]:
-        """Feeds of the old size as feeds of the new, fixed one. Those that are alike share one."""
-        assert isinstance(self.new, int)
-        groups: list[list[Feed]] = []
-        for feed in feeds:
-            is_open = groups and len(groups[-1]) * self.old < self.new
-            if is_open and self.alike(groups[-1][0], feed):
-                groups[-1].append(feed)
-            else:
-                groups.append([feed])
-        return [self.joined(each, np.arange(self.new) % (len(each) * self.old)) for each in groups]
-
-    def alike(self, first: Feed, other: Feed) -> bool:
-        """Whether they differ only in the values of their rows."""
-        return first.keys() == other.keys() and all(
-            np.shape(value) == np.shape(other[name])
-            if name in self.axes
-            else compare(value, other[name], rtol=0, atol=0).passed
-            for name, value in first.items()
-        )
-
-    def parts(self, feed: Feed) -> list[Feed]:
-        """The rows of a feed in batches of the old size, as far as `_PARTS` of them."""
-        sizes = {np.shape(feed[n])[axis] for n, axis in self.axes.items() if n in feed}
-        if len(sizes) != 1 or not (size := sizes.pop()):
-            return [feed]
-        starts = range(0, size, self.old)[:_PARTS]
-        return [self.joined([feed], (np.arange(self.old) + start) % size) for start in starts]
-
-
 @dataclass
-class Outcome:
+class RowsCompared:
+    """What came of running the rows together and alone."""
+
     problem: str | None = None  # how a batch differs from its rows
     runs: bool = True
     is_shown: bool = False  # whether the rows had results of their own, so that mixing would show
@@ -91,16 +53,14 @@ class Outcome:
     undecided: str | None = None  # one of those, which the rows would have to choose together
 
 
-class _MisfitError(Exception):
-    """A batch's result is not laid out as its rows' results are."""
-
-
 class RowsAlone:
     """Runs the model with its old batch once, and holds any number of rewrites against that."""
 
-    def __init__(self, model: ir.Model, batch: Batch, lab: Lab) -> None:
+    def __init__(self, model: ir.Model, batch: NewBatch, experimenter: Experimenter) -> None:
         self._model, self._batch = model, batch
-        self._lab = replace(lab, given=[p for feed in lab.given for p in batch.parts(feed)])
+        self._experimenter = replace(
+            experimenter, given=[p for feed in experimenter.given for p in batch.parts(feed)]
+        )
         self._behind = _floats_behind_decisions(model)
         self._missed: list[str] = []
         self.failure: Failure | None = None
@@ -108,7 +68,7 @@ class RowsAlone:
     @cached_property
     def groups(self) -> list[list[Trial]]:
         """In each, the runs differ only in the values of the inputs that have the batch."""
-        with self._lab.opened(self._observable(self._model)) as original:
+        with self._experimenter.opened(self._observable(self._model)) as original:
             cases = [case for case in original.accepted.cases if not case.after]
             pairs = zip(cases, original.results(cases), strict=True)
             trials = [(case, each) for case, each in pairs if not isinstance(each, Failure)]
@@ -116,7 +76,7 @@ class RowsAlone:
             groups = self._chosen(trials, lambda seen: len(original.coverage(seen)[1]))
             for group in groups:
                 for recipe in _RECIPES:
-                    if len(group) < _PARTS or (recipe is _RECIPES[0] and not original.given):
+                    if len(group) < MOST_PARTS or (recipe is _RECIPES[0] and not original.given):
                         found = original.example(recipe, group[0][0].feed, self._batch.axes)
                         group += [found] if found and self._alike(group[0][0], found[0]) else []
             self._missed = original.coverage([case for group in groups for case, _ in group])[1]
@@ -133,7 +93,7 @@ class RowsAlone:
             group = next((each for each in groups if self._alike(each[0][0], trial[0])), None)
             if group is None and (is_new or len(groups) < _MOST_GROUPS):
                 groups.append([trial])
-            elif group is not None and (is_new or len(group) < _PARTS):
+            elif group is not None and (is_new or len(group) < MOST_PARTS):
                 group.append(trial)
         return groups
 
@@ -146,13 +106,13 @@ class RowsAlone:
         for (case, result), (other, _) in (group[:2] for group in self.groups[:1] if group[1:]):
             # The last row comes first and is another, so all the rest move on by one.
             moved = self._batch.joined([case.feed, other.feed], [old, *range(old - 1)])
-            (actual,) = self._lab.results(self._observable(self._model), [moved])
+            (actual,) = self._experimenter.results(self._observable(self._model), [moved])
             for name, before in result.items() if not isinstance(actual, Failure) else ():
-                if isinstance(before, np.ndarray) and _has_moved(before, actual[name], old):  # type: ignore[index]
+                if isinstance(before, np.ndarray) and rows_have_moved(before, actual[name], old):  # type: ignore[index]
                     return True
         return False
 
-    def outcome(self, rebatched: ir.Model) -> Outcome:
+    def compare(self, rebatched: ir.Model) -> RowsCompared:
         """A branch that the inputs' values decide, and that no row took, is forced in both."""
         outcome, graph = self._as_they_run(rebatched), self._model.graph
         fed = (value for value in graph.inputs if value.name in self._batch.axes)
@@ -161,16 +121,20 @@ class RowsAlone:
         outcome.undecided = next(by_rows, None)
         for label, way in ways_to(graph, data_values(graph)):
             if label in outcome.missed and not outcome.problem:
-                rows = RowsAlone(forced(self._model, way), self._batch, self._lab)
+                rows = RowsAlone(forced(self._model, way), self._batch, self._experimenter)
                 if problem := rows._as_they_run(forced(rebatched, way)).problem:
                     outcome.problem = f"with {label} taken, {problem}"
         return outcome
 
-    def _as_they_run(self, rebatched: ir.Model) -> Outcome:
-        outcome = Outcome(missed=self._missed if self.groups else [])
-        lab, truth, actual = replace(self._lab, given=()), dict[Case, Outputs](), []
+    def _as_they_run(self, rebatched: ir.Model) -> RowsCompared:
+        outcome = RowsCompared(missed=self._missed if self.groups else [])
+        experimenter, truth, actual = (
+            replace(self._experimenter, given=()),
+            dict[Case, Outputs](),
+            [],
+        )
         with ExitStack() as stack:
-            original = stack.enter_context(lab.opened(self._observable(rebatched)))
+            original = stack.enter_context(experimenter.opened(self._observable(rebatched)))
             plans = list(self._plans())
             cases = [
                 Case(
@@ -180,19 +144,24 @@ class RowsAlone:
             ]
             for case, (group, rows), got in zip(cases, plans, original.results(cases), strict=True):
                 if isinstance(got, Failure):
-                    return Outcome(f"{case.label} does not run: {got.message}", runs=False)
+                    return RowsCompared(f"{case.label} does not run: {got.message}", runs=False)
                 truth[case] = {}
                 for name in original.interface.outputs:
                     alone = [result[name] for _, result in group]
                     try:
-                        truth[case][name] = _stacked(alone, rows, self._batch.old, got[name])
-                    except _MisfitError as error:
-                        return Outcome(f"in {case.label}, {name} {error}")
-                    outcome.is_shown |= any(not _same(alone[0], each) for each in alone[1:])
+                        truth[case][name] = stacked_rows(alone, rows, self._batch.old, got[name])
+                    except LayoutError as error:
+                        return RowsCompared(f"in {case.label}, {name} {error}")
+                    outcome.is_shown |= any(not nearly_equal(alone[0], each) for each in alone[1:])
                 actual.append(got)
             if truth:
                 examiner = Examiner(
-                    original, lab.runner, lab.options, original.outputs, None, truth
+                    original,
+                    experimenter.runner,
+                    experimenter.options,
+                    original.outputs,
+                    None,
+                    truth,
                 )
                 outcome.problem = next(_differences(examiner, cases, actual), None)
         if truth and not outcome.problem:
@@ -202,7 +171,7 @@ class RowsAlone:
     def _beside_a_loud_row(self, rebatched: ir.Model) -> str | None:
         batch = self._batch
         size = batch.new if isinstance(batch.new, int) else 2
-        free = batch.axes.keys() - self._lab.options.ranges.keys()
+        free = batch.axes.keys() - self._experimenter.options.ranges.keys()
         if size < 2 or not (ends := quiet_and_loud(self.groups[0][0][0].feed, free)):
             return None
         # A quantizer's step is shared by the rows of any batch, and is that model's rounding.
@@ -211,7 +180,11 @@ class RowsAlone:
         model = self._observable(rebatched)
         quiet, loud = ([row % batch.old + at for row in range(size)] for at in (0, batch.old))
         feeds = [batch.joined(ends, rows) for rows in (quiet[:-1] + loud[-1:], quiet, loud)]
-        runs = [each for each in self._lab.results(model, feeds) if not isinstance(each, Failure)]
+        runs = [
+            each
+            for each in self._experimenter.results(model, feeds)
+            if not isinstance(each, Failure)
+        ]
         name = disturbed(*runs) if len(runs) == len(feeds) else None
         return name and f"{name} changes for a quiet row when another row is loud"
 
@@ -277,72 +250,3 @@ def _differences(examiner: Examiner, cases: list[Case], results: list[Outputs]) 
                     found = each.difference
                     how = found.problem or f"is off by {found.max_abs_error:.2g}"
                     yield f"in {case.label}, {name} {how}, against the same rows run alone"
-
-
-def _same(left: Any, right: Any) -> bool:
-    values = flatten(left)
-    finite = np.abs(values[np.isfinite(values)]) if is_float(values.dtype) else np.zeros(0)
-    return compare(left, right, rtol=0, atol=_NOISE * float(finite.max(initial=0))).passed
-
-
-def _has_moved(before: Array, after: Any, old: int) -> bool:
-    if np.shape(after) != before.shape:
-        return False
-    for axis in (axis for axis, size in enumerate(before.shape) if size and size % old == 0):
-        was, now = (np.split(each, old, axis) for each in (before, after))
-        if not _same(was[0], now[0]) and _same(was[:-1], now[1:]):
-            return True
-    return False
-
-
-def _stacked(alone: list[Any], rows: list[int], old: int, actual: Any) -> Any:
-    """What the runs gave for these rows, in the layout of the batch's own result."""
-    first, used = alone[0], [alone[row // old] for row in rows]
-    if isinstance(first, list) and isinstance(actual, list):
-        if len(first) == old and len(actual) == len(rows) != old:
-            return [each[row % old] for each, row in zip(used, rows, strict=True)]
-        if all(len(each) == len(actual) for each in alone):
-            items = zip(*alone, actual, strict=True)
-            return [_stacked(list(own), rows, old, whole) for *own, whole in items]
-    elif isinstance(first, np.ndarray) and isinstance(actual, np.ndarray):
-        layouts = [
-            each
-            for axis in _possible_axes(first.shape, actual.shape, old)
-            for each in _along(used, rows, old, axis)
-            if each.shape == actual.shape
-        ]
-        if layouts:
-            return next((each for each in layouts if _same(each, actual)), layouts[0])
-    if all(_same(first, each) for each in used):
-        return first  # It does not depend on the rows.
-    shapes = (
-        list(np.shape(each)) if isinstance(each, np.ndarray) else "no tensor"
-        for each in (actual, first)
-    )
-    raise _MisfitError(
-        "is {}, which does not hold a result for each row; alone it is {}".format(*shapes)
-    )
-
-
-def _possible_axes(alone: tuple[int, ...], batch: tuple[int, ...], old: int) -> list[int]:
-    """A caller looks for the rows on an axis of the old batch's size, if one comes first."""
-    if len(alone) != len(batch) or (
-        old == 1 and alone[:1] == batch[:1] == (1,) and 1 not in alone[1:]
-    ):
-        return []
-    return list(range(len(alone)))
-
-
-def _along(used: list[Array], rows: list[int], old: int, axis: int) -> Iterator[Array]:
-    """The axis may hold more than the batch: one row after the other, or their items in turns."""
-    others = {each.shape[:axis] + each.shape[axis + 1 :] for each in used}
-    if len(others) > 1 or any(each.shape[axis] % old for each in used):
-        return
-    pairs = list(zip(used, rows, strict=True))
-    yield np.concatenate([np.split(each, old, axis)[row % old] for each, row in pairs], axis)
-    if len({each.shape for each in used}) == 1 and (size := used[0].shape[axis]) > old:
-        turns = [each.take(range(row % old, size, old), axis) for each, row in pairs]
-        shape = used[0].shape
-        yield np.stack(turns, axis + 1).reshape(
-            *shape[:axis], size // old * len(rows), *shape[axis + 1 :]
-        )

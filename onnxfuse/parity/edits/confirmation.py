@@ -1,4 +1,4 @@
-"""Confirms that a model which was cut, renamed or retyped gives what the whole one gives there."""
+"""Confirms a cut, a renaming or a retyping, and restates the options for the edited model."""
 
 from __future__ import annotations
 
@@ -6,47 +6,36 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.expected import from_files, from_function, with_inputs_of_expected
 from onnxfuse.data.original import Original
-from onnxfuse.errors import InputError, ParityError
+from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
-from onnxfuse.graph.interface import Interface, Port, has_dimension, read_interface
+from onnxfuse.graph.interface import Interface, has_dimension, read_interface
 from onnxfuse.options import Options
 from onnxfuse.parity.edits.experiments import for_inputs_of
+from onnxfuse.parity.edits.whole_model import WholeModelComparison, renamed_keys
 from onnxfuse.parity.reference import Reference
 from onnxfuse.report.parity import Parity
-from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
-from onnxfuse.run.session import Session
-from onnxfuse.run.values import Array, Feed, Outputs, compare, is_float
+from onnxfuse.run.values import Outputs, is_float
 
-T = TypeVar("T")
-
-# As a share of the largest value. Both run the same kernels, but not the same Casts.
-_TOLERANCE, _HALF_TOLERANCE = 1e-5, 1e-2
 _BYTES = (0, 255)
 
 
 @dataclass(frozen=True)
-class Confirmed:
+class ConfirmedEdits:
     options: Options  # in terms of the edited model
     notes: list[str] = field(default_factory=list)
     # How the whole model compares with `expect`, where the edited one cannot be held to that.
     expected: Parity | None = None
 
 
-def _renamed(table: T, names: Mapping[str, str]) -> T:
-    if not isinstance(table, Mapping):
-        return table
-    return {names.get(key, key): value for key, value in table.items()}  # type: ignore[return-value]
-
-
-def confirm_surgery(
+def confirm_edits(
     whole: Path | None,
     edited: Path,
     options: Options,
@@ -54,7 +43,7 @@ def confirm_surgery(
     before: Interface,
     *,
     home: Path | None,
-) -> Confirmed:
+) -> ConfirmedEdits:
     """Raises ParityError.
 
     `whole` has its first wiring, and the tensors of the cut among its outputs. It is None if that
@@ -72,9 +61,11 @@ def confirm_surgery(
         for name, ends in options.ranges.items()
         if names.get(name, name) in interface.inputs or name not in before.inputs
     }
-    tolerances: dict[str, Any] = {k: _renamed(getattr(options, k), names) for k in ("rtol", "atol")}
+    tolerances: dict[str, Any] = {
+        k: renamed_keys(getattr(options, k), names) for k in ("rtol", "atol")
+    }
     if whole is None:
-        return Confirmed(replace(options, dims=dims, ranges=ranges, **tolerances))
+        return ConfirmedEdits(replace(options, dims=dims, ranges=ranges, **tolerances))
     first = read_interface(load_model(whole).model)
     ports = {**first.outputs, **first.inputs}
     retyped = {
@@ -91,7 +82,7 @@ def confirm_surgery(
         for name, (old, new) in retyped.items()
         if name in first.inputs and (old == np.uint8 or (new == np.uint8 and is_float(old)))
     }
-    ranges = {**_renamed(pixels, names), **ranges}
+    ranges = {**renamed_keys(pixels, names), **ranges}
     result = replace(options, dims=dims, ranges=ranges, **tolerances)
     options.progress("Comparing the edited model with the whole one")
     own = for_inputs_of(first, replace(options, ranges={**pixels, **options.ranges}))
@@ -103,14 +94,14 @@ def confirm_surgery(
             own = replace(own, inputs=(), expect=())
             _require_fitting(edited, result, runner, home, refusal)
             original = Original(whole, own, runner, stack, {}, home)
-        feeds = _Confirmation(original, edited, interface, names, runner).run()
+        feeds = WholeModelComparison(original, edited, interface, names, runner).run()
         starts = [n for n in original.interface.outputs if names.get(n, n) in interface.inputs]
         is_cut = any(name not in original.interface.inputs for name in starts)
         if not feeds:
             if own.inputs:
                 raise InputError("--inputs: none of them leads to inputs that the result accepts")
             note = "The edits were not compared with the whole model, for lack of inputs."
-            return Confirmed(result, [note])
+            return ConfirmedEdits(result, [note])
         expected = None
         if own.expect:
             known = _expected(own, list(feeds), original, before, names)
@@ -120,14 +111,14 @@ def confirm_surgery(
             ]
             if not all(kept):
                 raise InputError("--expect holds none of the outputs that are kept")
-            result = replace(result, expect=[_renamed(each, names) for each in kept])
+            result = replace(result, expect=[renamed_keys(each, names) for each in kept])
             if retyped:
                 # They come from inputs that were not rounded, and are not rounded themselves.
                 exact = replace(own, inputs=[case.feed for case in feeds], expect=kept)
                 expected, result = held_to_expected(whole, exact, home), replace(result, expect=())
         if own.inputs or own.expect or (is_cut and not result.inputs):
             result = replace(result, inputs=list(feeds.values()))
-    return Confirmed(result, expected=expected)
+    return ConfirmedEdits(result, expected=expected)
 
 
 def _require_fitting(
@@ -167,7 +158,7 @@ def _expected(
         except InputError as refusal:
             refusals.append(refusal)
             continue
-        results = [_renamed(found.results.get(case, {}), back) for case in cases]
+        results = [renamed_keys(found.results.get(case, {}), back) for case in cases]
         # The type that they came in tells how many digits they have.
         return [
             {
@@ -179,89 +170,3 @@ def _expected(
             for each in results
         ]
     raise refusals[0]
-
-
-class _Confirmation:
-    def __init__(
-        self,
-        original: Original,
-        edited: Path,
-        interface: Interface,
-        names: Mapping[str, str],
-        runner: Runner,
-    ) -> None:
-        self._original, self._edited, self._interface = original, edited, interface
-        self._names, self._runner = names, runner
-
-    def run(self) -> dict[Case, Feed]:
-        """For each case that the edited model can take, its feed."""
-        original, ports = self._original, self._interface.inputs
-        cases = [case for case in original.accepted.cases if not case.probe and not case.after]
-        results = map(Session(self._runner, original.runnable_path).run, map(self._rounded, cases))
-        feeds, wanted = dict[Case, Feed](), []
-        for case, result in zip(cases, results, strict=True):
-            if isinstance(result, Failure):
-                continue
-            values = _renamed({**self._rounded(case), **result}, self._names)
-            feed = {n: _as_input(values[n], port) for n, port in ports.items() if n in values}
-            if all(ports[n].containers or ports[n].fits(np.shape(v)) for n, v in feed.items()):
-                feeds[case] = feed
-                wanted.append(values)
-        with original.seeded_alike(self._edited, load_model(self._edited).model) as path:
-            actual = list(map(Session(self._runner, path).run, feeds.values()))
-        for case, want, got in zip(feeds, wanted, actual, strict=True):
-            if isinstance(got, Failure):
-                raise ParityError(f"Parity failed: the edited model does not run: {got.message}")
-            for name, port in self._interface.outputs.items():
-                if problem := self._difference(want[name], got[name], port):
-                    raise ParityError(f"Parity failed: on {case.label}, {name} {problem}")
-        return feeds
-
-    def _rounded(self, case: Case) -> Feed:
-        """With only the digits that the new types hold, so that both models get the same."""
-        feed = dict(case.feed)
-        for name, value in feed.items():
-            port = self._interface.inputs.get(self._names.get(name, name))
-            if port and isinstance(value, np.ndarray):
-                is_whole = port.dtype == np.uint8 and is_float(value.dtype)
-                own = np.rint(value) if is_whole and not self._original.given else value
-                feed[name] = _as_input(np.asarray(own), port).astype(value.dtype)
-        return feed
-
-    def _difference(self, want: Any, got: Any, port: Port) -> str | None:
-        if lost := _lost(want, port):
-            return lost
-        share = largest = 0.0
-        if isinstance(want, np.ndarray) and is_float(want.dtype):
-            sides = (self._interface, self._original.interface)
-            ports = (p for side in sides for p in (*side.inputs.values(), *side.outputs.values()))
-            share = _HALF_TOLERANCE if any(p.dtype == np.float16 for p in ports) else _TOLERANCE
-            largest = np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0)
-        elif not isinstance(want, np.ndarray):
-            share = _TOLERANCE
-        found = compare(_in_type(want, port), got, rtol=share, atol=share * largest)
-        if found.passed:
-            return None
-        return found.problem or f"differs from the whole model's by {found.max_abs_error:.2g}"
-
-
-def _in_type(value: Any, port: Port) -> Any:
-    if not isinstance(value, np.ndarray) or port.dtype is None or port.dtype == value.dtype:
-        return value
-    with np.errstate(over="ignore", invalid="ignore"):
-        return value.astype(port.dtype)
-
-
-def _lost(value: Any, port: Port) -> str | None:
-    """Names a number that the port's type cannot hold."""
-    narrow: Array = _in_type(value, port)
-    if narrow is value:
-        return None
-    lost = np.isfinite(value) & ~np.isfinite(narrow) if is_float(narrow.dtype) else narrow != value
-    return f"reaches {value[lost][0]:g}, which {port.type_name} cannot hold" if lost.any() else None
-
-
-def _as_input(value: Any, port: Port) -> Any:
-    if lost := _lost(value, port):
-        raise ParityError(f"Parity failed: the input {port.name} {lost}")
-    return _in_type(value, port)
