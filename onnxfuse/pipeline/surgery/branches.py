@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import ParityError
 from onnxfuse.graph import links
@@ -26,7 +25,7 @@ from onnxfuse.run.values import Feed, compare
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.inline import inline_functions
 
-_MOST_CHOICES, _AXES_AS_INPUT = 8, 13
+_MOST_CHOICES = 8
 
 
 def has_choices(model: ir.Model) -> bool:
@@ -48,7 +47,7 @@ def without_unfit(model: ir.Model, experimenter: Experimenter) -> tuple[ir.Model
         return model, []
     result, notes = model.clone(), []
     inline_functions(result)
-    Workspace(result, Target())  # It gives each value a name of its own.
+    workspace = Workspace(result, Target())  # It gives each value a name of its own.
     loose, dims = _with_open_sizes(result)
     pinned = replace(experimenter.options, dims={**experimenter.options.dims, **dims})
     runs = replace(experimenter, options=pinned).runs(loose)
@@ -64,7 +63,7 @@ def without_unfit(model: ir.Model, experimenter: Experimenter) -> tuple[ir.Model
                 f"The {dead} branch of If '{label(node)}' cannot run at these sizes, so it is "
                 "gone; an input that would take it still fails."
             )
-            _keep_branch(node, result.opset_imports.get("", 0), side=fails[False])
+            _keep_branch(node, Builder(workspace, result.graph), side=fails[False])
     if not notes:
         return model, []
     for (_, want), got in zip(runs, experimenter.results(result, feeds), strict=True):
@@ -115,35 +114,22 @@ def _always_fails(
     return all(isinstance(each, Failure) for each in experimenter.results(model, feeds))
 
 
-def _keep_branch(node: ir.Node, opset: int, *, side: bool) -> None:
+def _keep_branch(node: ir.Node, build: Builder, *, side: bool) -> None:
     """The other condition becomes an index that is out of range, so it never passes unnoticed."""
-    graph, body = node.graph, attribute(node, "then_branch" if side else "else_branch")
-    assert isinstance(graph, ir.Graph)
-    stem, results, nodes = f"{node.outputs[0].name}_kept", list(body.outputs), list(body)
+    graph, body = build.graph, attribute(node, "then_branch" if side else "else_branch")
+    results, nodes = list(body.outputs), list(body)
     body.outputs.clear()
     body.remove(nodes)
-    graph.insert_before(node, nodes)
-
-    def add(op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        result = ir.val(f"{stem}_{len(nodes)}")
-        nodes.append(ir.node(op, inputs, attributes, outputs=[result]))
-        graph.insert_before(node, nodes[-1])
-        return result
-
-    def constant(numbers: object) -> ir.Value:
-        return add("Constant", value=ir.tensor(np.array(numbers, np.int64)))
-
     condition = operands(node)[0]
-    wrong = add("Cast", add("Not", condition) if side else condition, to=ir.DataType.INT64)
-    row = add("Reshape", wrong, constant(np.zeros(0)))
+    wrong = build.cast(build.op("Not", condition) if side else condition, ir.DataType.INT64)
+    row = build.op("Reshape", wrong, build.const([]))
     for index, (own, value) in enumerate(zip(results, node.outputs, strict=True)):
         if index or not isinstance(value.type or own.type, ir.TensorType | None):
-            kept = add("Identity", own)
-        elif opset < _AXES_AS_INPUT:
-            kept = add("Gather", add("Unsqueeze", own, axes=[0]), row)
+            kept = build.op("Identity", own)
         else:
-            kept = add("Gather", add("Unsqueeze", own, constant([0])), row)
+            kept = build.op("Gather", build.unsqueeze(own, 0), row)
         links.swap_producers(value, kept)
+    graph.insert_before(node, [*nodes, *build.nodes])
     for each in (*(n for body in subgraphs(node) for n in walk(body)), node):
         links.detach(each)
     graph.remove(node)
