@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -22,13 +21,12 @@ from onnxfuse.parity.variants.smoothing import smooth
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.values import Array, is_float
+from onnxfuse.signature.axis_names import names_a_batch, names_positions
 from onnxfuse.signature.inputs import Input
 
 _CHANGE = 1e-5  # of a usual score; less is rounding
 _SIZES = (3, 4)  # of the batch and the length
 _RECIPES = (Recipe(1, *_SIZES), Recipe(0, *_SIZES, past=2), Recipe(0, 1, 4), Recipe(1, 1, 4))
-_BATCH_NAME = re.compile(r".*batch.*|b|bs|n", re.IGNORECASE)
-_LENGTH_NAME = re.compile(r".*(seq|len|time|token|position).*|[stl]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -136,7 +134,8 @@ def position_axis(name: str, shape: list[int | ir.SymbolicDim], moves: Moves | N
 def declared_axis(shape: Sequence[object]) -> int | None:
     """Which of the first two axes is named as the positions, or is not named as the batch."""
     names = [str(dim) for dim in shape[:2]]
-    batches = [axis for axis, name in enumerate(names) if _BATCH_NAME.fullmatch(name)]
-    lengths = [axis for axis, name in enumerate(names) if _LENGTH_NAME.fullmatch(name)]
+    # Elsewhere N counts points or boxes as often, but logits have only rows and positions.
+    batches = [axis for axis, name in enumerate(names) if names_a_batch(name) or name in ("n", "N")]
+    lengths = [axis for axis, name in enumerate(names) if names_positions(name)]
     found = {1 - axis for axis in batches} or set(lengths)
     return found.pop() if len(found) == 1 else None

@@ -10,6 +10,7 @@ from typing import Literal
 from onnxfuse.data.case import Recipe
 from onnxfuse.graph.interface import Dim, axis_key
 from onnxfuse.run.values import is_float
+from onnxfuse.signature.axis_names import has_length_word
 from onnxfuse.signature.inputs import Input
 
 Meaning = Literal["batch", "length", "past", "total"]
@@ -25,7 +26,6 @@ _SETTINGS = {
     "num_heads": ("num_key_value_heads", "num_attention_heads"),
 }
 _GUESSED_RANK: dict[Ties, int] = {"name": 2, "meaning": 1, "all": 3}
-_LENGTH_WORDS = re.compile("seq|len|time|sample|frame|token|height|width")
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _meanings(inputs: list[Input], axes: Mapping[str, list[int | str]]) -> dict[
             elif axis == item.cache_axis or ("past" in name and "+" not in name):
                 meanings[symbol] = "past"
             elif symbol in batches or (
-                axis == 0 and batch_is_first and not _LENGTH_WORDS.search(name)
+                axis == 0 and batch_is_first and not (has_length_word(name) or "sample" in name)
             ):
                 meanings[symbol] = "batch"
             else:

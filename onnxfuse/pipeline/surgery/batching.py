@@ -16,12 +16,9 @@ from onnxfuse.parity.edits.rows_alone import RowsAlone
 from onnxfuse.pipeline.surgery.following import Axes, Sizes, forget_sizes, regrouping
 from onnxfuse.pipeline.surgery.rebatching import rebatch
 from onnxfuse.run.failure import explain_unrunnable
+from onnxfuse.signature.axis_names import names_a_batch, names_a_length
 from onnxfuse.targets.inline import inline_functions
 
-_BATCH_NAME = re.compile(r".*batch.*|bs?|.*seq(uence)?s", re.IGNORECASE)
-_LENGTH_NAME = re.compile(
-    r".*(seq|len|time|step|frame|token|past|total|height|width|channel).*|[tslhwc]", re.IGNORECASE
-)
 _UNNAMED = re.compile(r".*_dim_\d+")
 _HINT = "; if that axis is no batch, name it as a length, such as 'length'"
 
@@ -51,7 +48,7 @@ def find_batches(
         # One row cannot show whether it is a row of a batch, so it is held to be.
         is_early = axis == 0 or (axis == 1 and (old == 1 or len(shapes[name]) <= 3))
         if batch.new != 0 and (
-            _BATCH_NAME.fullmatch(str(stated))
+            names_a_batch(stated)
             or (is_early and (old == 1 or RowsAlone(model, batch, experimenter).are_independent()))
         ):
             batches.append(batch)
@@ -61,8 +58,8 @@ def find_batches(
 def _possible_batch(name: str, dims: Sizes, changed: Axes) -> int | None:
     """An input has one batch axis at most, and what the user calls its axes goes first."""
     words = ["" if _UNNAMED.fullmatch(str(dim)) else str(dim) for dim in dims]
-    axes = [axis for axis, word in enumerate(words) if _BATCH_NAME.fullmatch(word)]
-    axes = axes or [axis for axis, word in enumerate(words) if not _LENGTH_NAME.fullmatch(word)]
+    axes = [axis for axis, word in enumerate(words) if names_a_batch(word)]
+    axes = axes or [axis for axis, word in enumerate(words) if not names_a_length(word)]
     axes = [axis for axis in axes if changed.get((name, axis))]
     return min(axes, key=lambda axis: changed[name, axis] != 1, default=None)
 
@@ -100,7 +97,7 @@ def rebatched(
             why = explain_unrunnable("the original", rows.failure, experimenter.runner.version)
             raise UnverifiableError(f"Parity could not be checked: {why}")
         return candidate, _notes(batch, count)
-    hint = "" if _BATCH_NAME.fullmatch(str(batch.new)) else _HINT
+    hint = "" if names_a_batch(batch.new) else _HINT
     raise InputError(f"--input-shape: the graph cannot follow a new batch: {problems[0]}{hint}")
 
 
@@ -112,7 +109,7 @@ def truly_dynamic(
     If it runs on several rows as it is, its results are what the user has today, so it stays.
     """
     ports = read_interface(model).inputs
-    stated = (dim for dims in shapes.values() for dim in dims if _BATCH_NAME.fullmatch(str(dim)))
+    stated = (dim for dims in shapes.values() for dim in dims if names_a_batch(dim))
     name = next(stated, "")
     axes = {
         n: port.shape.index(name) for n, port in ports.items() if port.shape and name in port.shape
