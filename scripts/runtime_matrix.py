@@ -5,7 +5,8 @@
 `--provider NAME PYTHON` runs them on a provider of that Python's onnxruntime. All three flags
 repeat. A Python needs numpy and a runtime, and a folder for node needs onnxruntime-web.
 With no folder it runs the small models: every form, the examples and the traps. It prints a
-Markdown table, and exits 1 if an output fails or differs where its input ran.
+Markdown table, and exits 1 if an output fails or differs where its input ran, or if a refusal is
+not one that matrix/refusals.py expects.
 """
 
 import argparse

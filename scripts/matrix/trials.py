@@ -11,6 +11,7 @@ import numpy as np
 import onnxfuse
 from onnxfuse.runtimes.releases import parse_release
 from scripts.matrix.environments import Arrays, Environment, title
+from scripts.matrix.refusals import due_refusal
 from scripts.matrix.subjects import Subject
 
 TOLERANCES = {"float16": 2e-2, "float32": 1e-3}
@@ -20,8 +21,6 @@ NOISE_FACTOR = 4
 # An input that is further than this from its result here does not count as running there.
 UNLIKE = 0.2
 RETRIES = 8
-# A runtime may load an opset that it does not claim, and ignore what is new in it.
-DUE_REFUSALS = ("which is below the model's own opset", "--target onnx holds only standard ops")
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,11 @@ class Trials:
         )
         faults, seen = [], set()
         for options in requests(there, every_target=every_target):
-            output = self._output(options)
+            output, due = self._output(options), due_refusal(subject, there, options)
             if isinstance(output, str):
-                # A flag may be refused for a runtime that lacks what it needs.
-                is_due = subject.flags or any(cause in output for cause in DUE_REFUSALS)
-                faults += [] if is_due else [f"{options}: refused: {output}"]
+                faults += [] if due and due in output else [f"{options}: refused: {output}"]
+            elif due:
+                faults.append(f"{options}: not refused, though refusals.py expects '{due}'")
             elif (digest := _digest(output)) not in seen:
                 seen.add(digest)
                 fault = self._fault(there, output, allowed)

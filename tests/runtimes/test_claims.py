@@ -4,12 +4,13 @@ The installed ones are always tried. ONNXFUSE_TEST_PYTHONS adds the interpreters
 environments, separated as in PATH; `.ci/run` gives it onnxruntime's oldest release and 1.20.1.
 """
 
-import importlib.util
+import functools
 import itertools
 import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,10 @@ from scripts import kernel_table
 from scripts.matrix import subjects
 from scripts.matrix.environments import Python
 from scripts.matrix.trials import Trials, distance, faults_of
+from tests.runtimes.forms import form
 from tests.support.check import op_counts
 
 OLD = [each for each in os.environ.get("ONNXFUSE_TEST_PYTHONS", "").split(os.pathsep) if each]
-BESIDE = [each for each in ("openvino", "nxrt") if importlib.util.find_spec(each)]
 RELEASED = Path(__file__).parents[1] / "released" / "models"
 
 ML = "ai.onnx.ml"
@@ -52,11 +53,22 @@ OF_OTHER_DOMAINS = [
 every_onnxruntime = pytest.mark.parametrize("python", [sys.executable, *OLD])
 
 
+def needs(runtime):
+    return pytest.mark.skipif(not find_spec(runtime), reason=f"{runtime} is not installed")
+
+
 @pytest.fixture(scope="module")
 def here():
     python = Python(optimize=False)
     yield python
     python.close()
+
+
+@pytest.fixture(scope="module")
+def trials_of(here, tmp_path_factory):
+    """The runtimes share a group's feeds, its expected results and its default outputs."""
+    folder = functools.partial(tmp_path_factory.mktemp, "matrix")
+    return functools.cache(lambda group: [Trials(each, here, folder()) for each in group(folder())])
 
 
 @pytest.fixture
@@ -81,17 +93,34 @@ def profile_of(there):
 @pytest.mark.parametrize("group", [subjects.forms, subjects.examples])
 @pytest.mark.parametrize(
     ("python", "runtime"),
-    [*((each, "onnxruntime") for each in OLD), *((sys.executable, each) for each in BESIDE)],
+    [
+        *((each, "onnxruntime") for each in OLD),
+        *(pytest.param(sys.executable, each, marks=needs(each)) for each in ("openvino", "nxrt")),
+    ],
 )
-def test_an_output_runs_alike_wherever_its_input_ran(python, runtime, group, here, start, tmp_path):
-    there, trials = start(python, runtime=runtime), []
+def test_an_output_runs_alike_wherever_its_input_ran(python, runtime, group, trials_of, start):
+    there = start(python, runtime=runtime)
     # To save time, only one old release runs the other targets. scripts/matrix runs them all.
     every_target = python not in OLD[:-1]
-    for number, subject in enumerate(group(tmp_path)):
-        (folder := tmp_path / str(number)).mkdir()
-        trials.append(Trials(subject, here, folder).run(there, every_target=every_target))
+    trials = [each.run(there, every_target=every_target) for each in trials_of(group)]
     assert faults_of(trials) == []
     assert sum(each.input_ran for each in trials) > len(trials) / 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "due", "fault"),
+    [
+        ({"precision": "int4", "target": "onnx"}, None, "refused: --precision int4"),
+        ({"precision": "int4", "target": "onnx"}, "another cause", "refused: --precision int4"),
+        ({"precision": "int8"}, "any cause", "not refused"),
+    ],
+)
+def test_the_matrix_expects_each_refusal(flags, due, fault, here, start, tmp_path, monkeypatch):
+    monkeypatch.setattr("scripts.matrix.trials.due_refusal", lambda *_: due)
+    model, feed = form("wide_layers")
+    onnx.save(model, path := tmp_path / "in.onnx")
+    trials = Trials(subjects.Subject("wide", path, feed, flags), here, tmp_path)
+    assert fault in trials.run(start(sys.executable), every_target=False).faults[0]
 
 
 @every_onnxruntime
@@ -125,8 +154,8 @@ def test_its_profile_denies_no_kernel_that_it_has(python, start):
     denied, registry = [], kernel_table.kernels_in(dump)
     for op, version in registry:
         node = ir.Node(*split_kind(op), [ir.Value()])
-        needs = profile.needs(node, Facts(profile.opset), version)
-        denied += [(op, version) for each in needs if each.since > profile.release]
+        needed = profile.needs(node, Facts(profile.opset), version)
+        denied += [(op, version) for each in needed if each.since > profile.release]
     assert len(registry) > 400 and denied == []
 
 
@@ -178,7 +207,7 @@ def test_verify_sees_what_an_old_release_makes_of_overloads(python, tmp_path):
     assert CliRunner().invoke(main, words).exit_code == 0
 
 
-@pytest.mark.skipif("openvino" not in BESIDE, reason="OpenVINO is not installed.")
+@needs("openvino")
 @pytest.mark.parametrize("others", [[], ["onnxruntime:1.23"]])
 def test_openvino_gets_no_attention_inside_an_if(others, here, start, tmp_path):
     """There, the first run on an empty cache reads memory that nothing wrote."""
