@@ -1,10 +1,20 @@
-"""Plant random faults in real models, and count those that `verify` catches with no flags.
+"""Damage models, and count the verdicts of `verify` that are wrong.
 
     python scripts/mutations.py CORPUS_DIR DEPLOYED_DIR --faults 24 --seeds 5
 
+This plants random faults in real models, and counts those that `verify` catches with no flags.
 A fault counts if the model still runs on its real inputs, and they show it: some row of an output
 moves by more than 0.1%, and by more than four times what rounding moves it. That is measured here,
 without onnxfuse. Each model is also optimized, and `verify` must pass the result with each seed.
+
+    python scripts/mutations.py --budgets --seeds 1
+
+This fits a small model to each of several synthetic tasks, and damages it by degrees. The budget
+allows 5%: it is --max-error 0.05 for a regressor, --min-order 0.95 for a reranker, and
+--min-top1 0.95 for the others. The task's own metric is taken on labelled data that `verify` never
+sees. A model is broken if it lost over 10% of its score, which is twice the budget. It is harmless
+if it lost under 0.5%, a tenth of the budget, and its answers differ from the original's by as
+little. No broken model may pass, and every harmless one must.
 """
 
 from __future__ import annotations
@@ -13,7 +23,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from random import Random
 
@@ -30,6 +40,7 @@ from onnxfuse.parity.reference import Reference
 from scripts.matrix.environments import Python
 from scripts.matrix.subjects import Subject, corpus
 from scripts.matrix.trials import NOISE_FACTOR, distance
+from scripts.mutation.budgets import trials
 from scripts.mutation.faults import KINDS, change, tensors_of
 
 LEAST_SHOWN = 1e-3
@@ -107,12 +118,53 @@ def count_alarms(subject: Subject, folder: Path, seeds: int) -> Counter[str]:
     return tally
 
 
+def count_verdicts(subject: trials.Subject, seed: int, state_kinds: bool) -> Counter[str]:
+    tally: Counter[str] = Counter()
+    for trial in subject.trials(state_kinds=state_kinds):
+        state = "broken" if trial.is_broken else "harmless"
+        tally.update([state, *([f"{state}, misjudged"] if trial.is_misjudged else [])])
+        if trial.is_misjudged:
+            print(
+                f"  {subject.task.name}, seed {seed}, {trial.damage} at {trial.degree}: {state},"
+                f" lost {trial.lost:.1%}, but {trial.status}: {trial.message}"
+            )
+    return tally
+
+
+def judge_budgets(seeds: int, only: str, state_kinds: bool) -> bool:
+    def figures(tally: Counter[str]) -> str:
+        return (
+            f"{tally['broken, misjudged']} of {tally['broken']} broken models passed,"
+            f" {tally['harmless, misjudged']} of {tally['harmless']} harmless ones failed"
+        )
+
+    total: Counter[str] = Counter()
+    for task, seed in product(trials.TASKS, range(seeds)):
+        if only in task.name:
+            subject = trials.Subject(task, seed)
+            tally = count_verdicts(subject, seed, state_kinds)
+            print(f"{task.name} (score {subject.score:.3f}): {figures(tally)}", flush=True)
+            total += tally
+    if not total:
+        raise click.UsageError("--only and --seeds leave no model to judge")
+    print(f"In all: {figures(total)}")
+    return not total["broken, misjudged"] and not total["harmless, misjudged"]
+
+
 @click.command(help=__doc__)
-@click.argument("corpora", nargs=-1, required=True, type=Path)
+@click.argument("corpora", nargs=-1, type=Path)
 @click.option("--faults", default=24, show_default=True, help="How many to plant in each model.")
-@click.option("--seeds", default=5, show_default=True, help="For the count of false alarms.")
+@click.option("--seeds", default=5, show_default=True, help="For false alarms, or for each task.")
 @click.option("--only", default="", help="Run the models whose names hold this text.")
-def main(corpora: tuple[Path, ...], faults: int, seeds: int, only: str) -> None:
+@click.option("--budgets", is_flag=True, help="Judge the budgets, on synthetic tasks.")
+@click.option("--state-kinds", is_flag=True, help="With --budgets, state each output's kind.")
+def main(
+    corpora: tuple[Path, ...], faults: int, seeds: int, only: str, budgets: bool, state_kinds: bool
+) -> None:
+    if budgets == bool(corpora):
+        raise click.UsageError("give either folders of models or --budgets")
+    if budgets:
+        sys.exit(not judge_budgets(seeds, only, state_kinds))
     total, here = Counter[str](), Python(optimize=False)
     for subject in (each for folder in corpora for each in corpus(folder) if only in each.name):
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,0 +1,1 @@
+"""Damages small models by degrees, and judges each budget's verdict by the task's own metric."""
