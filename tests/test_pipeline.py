@@ -10,6 +10,7 @@ import onnxfuse
 from onnxfuse.cli import main
 from onnxfuse.engine.rule import rule
 from tests.support.judge import NEWEST
+from tests.support.networks import TOKENIZER
 
 MODELS = Path(__file__).parents[1] / "models"
 BERT = MODELS / "tiny_bert.onnx"
@@ -119,6 +120,17 @@ def test_tuning_reports_each_choice_and_keeps_parity(monkeypatch):
     assert {"standard-attention", "padding"} <= {each.choice for each in report.tuning}
     assert all(each.kept in each.milliseconds for each in report.tuning)
     assert report.parity.status == "passed"
+
+
+def test_tuning_finds_the_tokenizer_beside_the_model(monkeypatch, tmp_path):
+    monkeypatch.setattr("onnxfuse.pipeline.tuning._SECONDS", 0.01)
+    (tmp_path / "model.onnx").write_bytes(BERT.read_bytes())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+    (tmp_path / "lines.txt").write_text("red fox\n")
+    given = {"inputs": tmp_path / "lines.txt", "fix_dims": {"batch": 1}, "verify": False}
+    model, report = onnxfuse.optimize(tmp_path / "model.onnx", tune=True, **given)
+    assert report.tuning and all(each.milliseconds for each in report.tuning)
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 1
 
 
 @pytest.mark.parametrize(

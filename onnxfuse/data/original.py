@@ -25,7 +25,7 @@ from onnxfuse.data.stepping import run_cases
 from onnxfuse.files import load_model, runnable, stage_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import axis_key, bound_dims, read_interface
-from onnxfuse.options import Options, RunOptions
+from onnxfuse.options import RunOptions
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
@@ -58,12 +58,14 @@ class Original:
         cleanup: ExitStack,
         fixed_dims: dict[str, int],
         home: Path | None = None,
+        *,
+        frozen: bool = False,
     ) -> None:
-        """`home` is the folder that the user keeps the model in."""
+        """`home` is the folder that the user keeps the model in. If `frozen`, no default is fed."""
         self.path, self._runner, self._cleanup = path, runner, cleanup
         model = load_model(path).model
         self.interface = read_interface(model)
-        if isinstance(options, Options) and options.freeze_initializers:
+        if frozen:
             inputs = {name: p for name, p in self.interface.inputs.items() if not p.has_default}
             self.interface = replace(self.interface, inputs=inputs)
         self._fixed_dims = fixed_dims

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, differences, list_names, matching, read_interface
-from onnxfuse.options import CPU, Options, RunOptions
+from onnxfuse.options import CPU, InterfaceOptions, RunOptions
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.parity.budgeting import Budget, Measurer, WithinBudget
 from onnxfuse.parity.criterion import Criterion
@@ -51,11 +51,9 @@ from onnxfuse.run.runner import Runner
 class Reference:
     """Runs the original once, on first need, and keeps its inputs and outputs.
 
-    The keywords name the changes that a candidate is meant to have: it keeps only `outputs`, has
-    `fixed_dims` frozen, or gives zeros where `padding` says. Where `options` has
-    `freeze_initializers` set, it no longer lets its initializers be overridden. Entering it raises
-    InputError if the original does not confirm `padding`. `home` is the folder in which the user
-    keeps the model, with its configuration and tokenizer.
+    A candidate is meant to lack the outputs, sizes and defaults that `edits` takes away, and to
+    give zeros where `padding` says. Entering it raises InputError if the original does not confirm
+    `padding`. `home` is the folder in which the user keeps the model, with its configuration.
     """
 
     def __init__(
@@ -63,26 +61,27 @@ class Reference:
         path: Path,
         options: RunOptions,
         *,
-        outputs: Sequence[str] = (),
-        fixed_dims: Mapping[str, int] | None = None,
+        edits: InterfaceOptions | None = None,
         padding: Padding | None = None,
         home: Path | None = None,
     ) -> None:
         options = with_inputs_of_expected(options)
         self.path, self._options, self._padding = Path(path), options, padding
-        self._fixed_dims = dict(fixed_dims or {})
+        self._edits = edits = edits or InterfaceOptions()
         self._cleanup = ExitStack()
         self.runner = Runner(options)
         self._original = Original(
-            Path(path), options, self.runner, self._cleanup, self._fixed_dims, home
+            Path(path),
+            options,
+            self.runner,
+            self._cleanup,
+            dict(edits.fix_dims),
+            home,
+            frozen=edits.freeze_initializers,
         )
         ports = self._original.interface.outputs
-        if unknown := [name for name in outputs if not matching(name, ports)]:
-            known = list_names(list(ports))
-            raise InputError(f"the model has no output {unknown[0]!r}; it has {known}")
         check_tolerances(options, ports)
-        self._narrowed = bool(outputs)
-        names = [name for pattern in outputs for name in matching(pattern, ports)]
+        names = [name for pattern in edits.outputs for name in matching(pattern, ports)]
         kept = {name: ports[name] for name in names or ports}
         self._interface = replace(self._original.interface, outputs=kept)
         traits = {name: self._original.outputs[name] for name in kept}
@@ -99,7 +98,7 @@ class Reference:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._environments = stack.enter_context(deployments(self._options))
-            if not isinstance(self._options, Options):  # Only `optimize` does without a provider.
+            if self._options.needs_provider:
                 require_provider(self._environments)
             self._cleanup.enter_context(stack.pop_all())
             stack.push(self)
@@ -176,7 +175,7 @@ class Reference:
             cases = [*original.accepted.cases, *original.probes(loaded)]
             self._expected = from_function(expect, cases, original.interface)
         truth = self._expected
-        if getattr(self._options, "last_token", False):
+        if self._options.last_token:
             keep_last_token(truth.results.values(), original.interface)
         outputs = {
             name: original.outputs[name].rounded_to(truth.narrow_types.get(name))
@@ -319,13 +318,13 @@ class Reference:
 
     def _interface_changes(self, candidate: Interface) -> list[str]:
         wanted = self._interface
-        if self._narrowed:
+        if self._edits.outputs:
             # Inputs that only the dropped outputs read may go, and the rest may be in any order.
             inputs = {name: p for name, p in wanted.inputs.items() if name in candidate.inputs}
             same = wanted.outputs.keys() == candidate.outputs.keys()
             order = candidate.outputs if same else wanted.outputs
             wanted = Interface(inputs, {name: wanted.outputs[name] for name in order})
-        return differences(wanted, candidate, self._fixed_dims)
+        return differences(wanted, candidate, self._edits.fix_dims)
 
     def _can_be_fed(self, candidate: Interface) -> bool:
         own = self._interface.inputs

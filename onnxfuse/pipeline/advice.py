@@ -6,25 +6,23 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from onnxfuse.data.generation import has_cache
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
-from onnxfuse.files import load_model
 from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.interface import matching
 from onnxfuse.graph.nodes import kind, made_by, operand, subgraphs, walk
 from onnxfuse.ops import OPS
 from onnxfuse.ops.definition import Trait
-from onnxfuse.options import StrPath
+from onnxfuse.options import InterfaceOptions
 from onnxfuse.parity.last_token import scores_by_position
 from onnxfuse.pipeline.loaders import readers
-from onnxfuse.pipeline.phases import Plan, rewrite
+from onnxfuse.pipeline.phases import Plan, Source, rewrite
+from onnxfuse.pipeline.surgery import reopened, restrict
 
 # With fewer weights than this, a product's time is mostly its overhead.
 _WEIGHTS_WORTH_INTEGERS = 1 << 20
@@ -38,7 +36,7 @@ _GAINS = {
 class Adviser:
     """It sees the model before the rewrites do. A promise of more fusions is tried out first."""
 
-    def __init__(self, source: StrPath | onnx.ModelProto, plan: Plan, model: ir.Model) -> None:
+    def __init__(self, source: Source, plan: Plan, model: ir.Model) -> None:
         self._source, self._plan = source, plan
         self._has_defaults = any(value.const_value is not None for value in model.graph.inputs)
         self._logits = {v.name for v in scores_by_position(model)} if has_cache(model) else set()
@@ -49,8 +47,8 @@ class Adviser:
         if any(v.name in self._logits for v in workspace.graph.outputs) and not options.last_token:
             yield "--last-token makes a prompt faster, and gives all that generating reads."
         yield from journal.suggestions
-        may_freeze = self._has_defaults and not options.freeze_initializers
-        if may_freeze and (gained := self._gained(journal, freeze_initializers=True)):
+        frozen = InterfaceOptions(freeze_initializers=True)
+        if self._has_defaults and (gained := self._gained(journal, frozen)):
             yield (
                 "Some weights are listed as inputs, so a caller could override them. "
                 "--freeze-initializers would treat them as constants, and allow "
@@ -85,15 +83,17 @@ class Adviser:
 
     def _gains_without(self, dropped: Sequence[str], workspace: Workspace) -> str:
         kept = _kept(dropped, workspace)
-        gained = self._gained(workspace.journal, outputs=kept) if dropped else {}
+        gained = self._gained(workspace.journal, InterfaceOptions(outputs=kept)) if dropped else {}
         return " and ".join(
             text.format(count=gained[k]) for k, text in _GAINS.items() if k in gained
         )
 
-    def _gained(self, journal: Journal, **flags: Any) -> dict[str, int]:
-        options = replace(self._plan.options, progress=lambda _step: None, **flags)
+    def _gained(self, journal: Journal, edits: InterfaceOptions) -> dict[str, int]:
+        plan = replace(self._plan, options=replace(self._plan.options, progress=lambda _step: None))
+        plan = replace(plan, drops_outputs=plan.drops_outputs or bool(edits.outputs))
         try:
-            tried = rewrite(load_model(self._source).model, replace(self._plan, options=options))
+            restrict((model := reopened(self._source, plan)).graph, edits)
+            tried = rewrite(model, plan)
         except InputError:
             return {}
         return dict(tried[0].journal.fusions - journal.fusions)

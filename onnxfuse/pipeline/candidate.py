@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from onnxfuse import shrink
@@ -14,18 +13,15 @@ from onnxfuse.engine.regions import Recorder, Region, Side
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
-from onnxfuse.options import StrPath
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.pipeline.advice import Adviser
-from onnxfuse.pipeline.interface import declare_output_sizes
-from onnxfuse.pipeline.phases import Plan, rewrite
+from onnxfuse.pipeline.phases import Plan, Source, rewrite
+from onnxfuse.pipeline.surgery import declare_output_sizes, reopened
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
 from onnxfuse.rules.simplify.grids import has_fixed_sizes
 from onnxfuse.runtimes.target import Target
 from onnxfuse.targets.finish import finish
-
-Source = StrPath | onnx.ModelProto
 
 _MAX_BOXES = 24
 
@@ -63,9 +59,9 @@ def _target_notes(plan: Plan, target: Target) -> Iterator[str]:
 
 
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
-    """`model` is the source where it is loaded already. It is changed in place."""
+    """`model` is the edited source where it is loaded already. It is changed in place."""
     options = plan.options
-    model = model or load_model(source).model
+    model = model or reopened(source, plan)
     ops_before = model_stats(model, 0).ops
     adviser = Adviser(source, plan, model) if plan.budget is None else None
     recorder = Recorder(everything=options.verify and plan.budget is None)

@@ -24,7 +24,8 @@ from onnxfuse.files import (
 )
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
-from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
+from onnxfuse.pipeline.candidate import Candidate, make_candidate
+from onnxfuse.pipeline.phases import Source
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met, untimed_runtimes
 from onnxfuse.pipeline.rewrite_checks import check_regions
 from onnxfuse.report.optimization import Report

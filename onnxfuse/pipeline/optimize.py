@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +23,12 @@ from onnxfuse.files import (
 )
 from onnxfuse.options import TARGETS, CheckOptions, Options, StrPath
 from onnxfuse.parity.entry import home_of
-from onnxfuse.parity.last_token import at_last_token, position_axes
+from onnxfuse.parity.last_token import at_last_token
 from onnxfuse.parity.reference import Reference
-from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
+from onnxfuse.pipeline.candidate import Candidate, make_candidate
 from onnxfuse.pipeline.gates import evaluate_gates, require_passed
 from onnxfuse.pipeline.job import Job, require_expected
-from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.phases import Source, make_plan
 from onnxfuse.pipeline.surgery import operated
 from onnxfuse.pipeline.tuning import tune
 from onnxfuse.report.optimization import Report
@@ -116,17 +115,13 @@ def _prepared(
     if output is not None:
         check_destination(output, guard)
     report.before = model_stats(loaded.model, loaded.size)
-    home, sources = home_of(source), source_files(loaded.model)
+    sources = source_files(loaded.model)
     edited = stack.enter_context(operated(source, loaded.model, plan))
-    model = loaded.model if edited.source is source else None
     source, plan, options = edited.source, edited.plan, edited.plan.options
     report.notes += edited.notes
     if edited.expected:
         require_expected(edited.expected, "the input", report)
-    if options.last_token:
-        with runnable(source) as path:
-            plan = replace(plan, position_axes=position_axes(path, options, home, options.outputs))
-    candidate = make_candidate(source, plan, model)
+    candidate = make_candidate(source, plan, edited.model)
 
     # Zeroing outputs rests on what the original confirms, so it runs under --no-verify too.
     referenced = options.verify or candidate.padding is not None
@@ -134,15 +129,12 @@ def _prepared(
     original = stack.enter_context(runnable(source)) if runs else Path()
     reference = None
     if referenced:
-        changes = {
-            "outputs": options.outputs,
-            "fixed_dims": options.fix_dims,
-            "padding": candidate.padding,
-            "home": home,
-        }
         axes = plan.position_axes
         wanted = stack.enter_context(at_last_token(original, axes)) if axes else original
-        reference = stack.enter_context(Reference(wanted, options, **changes))  # type: ignore[arg-type]
+        reference = Reference(
+            wanted, options, edits=options, padding=candidate.padding, home=plan.home
+        )
+        stack.enter_context(reference)
         reference = reference if options.verify else None
     if reference and options.expect:
         options.progress("Comparing the input with --expect")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from onnxfuse import rules, shrink
@@ -17,10 +18,9 @@ from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
-from onnxfuse.options import PROVIDERS, BudgetOptions, InterfaceOptions, Options, RewriteOptions
+from onnxfuse.options import PROVIDERS, BudgetOptions, Options, RewriteOptions, StrPath
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.patterns import Extensions, load_extensions
-from onnxfuse.pipeline.interface import narrow_interface
 from onnxfuse.rules.joined_norms import mark_joined_norms
 from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
@@ -32,6 +32,8 @@ from onnxfuse.run.deployments import deployments, require_provider
 from onnxfuse.run.providers import installed_version, known_provider
 from onnxfuse.runtimes.deployment import Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
+
+Source = StrPath | onnx.ModelProto
 
 _FUSED_OPS = frozenset(op for each in expand.OPENING for op in each.roots)
 
@@ -47,16 +49,13 @@ class Plan:
     budget: int | None = None
     # The rule and the node of each rewrite that failed a check.
     left_out: frozenset[tuple[str, str]] = frozenset()
-    # Whether the source has had the sizes of its inputs set already.
-    is_resized: bool = False
+    # What the edits to the interface do. The rewrites go further after these.
+    sets_sizes: bool = False
+    drops_outputs: bool = False
     # The folder in which the user keeps the model.
     home: Path | None = None
     # For `last_token`: the outputs to cut, each with the axis of its positions.
     position_axes: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def sets_sizes(self) -> bool:
-        return bool(self.options.fix_dims) or self.is_resized
 
     @property
     def rule_names(self) -> list[str]:
@@ -82,7 +81,14 @@ def make_plan(options: Options, home: Path | None = None) -> Plan:
     runtimes = [*options.runtimes, *_deployed_releases(options)]
     deployment = Deployment.of(runtimes, options.target, options.provider, options.opset)
     checker = installed_version() if options.verify else None
-    return Plan(options, replace(deployment, checker=checker), extensions, home=home)
+    return Plan(
+        options,
+        replace(deployment, checker=checker),
+        extensions,
+        sets_sizes=bool(options.fix_dims or options.input_shapes),
+        drops_outputs=bool(options.outputs),
+        home=home,
+    )
 
 
 def _deployed_releases(options: Options) -> list[str]:
@@ -108,9 +114,7 @@ def rewrite(
     Without `strict` it stops before the steps that refuse a model which does not fit the target.
     """
     options = plan.options
-    notes = narrow_interface(model, options, plan.position_axes)
     workspace = _open(model, plan, recorder)
-    workspace.journal.notes += notes
 
     if not _is_known(model):
         workspace.journal.notes.append(
@@ -156,14 +160,14 @@ def rewrite(
     opset.fit(workspace)
     _fold_grids(workspace, plan)
     driver.run(workspace, (*rules.SIMPLIFY, *rules.FINAL))
-    if options.outputs:
-        _remove_dead(workspace, options)
+    if plan.drops_outputs:
+        _remove_dead(workspace, plan)
     _require_fit(workspace)
     return workspace, padding
 
 
 def simplified(model: ir.Model, plan: Plan) -> Workspace:
-    """Only the first phase, for the facts that it shows. The interface stays as it is."""
+    """Only the first phase, for the facts that it shows."""
     workspace = _open(model, Plan(Options(), Deployment(), plan.extensions), None)
     if _is_known(model):
         driver.run(workspace, rules.SIMPLIFY)
@@ -197,7 +201,7 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         workspace.facts.custom_ops = dict(plan.extensions.shape_functions)
         nodes = list(walk(model.graph))
         mark_joined_norms(workspace)
-        _remove_dead(workspace, options)
+        _remove_dead(workspace, plan)
         if _is_known(model) and any(kind(node) in _FUSED_OPS for node in nodes):
             driver.run(workspace, expand.OPENING)
             # Simplifying may uncover the shapes that the remaining ones need.
@@ -213,11 +217,11 @@ def _open(model: ir.Model, plan: Plan, recorder: Recorder | None) -> Workspace:
         taken = []
 
 
-def _remove_dead(workspace: Workspace, options: InterfaceOptions) -> None:
+def _remove_dead(workspace: Workspace, plan: Plan) -> None:
     nodes = list(walk(workspace.graph))
-    workspace.remove_dead(nodes, even_opaque=set(nodes) if options.outputs else ())
+    workspace.remove_dead(nodes, even_opaque=set(nodes) if plan.drops_outputs else ())
     workspace.tidy(reorder=False)
-    remove_unread_results(workspace, even_opaque=bool(options.outputs))
+    remove_unread_results(workspace, even_opaque=plan.drops_outputs)
 
 
 def _recognise(workspace: Workspace, plan: Plan) -> None:

@@ -11,7 +11,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import Options
-from onnxfuse.pipeline.candidate import Source
+from onnxfuse.pipeline.phases import Source
 from onnxfuse.report.optimization import Report
 from onnxfuse.runtimes.deployment import ONNXRUNTIME, Deployment
 from onnxfuse.runtimes.limits import greatest_need

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnxfuse import rules
 from onnxfuse.engine.journal import DECOMPOSE
 from onnxfuse.errors import ParityError
-from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
-from onnxfuse.pipeline.phases import Plan
+from onnxfuse.pipeline.candidate import Candidate, make_candidate
+from onnxfuse.pipeline.phases import Plan, Source
 from onnxfuse.report.optimization import Report, RewriteChecks, RewriteFault
 from onnxfuse.rules.prune import padding
 from onnxfuse.targets import opset

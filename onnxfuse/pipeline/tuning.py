@@ -12,8 +12,8 @@ from onnxfuse import rules
 from onnxfuse.files import stage_model
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline.bench import timed_feeds
-from onnxfuse.pipeline.candidate import Candidate, Source, make_candidate
-from onnxfuse.pipeline.phases import Plan
+from onnxfuse.pipeline.candidate import Candidate, make_candidate
+from onnxfuse.pipeline.phases import Plan, Source
 from onnxfuse.report.optimization import TuneChoice
 from onnxfuse.run.race import race, winner
 from onnxfuse.run.timing import Pace

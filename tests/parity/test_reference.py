@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse.errors import UnverifiableError
-from onnxfuse.options import Options, RunOptions
+from onnxfuse.options import InterfaceOptions, RunOptions
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.entry import verify
@@ -40,7 +40,8 @@ def test_interface_differences_come_first(signature, difference, reference_of, t
 def test_kept_outputs_and_fixed_dimensions(tmp_path):
     candidate = save(two_outputs("(float[3,4] x) => (float[3,4] z)"), tmp_path, "candidate")
     path = save(two_outputs(), tmp_path)
-    with Reference(path, RunOptions(), outputs=["z"], fixed_dims={"N": 3}) as reference:
+    edits = InterfaceOptions(outputs=["z"], fix_dims={"N": 3})
+    with Reference(path, RunOptions(), edits=edits) as reference:
         parity = reference.check(candidate)
     assert (parity.status, [output.name for output in parity.outputs]) == ("passed", ["z"])
 
@@ -49,7 +50,8 @@ def test_kept_outputs_and_fixed_dimensions(tmp_path):
 def test_freezing_initializers_must_be_asked_for(frozen, status, tmp_path):
     original = parse("(float[N] x, float g = {2.0}) => (float[N] y) { y = Mul(x, g) }")
     candidate = save(parse("(float[N] x) => (float[N] y) { y = Add(x, x) }"), tmp_path, "new")
-    with Reference(save(original, tmp_path), Options(freeze_initializers=frozen)) as reference:
+    edits = InterfaceOptions(freeze_initializers=frozen)
+    with Reference(save(original, tmp_path), RunOptions(), edits=edits) as reference:
         assert reference.check(candidate).status == status
 
 

@@ -95,7 +95,7 @@ def test_a_size_that_suits_no_branch_is_refused():
 
 
 def test_a_failing_run_does_not_excuse_a_candidate_that_does_not_load(monkeypatch):
-    monkeypatch.setattr(branches, "breaks_when_fixed", lambda *_: False)
+    monkeypatch.setattr(branches, "has_choices", lambda *_: False)
     monkeypatch.setattr(Noise, "optimized", lambda *_: None)
     with pytest.raises(onnxfuse.ParityError):
         onnxfuse.optimize(two_rates(by_traced_squeeze), fix_dims={"S": 32}, inputs=feed(32, 7))

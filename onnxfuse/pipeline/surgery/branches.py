@@ -5,7 +5,7 @@ onnxruntime infers the shapes in both branches when it loads a model, and refuse
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -18,7 +18,6 @@ from onnxfuse.graph import links
 from onnxfuse.graph.dataflow import data_values
 from onnxfuse.graph.nodes import attribute, kind, label, operands, subgraphs, walk
 from onnxfuse.parity.edits.experiments import Experimenter
-from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.surgery.following import declare, forget_sizes
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Feed, compare
@@ -31,14 +30,6 @@ _MOST_CHOICES = 8
 def has_choices(model: ir.Model) -> bool:
     bodies = (function.graph for function in model.functions.values())
     return any(kind(node) == "If" for graph in (model.graph, *bodies) for node in walk(graph))
-
-
-def breaks_when_fixed(
-    model: ir.Model, sizes: Mapping[str, int], experimenter: Experimenter
-) -> bool:
-    fixed = model.clone()
-    fix_dims(fixed.graph, sizes)
-    return experimenter.load_failure(fixed) is not None and experimenter.load_failure(model) is None
 
 
 def without_unfit(model: ir.Model, experimenter: Experimenter) -> tuple[ir.Model, list[str]]:

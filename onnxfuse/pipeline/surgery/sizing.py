@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.dims import Dim
 from onnxfuse.graph.facts import Facts
-from onnxfuse.graph.interface import list_names, read_interface
+from onnxfuse.graph.interface import read_interface
+from onnxfuse.graph.nodes import graphs_in
 from onnxfuse.parity.edits.experiments import Experimenter
 from onnxfuse.parity.edits.new_batch import NewBatch
-from onnxfuse.pipeline.interface import fix_dims
 from onnxfuse.pipeline.phases import Plan, simplified
 from onnxfuse.pipeline.surgery import batching, branches, cutting
 from onnxfuse.pipeline.surgery.following import Sizes, declare, forget_sizes, require_following
@@ -27,42 +27,6 @@ class Resized:
     hints: dict[str, int]
     batches: list[NewBatch]
     notes: list[str]
-
-
-def checked_shapes(
-    shapes: Mapping[str, Sequence[int | str]], inputs: Sequence[ir.Value]
-) -> dict[str | None, Sizes]:
-    """-1 and "?" are dynamic axes that need a name."""
-    names = [value.name or "" for value in inputs]
-    checked: dict[str | None, Sizes] = {}
-    for name, dims in shapes.items():
-        if name not in names:
-            known = list_names(names)
-            raise InputError(f"--input-shape: the model has no input '{name}'; it has {known}")
-        sizes = checked[name] = []
-        for axis, dim in enumerate([dims] if isinstance(dims, str) else dims):
-            if dim in (-1, "?"):
-                sizes.append(f"{name}_dim_{axis}")
-            elif isinstance(dim, numbers.Integral) and 0 <= int(dim) < 2**31:
-                sizes.append(int(dim))
-            elif isinstance(dim, str) and dim[:1].isidentifier():
-                sizes.append(dim)
-            else:
-                raise InputError(f"--input-shape {name}: '{dim}' is neither a size nor a name")
-    return checked
-
-
-def apply_fixed_dims(
-    shapes: Mapping[str | None, Sizes], sizes: Mapping[str, int], graph: ir.Graph
-) -> None:
-    """Apply `--fix-dim` to the model. A name may also be in the shapes that are to be set."""
-    for value in (each for each in graph.inputs if each.name in shapes):
-        for old, new in zip(value.shape or (), shapes[value.name], strict=False):
-            if (size := sizes.get(str(old))) is not None and sizes.get(str(new), new) != size:
-                raise InputError(f"--fix-dim {old}={size} and --input-shape {value.name} disagree")
-    given = {dim for dims in shapes.values() for dim in dims}
-    own = {str(dim) for value in graph.inputs for dim in value.shape or ()}
-    fix_dims(graph, {name: n for name, n in sizes.items() if name in own or name not in given})
 
 
 def with_fixed_dims(shapes: Mapping[str, Sizes], sizes: Mapping[str, int]) -> dict[str, Sizes]:
@@ -116,6 +80,15 @@ def set_shapes(
         notes += remarks
     _declare_outputs(model, plan, experimenter)
     return Resized(model, fixed, batches, notes)
+
+
+def declare_output_sizes(workspace: Workspace) -> None:
+    """Each size of an output that has become a number is declared as that."""
+    for value in (each for graph in graphs_in(workspace.graph) for each in graph.outputs):
+        known = workspace.facts.shape(value)
+        if known is not None and value.shape is not None and len(known) == len(value.shape):
+            pairs = zip(known, value.shape, strict=True)
+            value.shape = ir.Shape([new if isinstance(new, int) else old for new, old in pairs])
 
 
 def _require_settable(value: ir.Value, sizes: Sizes) -> None:
