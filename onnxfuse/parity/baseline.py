@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from onnxfuse.data.case import Case
+from onnxfuse.data.stepping import run_cases
 from onnxfuse.metrics.detections import pair_rows
 from onnxfuse.metrics.parts import WHOLE, Part, find_parts
+from onnxfuse.run.failure import Failure
+from onnxfuse.run.session import Session
 from onnxfuse.run.values import (
     Array,
     Difference,
@@ -81,7 +84,19 @@ class Baseline:
         self.usual = [case for case in results if not case.probe] or list(results)
         self._parts: dict[str, list[Part]] = {}
         self._scales: dict[tuple[Case, str, Part], float] = {}
+        self._usual_spreads: dict[tuple[str, Part], float] = {}
         self._usual_scales: dict[tuple[str, Part], float] = {}
+
+    def results_of(
+        self, session: Session, cases: Sequence[Case]
+    ) -> Iterator[tuple[Case, Outputs | Failure]]:
+        """What any runtime gives, one case at a time, in the types of the baseline."""
+        for case, result in zip(cases, run_cases(session, cases), strict=True):
+            if isinstance(result, Failure) or session.runner.keeps_types:
+                yield case, result
+            else:
+                wanted = self.results[case]
+                yield case, {name: _shaped_like(v, wanted.get(name)) for name, v in result.items()}
 
     def value(self, case: Case, name: str, part: Part = WHOLE) -> Any:
         """What is compared of an output."""
@@ -121,7 +136,9 @@ class Baseline:
             want, got = want[real], got[real]
         if case.probe and isinstance(want, np.ndarray) and is_float(want.dtype):
             overflows = ~np.isfinite(want)
-            if overflows.any() and np.shape(got) == want.shape and isinstance(got, np.ndarray):
+            is_alike = np.shape(got) == want.shape and isinstance(got, np.ndarray)
+            # Where NaN or infinity is fed on purpose, what becomes of it is the question.
+            if overflows.any() and is_alike and all(map(_is_finite, case.feed.values())):
                 want, got = (np.where(overflows, np.zeros_like(v), v) for v in (want, got))
         return SideBySide(want, got, matched, other_count)
 
@@ -142,7 +159,10 @@ class Baseline:
         """How much the values vary. A fault can hide in a large mean as well as in noise."""
         own = flatten(self.value(case, name, part))
         if own.size < FEW_ELEMENTS and not case.probe:
-            own = np.concatenate([flatten(self.value(each, name, part)) for each in self.usual])
+            if (name, part) not in self._usual_spreads:
+                values = [flatten(self.value(each, name, part)) for each in self.usual]
+                self._usual_spreads[name, part] = spread_of(np.concatenate(values))
+            return self._usual_spreads[name, part] or self.scale(case, name, part)
         return spread_of(own) or self.scale(case, name, part)
 
     def _own_scale(self, case: Case, name: str, part: Part) -> float:
@@ -155,3 +175,16 @@ class Baseline:
             return None
         real = self._padding.is_real(case)
         return real if np.shape(value)[:2] == real.shape else None
+
+
+def _is_finite(value: Any) -> bool:
+    values = flatten(value)
+    return not is_float(values.dtype) or bool(np.isfinite(values).all())
+
+
+def _shaped_like(found: Any, wanted: Any) -> Any:
+    """OpenCV and OpenVINO have fewer types than ONNX, and OpenCV 4 no rank below 2."""
+    if not isinstance(found, np.ndarray) or not isinstance(wanted, np.ndarray):
+        return found
+    same_sizes = found.squeeze().shape == wanted.squeeze().shape
+    return found.reshape(wanted.shape if same_sizes else found.shape).astype(wanted.dtype)

@@ -12,6 +12,7 @@ from onnxfuse.parity.baseline import Baseline
 from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.noise import Noise
 from onnxfuse.report.parity import Figure, Generated, Parity
+from onnxfuse.run.runner import Runner
 from onnxfuse.run.values import Outputs
 
 
@@ -28,6 +29,7 @@ class Run:
     # What this runtime makes of the original at its default level, which costs a session. None
     # if it fails there, or if the baseline comes from another framework.
     beside: Callable[[Case], Outputs | None]
+    runner: Runner
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,6 @@ class Finding:
     runtime: str | None = None  # the deployment environment that it ran in, if any
     agreement: Agreement = field(default_factory=Agreement)
     shortfall: str | None = None  # how it misses a budget
-    smoothed: bool = False  # seen with the rounding of activations switched off
 
     @property
     def passed(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ import onnx_ir as ir
 
 from onnxfuse.data.generation import is_named_as_cache
 from onnxfuse.errors import NoScoresError
-from onnxfuse.files import load_model, stage_model
+from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import append_node, inline_functions
 from onnxfuse.graph.interface import Interface, matching, read_interface
 from onnxfuse.options import RunOptions
 from onnxfuse.parity.positions import declared_axis, find_moves, position_axis
+from onnxfuse.parity.variants.variant import Variant
 from onnxfuse.run.values import Outputs
 from onnxfuse.signature.outputs import survey_outputs
 from onnxfuse.signature.roles import find_role
@@ -66,8 +68,13 @@ def position_axes(
 
 @contextmanager
 def at_last_token(path: Path, axes: Mapping[str, int]) -> Iterator[Path]:
+    variant = Variant("Keeping the last position", partial(_gather_last, axes=axes))
+    with variant.staged_original(path) as staged:
+        yield staged or path
+
+
+def _gather_last(model: ir.Model, axes: Mapping[str, int]) -> bool:
     """A Gather picks the position after all the work, where the rewrite slices before it."""
-    model = load_model(path).model
     graph = model.graph
     for whole in [value for value in graph.outputs if value.name in axes]:
         name, sizes = whole.name or "", list(whole.shape or ())
@@ -80,8 +87,7 @@ def at_last_token(path: Path, axes: Mapping[str, int]) -> Iterator[Path]:
         sizes[axis] = 1
         last.type, last.shape = whole.type, ir.Shape(sizes)
         graph.outputs[graph.outputs.index(whole)] = last
-    with stage_model(model, None) as staged:
-        yield staged.path
+    return True
 
 
 def keep_last_token(expected: Iterable[Outputs], cut: Interface) -> None:

@@ -17,7 +17,7 @@ from onnxfuse.data.original import Original
 from onnxfuse.errors import InputError
 from onnxfuse.files import stage_model
 from onnxfuse.options import RunOptions
-from onnxfuse.parity.variants.smoothing import smooth
+from onnxfuse.parity.variants.unrounded import unround
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.values import Array, is_float
@@ -45,7 +45,7 @@ def find_moves(
     """For each output of three axes. There are none if the model does not run."""
     with Runner(options) as runner, ExitStack() as stack:
         # A quantizer's step, which all rows share, would carry a change from one to the next.
-        path = stack.enter_context(stage_model(model, None)).path if smooth(model) else path
+        path = stack.enter_context(stage_model(model, None)).path if unround(model) else path
         own = replace(options, inputs=(), expect=(), dims={})
         original = Original(path, own, runner, stack, {}, home)
         cases = [trial[0] for trial in islice(filter(None, map(original.example, _RECIPES)), 1)]

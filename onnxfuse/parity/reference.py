@@ -27,18 +27,18 @@ from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, differences, list_names, matching, read_interface
 from onnxfuse.options import CPU, InterfaceOptions, RunOptions
-from onnxfuse.parity.baseline import Padding
+from onnxfuse.parity.baseline import Baseline, Padding
+from onnxfuse.parity.behind_decisions import Opener
+from onnxfuse.parity.behind_rounding import look_behind_rounding
 from onnxfuse.parity.budgeting import Budget, Measurer, WithinBudget
+from onnxfuse.parity.comparison import Comparison
 from onnxfuse.parity.criterion import Criterion
 from onnxfuse.parity.evidence import Evidence
-from onnxfuse.parity.examiner import Examiner
 from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.judge import Judge
 from onnxfuse.parity.last_token import keep_last_token
 from onnxfuse.parity.locate.search import locate_breakdown, locate_mismatch
-from onnxfuse.parity.opening import Opener
 from onnxfuse.parity.padding import confirm_padding
-from onnxfuse.parity.smoothed import SmoothedCheck
+from onnxfuse.parity.ties import find_ties
 from onnxfuse.parity.tolerance import check_tolerances
 from onnxfuse.parity.tolerating import Tolerances
 from onnxfuse.parity.verdict import conclude
@@ -85,12 +85,10 @@ class Reference:
         kept = {name: ports[name] for name in names or ports}
         self._interface = replace(self._original.interface, outputs=kept)
         traits = {name: self._original.outputs[name] for name in kept}
-        examine = partial(
-            Examiner, runner=self.runner, options=options, outputs=traits, padding=padding
+        self._comparison = Comparison(
+            self._original, self.runner, options, traits, padding, cleanup=self._cleanup
         )
-        self._examiner = examine(self._original)
-        self._smoothed = SmoothedCheck(Path(path), self.runner, options, examine, self._cleanup)
-        self._opener = Opener(self._original, self.runner, options, list(kept), self._cleanup)
+        self._opener = Opener(self._comparison)
         self._expected: Expected | None = None
         self._environments: list[Runner] = []
         self._padded_cases: list[Case] = []
@@ -150,11 +148,12 @@ class Reference:
         except InputError as error:
             return Parity("failed", f"the candidate is not a valid model: {error}")
         changes = self._interface_changes(read_interface(model))
-        evidence, coverage = self._examine(candidate, model, self._criterion(budget), cases)
+        criterion = WithinBudget(budget) if budget else self._tolerances(candidate)
+        evidence = self._examine(candidate, model, criterion, cases)
         evidence.interface[:0] = changes
         if not evidence.cases and not changes:
             return Parity("unchecked", str(evidence.unchecked))
-        parity = conclude(evidence, self.runner.version, coverage)
+        parity = conclude(evidence, self.runner.version, self._coverage(evidence))
         parity.notes += provider_notes(self.runner, self._environments)
         if locate and evidence.failing_case:
             self._options.progress("Locating the difference")
@@ -185,16 +184,18 @@ class Reference:
         if not outputs:
             raise InputError("--expect holds none of the outputs that are kept")
         padding = self._padding if model else None
-        examiner = Examiner(original, self.runner, self._options, outputs, padding, truth.results)
-        cases = [case for case in truth.results if not (budget and case.probe)]
-        judge = examiner.judge(cases)
-        assert not isinstance(judge, Failure)
-        evidence = Evidence(
-            cases, self._criterion(budget), notes=[*original.accepted.notes, *truth.notes]
+        comparison = replace(
+            self._comparison, outputs=outputs, padding=padding, truth=truth.results
         )
-        examiner.gather(evidence, judge, path, loaded, deployed=self._deployed)
-        coverage = self._coverage(evidence, judge)
-        return self._with_saved_case(conclude(evidence, self.runner.version, coverage), evidence)
+        cases = [case for case in truth.results if not (budget and case.probe)]
+        baseline = comparison.baseline(cases)
+        assert not isinstance(baseline, Failure)
+        criterion = WithinBudget(budget) if budget else Tolerances(self._options)
+        evidence = Evidence.on(baseline, cases, criterion)
+        evidence.notes += [*original.accepted.notes, *truth.notes]
+        comparison.gather(evidence, path, loaded, self._deployed)
+        parity = conclude(evidence, self.runner.version, self._coverage(evidence))
+        return self._with_saved_case(parity, evidence)
 
     def measure(
         self, candidate: Path, criterion: Criterion, cases: Sequence[Case] | None = None
@@ -204,7 +205,7 @@ class Reference:
         Raises UnverifiableError if the original cannot be run.
         """
         model = load_model(candidate).model
-        evidence, _ = self._examine(candidate, model, criterion, cases, deployed=False)
+        evidence = self._examine(candidate, model, criterion, cases, deployed=False)
         if not evidence.cases:
             raise UnverifiableError(str(evidence.unchecked))
         return evidence
@@ -216,14 +217,15 @@ class Reference:
         evidence = self.measure(candidate, WithinBudget(budget), cases)
         return None if evidence.breakdown or not evidence.findings else evidence.findings
 
-    def _criterion(self, budget: Budget | None) -> Criterion:
-        return WithinBudget(budget) if budget else Tolerances(self._options)
+    def _tolerances(self, candidate: Path) -> Tolerances:
+        ties = partial(find_ties, self._comparison, self._opener.decisions, candidate)
+        return Tolerances(self._options, ties)
 
     def fitting_limits(self, cases: Sequence[Case]) -> dict[str, str]:
         """For each output but a cache, the field of `Budget` that suits its kind."""
-        judge = self._examiner.judge(cases)
-        assert not isinstance(judge, Failure)
-        limits = Measurer(judge.expected, (), None).fitting_limits
+        baseline = self._comparison.baseline(cases)
+        assert not isinstance(baseline, Failure)
+        limits = Measurer(baseline, (), None).fitting_limits
         return {
             name: limit
             for name, limit in limits.items()
@@ -233,13 +235,11 @@ class Reference:
     @property
     def hides_its_values(self) -> bool:
         """Whether an output says nothing on the usual inputs, until its decisions are opened."""
-        judge = self._examiner.judge(self.cases) if self.cases else None
-        if judge is None or isinstance(judge, Failure):
+        baseline = self._comparison.baseline(self.cases) if self.cases else None
+        if not isinstance(baseline, Baseline):
             return False
-        results = [judge.expected.results[case] for case in judge.expected.usual]
-        return (
-            not blind_outputs(judge.expected.outputs, results).keys().isdisjoint(self._opener.names)
-        )
+        blind = blind_outputs(baseline.outputs, [baseline.results[case] for case in baseline.usual])
+        return not blind.keys().isdisjoint(self._opener.names)
 
     def _examine(
         self,
@@ -249,7 +249,7 @@ class Reference:
         cases: Sequence[Case] | None,
         *,
         deployed: bool = True,
-    ) -> tuple[Evidence, Coverage | None]:
+    ) -> Evidence:
         original, interface, notes = self._original, read_interface(model), []
         if cases is None:
             cases, notes = [*self.cases, *self._padded_cases], [*original.accepted.notes]
@@ -259,31 +259,28 @@ class Reference:
                 inlined = load_model(candidate).model if model.functions else model
                 inline_functions(inlined)
                 cases = list(dict.fromkeys([*cases, *original.probes(inlined)]))
-        judge = self._examiner.judge(cases) if cases else original.accepted.failure
-        if judge is None or isinstance(judge, Failure):
-            return Evidence([], criterion, unchecked=self._why_none(judge)), None
-        evidence = Evidence(
-            [c for c in cases if c in judge.expected.results], criterion, notes=notes
-        )
+        baseline = self._comparison.baseline(cases) if cases else original.accepted.failure
+        if not isinstance(baseline, Baseline):
+            return Evidence([], criterion, unchecked=self._why_none(baseline))
+        evidence = Evidence.on(baseline, cases, criterion)
+        evidence.notes += notes
         evidence.interface += _stale_output_shapes(
-            self._interface, interface, judge, evidence.cases
+            self._interface, interface, baseline, evidence.cases
         )
-        evidence.may_tie.update(self._opener.names if criterion.is_exact else ())
-        evidence.blind = _blind(judge, evidence.cases)
         if self._can_be_fed(interface):
-            runners = self._deployed if deployed else ()
-            self._examiner.gather(evidence, judge, candidate, model, deployed=runners)
-            if not evidence.is_settled and interface.outputs.keys() >= {*self._opener.names}:
-                self._opener.look_behind(evidence, candidate)
+            self._comparison.gather(evidence, candidate, model, self._deployed if deployed else ())
+            if not evidence.is_settled and interface.outputs.keys() >= {*self._interface.outputs}:
+                self._opener.look_behind(evidence, candidate, model)
             if not evidence.is_settled:
-                self._smoothed.look_through(evidence, candidate)
-        return evidence, self._coverage(evidence, judge)
+                look_behind_rounding(self._comparison, evidence, candidate)
+        return evidence
 
-    def _coverage(self, evidence: Evidence, judge: Judge) -> Coverage:
-        evidence.blind = evidence.blind or _blind(judge, evidence.cases)
+    def _coverage(self, evidence: Evidence) -> Coverage | None:
+        if evidence.baseline is None:
+            return None
         branches, missed, longest = self._original.coverage(evidence.cases)
         evidence.notes += [f"No input reached {list_names(missed)}."] if missed else []
-        outputs = judge.expected.outputs
+        outputs = evidence.baseline.outputs
         unseen = evidence.blind.keys() - evidence.opened
         # Beside an output that says nothing, a constant one is no evidence about the model.
         varying = [name for name, output in outputs.items() if output.follows_data]
@@ -303,18 +300,17 @@ class Reference:
 
     def _locate(self, evidence: Evidence, candidate: Path) -> Divergence | None:
         """At the default level onnxruntime runs a graph of its own, which cannot be traced."""
-        broken, mismatch = evidence.breakdown, evidence.mismatch
+        broken, mismatch = evidence.breakdown, evidence.miss and evidence.miss.finding
         if broken and not broken.optimized and (node := broken.failure.node) and node[1]:
             feed = broken.case.feed
             return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
-        if mismatch and mismatch.smoothed:
-            return self._smoothed.locate(candidate, mismatch)
-        if mismatch and not (broken or mismatch.optimized):
-            # What the opened models show is still made by the values before the decisions.
-            if mismatch.name not in self._interface.outputs:
-                mismatch = replace(mismatch, name=self._opener.names[0])
-            return locate_mismatch(self._original, candidate, mismatch, self.runner)
-        return None
+        if broken or not mismatch:
+            return None
+        original, model = self._original, self._original.load_seeded(candidate)
+        if (variant := evidence.missed_in) and (edited := self._comparison.of(variant)):
+            original = edited.original
+            variant.candidate(model)
+        return locate_mismatch(original, model, mismatch, self.runner)
 
     def _interface_changes(self, candidate: Interface) -> list[str]:
         wanted = self._interface
@@ -335,12 +331,8 @@ class Reference:
         )
 
 
-def _blind(judge: Judge, cases: Sequence[Case]) -> dict[str, str]:
-    return blind_outputs(judge.expected.outputs, [judge.expected.results[case] for case in cases])
-
-
 def _stale_output_shapes(
-    old: Interface, new: Interface, judge: Judge, cases: Sequence[Case]
+    old: Interface, new: Interface, baseline: Baseline, cases: Sequence[Case]
 ) -> list[str]:
     """Outputs that are newly declared with a size that they do not always have."""
     return [
@@ -350,6 +342,6 @@ def _stale_output_shapes(
         and any(
             old.outputs[name].fits(shape) and not port.fits(shape)
             for case in cases
-            if (shape := judge.expected.shape(case, name)) is not None
+            if (shape := baseline.shape(case, name)) is not None
         )
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,8 @@ class Tolerance:
         """The error as a share of what is allowed. The mean may meet either of its two limits."""
         if difference.problem or not difference.rms_error:
             return difference.tolerance_used
-        mean = min(difference.rms_error / self.rms, difference.rel_l2_error / self.rel_l2)
+        relative = difference.rel_l2_error / self.rel_l2 if self.rel_l2 else math.inf
+        mean = min(difference.rms_error / self.rms, relative)
         return max(difference.tolerance_used, mean)
 
 
@@ -62,6 +63,17 @@ def choose_tolerance(
         ATOL_FACTOR * rms if atol is None else atol,
         adjustable=atol is None,
     )
+
+
+def for_any_output(options: RunOptions) -> RunOptions:
+    """The values before a decision get the loosest tolerance that the user gave any output."""
+
+    def widest(setting: float | Mapping[str, float] | None) -> Any:
+        if isinstance(setting, Mapping) and setting:
+            return {"*": max(setting.values()), **setting}
+        return setting
+
+    return replace(options, rtol=widest(options.rtol), atol=widest(options.atol))
 
 
 def check_tolerances(options: RunOptions, outputs: Collection[str]) -> None:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from onnxfuse.graph.interface import list_names
 from onnxfuse.metrics.parts import WHOLE
 from onnxfuse.parity.budgeting import with_figures
 from onnxfuse.parity.evidence import Breakdown, Evidence
 from onnxfuse.parity.finding import Allowance, Finding, summarize
+from onnxfuse.parity.tolerating import AT_DEFAULT_LEVEL
 from onnxfuse.report.parity import Coverage, Divergence, Parity
 from onnxfuse.run.failure import explain_unrunnable
-
-AT_DEFAULT_LEVEL = " with onnxruntime's own optimisations on"
+from onnxfuse.run.values import flatten, is_float
 
 
 def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None = None) -> Parity:
-    case = evidence.failing_case
+    case, nan_shares = evidence.failing_case, _nan_shares(evidence)
     parity = Parity(
         "failed",
         "",
@@ -24,13 +26,18 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         interface=evidence.interface,
         outputs=[with_figures(each, evidence.figures) for each in summarize(evidence.findings)],
         failing_case=case.label if case else None,
-        notes=[*evidence.notes, *_blind_notes(evidence), *_allowance_notes(evidence.findings)],
+        notes=[
+            *evidence.notes,
+            *_blind_notes(evidence),
+            *_nan_notes(nan_shares),
+            *_allowance_notes(evidence.findings),
+        ],
         runtimes=evidence.runtimes,
         coverage=coverage,
         generated=evidence.generated,
         figures=evidence.figures,
     )
-    if evidence.smoothed and not evidence.mismatch:
+    if evidence.unrounded and not evidence.miss:
         parity.notes.append(
             "The models also match with the rounding of their activations switched off, which "
             "shows the faults that this noise hides."
@@ -49,8 +56,6 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         parity.message = _describe_breakdown(broken)
     elif miss := evidence.miss:
         parity.message = f"output {miss.name} {miss.wording}"
-    elif mismatch := evidence.mismatch:
-        parity.message = _describe_mismatch(mismatch)
     elif evidence.unchecked:
         parity.status, parity.message, parity.coverage = "unchecked", evidence.unchecked, None
     elif coverage and coverage.outputs and not coverage.informative_outputs:
@@ -58,6 +63,13 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         parity.message = (
             f"nothing informative could be compared: {_blindness(evidence.blind)}; give inputs "
             "that move it with --inputs or --range, or skip the check with --no-verify"
+        )
+    elif only_nan := [name for name, share in nan_shares.items() if share == 1]:
+        parity.status = "unchecked"
+        parity.message = (
+            f"the original gives only NaN for {list_names(only_nan)}, which would match any "
+            "model; give inputs that it can compute with --inputs or --range, leave the output "
+            "out with --outputs, or skip the check with --no-verify"
         )
     elif drowned := _drowned_outputs(evidence):
         parity.status = "unchecked"
@@ -80,21 +92,6 @@ def _describe_breakdown(broken: Breakdown) -> str:
     return f"the candidate does not load{level}: {broken.failure.message}{hint}"
 
 
-def _describe_mismatch(finding: Finding) -> str:
-    difference = finding.difference
-    if difference.problem:
-        what = difference.problem
-    else:
-        what = f"differs by up to {difference.max_abs_error:.3g}"
-        what += f" at {finding.part}" if finding.part != WHOLE else ""
-        if difference.tolerance_used < 1e15:
-            what += f", {difference.tolerance_used:,.1f} times its tolerance,"
-    level = AT_DEFAULT_LEVEL if finding.optimized else ""
-    level = f" in {finding.runtime}" if finding.runtime else level
-    level = ", once neither model rounds its activations" if finding.smoothed else level
-    return f"output {finding.name} {what} on {finding.case.label}{level}"
-
-
 def _describe_pass(evidence: Evidence, parity: Parity) -> str:
     count, findings = len(evidence.cases), evidence.findings
     inputs = f"{count} input{'' if count == 1 else 's'}"
@@ -108,7 +105,7 @@ def _drowned_outputs(evidence: Evidence) -> list[str]:
     usual = [each for each in evidence.findings if not each.case.probe]
     drowned = {(each.name, each.runtime, each.case): each for each in usual if each.drowned}
     clear = {(f.name, f.runtime) for f in usual if (f.name, f.runtime, f.case) not in drowned}
-    clear |= {(name, None) for name in evidence.smoothed}
+    clear |= {(name, None) for name in evidence.unrounded}
     names = (
         f"{each.name}{f' at {each.part}' if each.part != WHOLE else ''}"
         + (f" in {each.runtime}" if each.runtime else "")
@@ -131,6 +128,26 @@ def _blind_notes(evidence: Evidence) -> Iterator[str]:
     unseen = {name: why for name, why in evidence.blind.items() if name not in opened}
     if unseen and any(each.name not in unseen for each in evidence.findings):
         yield f"On these inputs {_blindness(unseen)}, which is no evidence; --inputs gives others."
+
+
+def _nan_shares(evidence: Evidence) -> dict[str, float]:
+    """For each output in which the original has NaN on the usual inputs, the share of those."""
+    shares, baseline = dict[str, float](), evidence.baseline
+    for name, output in baseline.outputs.items() if baseline else ():
+        assert baseline
+        count = total = 0
+        for case in (each for each in evidence.cases if output.follows_data and not each.probe):
+            values = flatten(baseline.value(case, name))
+            count += int(np.count_nonzero(np.isnan(values))) if is_float(values.dtype) else 0
+            total += values.size
+        shares |= {name: count / total} if count else {}
+    return shares
+
+
+def _nan_notes(nan_shares: Mapping[str, float]) -> Iterator[str]:
+    said = [f"{100 * share:.3g}% of {name}" for name, share in nan_shares.items() if share < 1]
+    if said:
+        yield f"The original gives NaN in {list_names(said)}, where only that was compared."
 
 
 def _allowance_notes(findings: Sequence[Finding]) -> Iterator[str]:

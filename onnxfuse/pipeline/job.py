@@ -41,13 +41,6 @@ def require_expected(found: Parity, who: str, report: Report) -> None:
         raise ParityError(f"Parity failed: {who} does not match --expect: {found.message}")
 
 
-def _rests_on_rewrite_checks(report: Report) -> bool:
-    """The outputs agree but say nothing, and no rewrite went unchecked."""
-    checks, coverage = report.rewrite_checks, report.parity and report.parity.coverage
-    is_blind = bool(coverage and not coverage.informative_outputs)
-    return is_blind and checks is not None and checks.checked == checks.total
-
-
 @dataclass(frozen=True)
 class Job:
     source: Source
@@ -136,13 +129,6 @@ class Job:
         if reference is not None:
             report.parity = parity = (narrowed or reference).check(staged.path)
             report.shrink = narrowed.record if narrowed else None
-            if parity.status == "unchecked" and not narrowed and _rests_on_rewrite_checks(report):
-                parity.status = "passed"
-                parity.message = "no input moves the outputs, and each rewrite was checked alone"
-                parity.notes.append(
-                    "No input moves the outputs, so the verdict rests on the check of each "
-                    "rewrite alone; --inputs gives others."
-                )
             if parity.status == "unchecked":
                 raise UnverifiableError(f"Parity could not be checked: {parity.message}")
             if parity.status == "failed":

@@ -18,6 +18,7 @@ from onnxfuse.data.invented.branches import forced, ways_to
 from onnxfuse.data.invented.inventor import Trial
 from onnxfuse.graph.dataflow import SHAPE_READERS, data_values, made_from, sources_of
 from onnxfuse.graph.nodes import attribute
+from onnxfuse.parity.comparison import Comparison
 from onnxfuse.parity.edits.experiments import Experimenter
 from onnxfuse.parity.edits.loud_row import disturbed, quiet_and_loud
 from onnxfuse.parity.edits.new_batch import MOST_PARTS, NewBatch
@@ -27,7 +28,6 @@ from onnxfuse.parity.edits.row_layout import (
     rows_have_moved,
     stacked_rows,
 )
-from onnxfuse.parity.examiner import Examiner
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Outputs
 
@@ -155,7 +155,7 @@ class RowsAlone:
                     outcome.is_shown |= any(not nearly_equal(alone[0], each) for each in alone[1:])
                 actual.append(got)
             if truth:
-                examiner = Examiner(
+                comparison = Comparison(
                     original,
                     experimenter.runner,
                     experimenter.options,
@@ -163,7 +163,7 @@ class RowsAlone:
                     None,
                     truth,
                 )
-                outcome.problem = next(_differences(examiner, cases, actual), None)
+                outcome.problem = next(_differences(comparison, cases, actual), None)
         if truth and not outcome.problem:
             outcome.problem = self._beside_a_loud_row(rebatched)
         return outcome
@@ -240,13 +240,11 @@ def _floats_behind_decisions(model: ir.Model) -> list[str | None]:
     )
 
 
-def _differences(examiner: Examiner, cases: list[Case], results: list[Outputs]) -> Iterator[str]:
-    judge = examiner.judge(cases)
-    assert not isinstance(judge, Failure)
-    for case, result in zip(cases, results, strict=True):
-        for name in judge.expected.outputs:
-            for each in judge.findings(case, name, result, optimized=False):
-                if each.drowned or not each.passed:
-                    found = each.difference
-                    how = found.problem or f"is off by {found.max_abs_error:.2g}"
-                    yield f"in {case.label}, {name} {how}, against the same rows run alone"
+def _differences(
+    comparison: Comparison, cases: list[Case], results: list[Outputs]
+) -> Iterator[str]:
+    for each in comparison.findings(dict(zip(cases, results, strict=True))):
+        if each.drowned or not each.passed:
+            found = each.difference
+            how = found.problem or f"is off by {found.max_abs_error:.2g}"
+            yield f"in {each.case.label}, {each.name} {how}, against the same rows run alone"

@@ -30,9 +30,9 @@ Pair = tuple[ir.Value, ir.Value]
 
 
 def locate_mismatch(
-    original: Original, candidate: Path, mismatch: Finding, runner: Runner
+    original: Original, candidate: ir.Model, mismatch: Finding, runner: Runner
 ) -> Divergence | None:
-    models = original.load_seeded(original.path), original.load_seeded(candidate)
+    models = original.load_seeded(original.path), candidate
     feed = mismatch.case.feed
     narrowest = original.outputs[mismatch.name].precision.narrowest
     tolerance = max(RELATIVE[narrowest], mismatch.noise_share / 4)

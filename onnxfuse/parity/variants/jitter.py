@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dataflow import computed_values, inline_functions
 from onnxfuse.graph.nodes import attribute
-from onnxfuse.parity.variants.smoothing import INT8_ACCURACY
+from onnxfuse.parity.variants.unrounded import INT8_ACCURACY
 from onnxfuse.signature.precision import float_types
 
 # Ops that sum, and so can cancel. Their operand is disturbed, which shows that cancellation.
@@ -35,8 +35,8 @@ _QUANTIZER_AMPLITUDE = 2.0**-11
 _NO_RANDOM_KERNELS = 22  # the opset from which onnxruntime has no RandomUniformLike
 
 
-def add_jitter(model: ir.Model, seed: int) -> int:
-    """Multiply operands by random factors a few rounding steps from 1. Returns how many."""
+def add_jitter(model: ir.Model, seed: int) -> bool:
+    """Multiply operands by random factors a few rounding steps from 1. False if none is."""
     inline_functions(model)
     computed, types = computed_values(model.graph), float_types(model.graph)
     count = 0
@@ -49,7 +49,7 @@ def add_jitter(model: ir.Model, seed: int) -> int:
         if slot is not None and (dtype := next(typed, None)) in _AMPLITUDE:
             count += 1
             _disturb(node, slot, dtype, count, seed, model.opset_imports.get("", 0))
-    return count
+    return count > 0
 
 
 def _disturb(

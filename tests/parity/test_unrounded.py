@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 from onnxfuse import verify
-from onnxfuse.parity.variants.smoothing import smooth
+from onnxfuse.parity.variants.unrounded import unround
 from tests.support.networks import parse
 
 RNG = np.random.default_rng(0)
@@ -58,13 +58,13 @@ def run(model, x):
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
-def test_a_smoothed_layer_computes_the_same_without_steps(layer):
+def test_an_unrounded_layer_computes_the_same_without_steps(layer):
     original = stack(layer, depth=1)
     model = ir.from_proto(onnx.ModelProto.FromString(original.SerializeToString()))
-    assert smooth(model)
-    x, smoothed = RNG.normal(size=(4, 50, 32)).astype(np.float32), ir.to_proto(model)
-    assert 1e-3 < np.abs(run(smoothed, x) - run(original, x)).max() < 0.15
-    assert np.abs(run(smoothed, x + np.float32(1e-4)) - run(smoothed, x)).max() < 1e-3
+    assert unround(model)
+    x, unrounded = RNG.normal(size=(4, 50, 32)).astype(np.float32), ir.to_proto(model)
+    assert 1e-3 < np.abs(run(unrounded, x) - run(original, x)).max() < 0.15
+    assert np.abs(run(unrounded, x + np.float32(1e-4)) - run(unrounded, x)).max() < 1e-3
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -85,4 +85,4 @@ def test_a_model_with_rounding_that_cannot_be_removed_is_left_to_the_allowance()
     layer = """q# = QuantizeLinear(x#, coarse, middle)
         r# = com.microsoft.QLinearSigmoid(q#, coarse, middle, coarse, middle)
         p# = DequantizeLinear(r#, coarse, middle)"""
-    assert not smooth(ir.from_proto(stack(layer)))
+    assert not unround(ir.from_proto(stack(layer)))

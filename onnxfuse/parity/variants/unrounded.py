@@ -31,21 +31,21 @@ class _UnknownFormError(Exception):
     """Some rounding would be left."""
 
 
-def smooth(model: ir.Model) -> bool:
-    """False if the model has no such quantizer, or one that cannot be smoothed."""
+def unround(model: ir.Model) -> bool:
+    """False if the model has no such quantizer, or one whose rounding cannot be taken out."""
     inline_functions(model)
     graphs, computed = [model.graph, *model.graph.subgraphs()], computed_values(model.graph)
     numbers, changed = count(), False
     try:
         for graph in graphs if model.opset_imports.get("", 0) >= _FIRST_OPSET else ():
-            changed |= _Smoother(graph, computed, numbers).run()
+            changed |= _Unrounder(graph, computed, numbers).run()
     except _UnknownFormError:
         return False
     model.graph.sort()
     return changed
 
 
-class _Smoother:
+class _Unrounder:
     def __init__(self, graph: ir.Graph, computed: set[ir.Value], numbers: count[int]) -> None:
         self._graph, self._computed, self._numbers = graph, computed, numbers
         self._twins: dict[ir.Value, ir.Value] = {}  # for whole numbers, the floats before rounding
@@ -133,7 +133,7 @@ class _Smoother:
         return self._twins.get(value) or self._op("Cast", value, to=int(_FLOAT))
 
     def _op(self, op_type: str, *inputs: Any, **settings: Any) -> ir.Value:
-        name = f"onnxfuse.smooth.{next(self._numbers)}"
+        name = f"onnxfuse.unrounded.{next(self._numbers)}"
         return append_node(self._graph, name, op_type, *inputs, **settings)
 
     def _replace(self, node: ir.Node, new: ir.Value) -> None:
