@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,16 @@ class Case:
     after: Case | None = None
 
 
+class Mark(NamedTuple):
+    """A place on the scale of one column of an input."""
+
+    input: str
+    layout: tuple[int, ...]  # of its columns, which broadcasts to the input's shape
+    column: int
+    centre: float = 0.0
+    spread: float = 0.0
+
+
 @dataclass(frozen=True)
 class Recipe:
     """What one invented case is meant to exercise."""
@@ -27,10 +37,11 @@ class Recipe:
     batch: int
     length: int
     past: int = 0
-    padding: Literal["no", "right", "left", "scattered"] = "no"
+    padding: Literal["no", "right", "left", "scattered", "total"] = "no"
     scale: float = 1.0  # of floating-point values
     shift: float = 0.0
     planted: tuple[float, ...] = ()  # exact values that half of the elements take
+    marks: tuple[Mark, ...] = ()  # each element of their columns lies at one of them
     rows: tuple[int, ...] = ()  # of a table, that its indices must include
     reach: int = 0  # integers that have no role are drawn from -reach to reach
     # Which dimension is made long: one of the lengths by its number, the batch or the cache.

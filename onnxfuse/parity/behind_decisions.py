@@ -57,7 +57,8 @@ class Opener:
             return
         own, other = self.decisions, Decisions.of(candidate, model)
         pairs = [p for p in pair_decisions(own, other) if opens_all or own.all[p.own].is_last]
-        variant, taps = self._variant(other, pairs, is_needed)
+        has_ties = any(each.allowance == "tie" for each in evidence.findings)
+        variant, taps = self._variant(other, pairs, is_needed, has_ties)
         cases, unknown = self._cases(evidence), list[Pair]()
         through = partial(self._comparison.through, kept_results=OPENED_CASES)
         if seen := through(variant, candidate, list(cases), criterion) if pairs else None:
@@ -85,16 +86,22 @@ class Opener:
             )
 
     def _variant(
-        self, other: Decisions, pairs: Sequence[Pair], is_needed: bool
+        self, other: Decisions, pairs: Sequence[Pair], is_needed: bool, has_ties: bool
     ) -> tuple[Variant, list[Taps]]:
         own = self.decisions
         ours = tuple(_opening(p.own, own.all[p.own], other.all[p.other], is_needed) for p in pairs)
+        if not (own.takes_patterns and other.takes_patterns):
+            ours = tuple(replace(each, patterned=None) for each in ours)
+        # A choice that follows no pattern would show its tie once more.
+        patterned = sum(bool(each.patterned) for each in ours)
+        may_tie = has_ties and patterned < max(len(own.all), len(other.all))
+        names = own.reached if patterned and not may_tie else ()
         theirs = [replace(each, index=p.other) for each, p in zip(ours, pairs, strict=True)]
         variant = Variant(
             "Comparing the values before thresholds and choices",
             partial(open_chosen, openings=ours),
             partial(open_chosen, openings=theirs),
-            tuple(name for name in self._comparison.outputs if name in own.reached),
+            tuple(name for name in self._comparison.outputs if name in names),
             ours,
         )
         return variant, [Taps.of(n, own.all[each.index], each) for n, each in enumerate(ours)]

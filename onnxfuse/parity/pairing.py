@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import SHAPE_READERS, made_from
-from onnxfuse.parity.variants.decisions import inlined_decisions
+from onnxfuse.parity.variants.decisions import FIRST_PATTERNED_OPSET, inlined_decisions
 from onnxfuse.signature.decisions import Decision, has_attention
 
 
@@ -22,6 +22,7 @@ class Decisions:
     all: Sequence[Decision]
     reached: frozenset[str]  # the outputs that any of them acts on
     has_attention: bool
+    takes_patterns: bool = False
 
     @classmethod
     def of(cls, path: Path, loaded: ir.Model | None = None) -> Decisions:
@@ -29,10 +30,11 @@ class Decisions:
         model = load_model(path).model if loaded is None or loaded.functions else loaded
         if not (found := inlined_decisions(model)):
             return cls(path, (), frozenset(), has_attention(model.graph))
+        takes_patterns = model.opset_imports.get("", 0) >= FIRST_PATTERNED_OPSET
         results = [value for each in found for value in each.node.outputs]
         after = made_from(model.graph, results, lambda node: node.op_type not in SHAPE_READERS)
         reached = frozenset(value.name or "" for value in model.graph.outputs if value in after)
-        return cls(path, found, reached, has_attention(model.graph))
+        return cls(path, found, reached, has_attention(model.graph), takes_patterns)
 
 
 @dataclass(frozen=True)

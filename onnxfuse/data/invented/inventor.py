@@ -162,6 +162,7 @@ class Inventor:
 
     def _probe(self, recipe: Recipe) -> Trial | None:
         plain = replace(recipe, scale=1.0, shift=0.0, planted=(), rows=(), reach=0, long=None)
+        plain = replace(plain, marks=(), padding="no")
         readings = (each for each in self._readings(recipe) if each[2] == self._style)
         for size, shapes, style in islice(readings, 0 if self._crashes >= MOST_CRASHES else 3):
             case = self._case(recipe, shapes, "varied" if not recipe.long else style)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxfuse.data.case import Mark
+from onnxfuse.data.invented.features import find_marks
 from onnxfuse.graph.dataflow import (
     COMPARISONS,
     computed_values,
     data_values,
+    scalar_constant,
     small_constant,
     stored_tensors,
     stored_weight,
@@ -19,6 +23,7 @@ from onnxfuse.graph.dataflow import (
 )
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.run.values import Array, is_float
+from onnxfuse.signature.decisions import GUARDS, form_of, has_attention
 
 _BOUNDING = COMPARISONS | {"Clip", "Min", "Max"}
 _BOUND_ATTRIBUTES = {"Clip": ("min", "max"), "ThresholdedRelu": ("alpha",), "Shrink": ("lambd",)}
@@ -42,6 +47,10 @@ class Landmarks:
     lengths: set[int] = field(default_factory=set)  # windows, and what sizes are held against
     cuts: set[int] = field(default_factory=set)  # other numbers, which may limit a length
     tables: list[ir.TensorProtocol] = field(default_factory=list)  # of which a run reads some rows
+    marks: set[Mark] = field(default_factory=set)  # where the columns of the inputs lie
+    guards: Counter[str] = field(default_factory=Counter)  # the tests for NaN and for infinity
+    guards_rows: bool = False  # it may test for the NaN of a row that attention hides in full
+    softmaxes: int = 0
     weight_sizes: set[int] = field(default_factory=set)
     may_be_quadratic: bool = False
     has_softmax: bool = False
@@ -57,6 +66,8 @@ def find_landmarks(graph: ir.Graph) -> Landmarks:
             _note_operands(node, found, on_data=any(value in data for value in node.inputs))
             found.has_softmax |= node.op_type == "Softmax" or "Attention" in node.op_type
             found.may_be_quadratic |= node.op_type in _PAIRING or "Attention" in node.op_type
+    found.marks = find_marks(graph)
+    _note_guards(graph, data, found)
     found.bounds = {bound for bound in found.bounds if 0 < abs(bound) < _NO_BOUND}
     found.compared = {bound for bound in found.compared if abs(bound) < _NO_BOUND}
     found.lengths = {length for length in found.lengths if 1 < length < _NO_LENGTH}
@@ -87,6 +98,22 @@ def _form(tensor: ir.TensorProtocol) -> tuple[object, ...]:
 
 def _unequal(left: Array, right: Array) -> Array:
     return np.flatnonzero((left != right).reshape(len(left), -1).any(axis=1))
+
+
+def _note_guards(graph: ir.Graph, data: set[ir.Value], found: Landmarks) -> None:
+    """Attention has guards of its own, which a fused op spells otherwise."""
+    nodes = list(graph.all_nodes())
+    found.softmaxes = sum(node.op_type == "Softmax" for node in nodes)
+    guards = [node for node in nodes if form_of(node) in GUARDS and node.inputs[0] in data]
+    if guards and has_attention(graph):
+        found.guards_rows, guards = True, list(filter(_cleans_an_input, guards))
+    found.guards.update(str(form_of(node)) for node in guards)
+
+
+def _cleans_an_input(guard: ir.Node) -> bool:
+    fills = (scalar_constant(operand(user, 1)) for user in guard.outputs[0].consumers())
+    is_mask = any(fill is not None and np.isinf(fill) for fill in fills)
+    return not is_mask and any(value and value.is_graph_input() for value in guard.inputs)
 
 
 def _note_attributes(node: ir.Node, found: Landmarks) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
-from onnxfuse.data.case import PARITY_RECIPES, Recipe
+from onnxfuse.data.case import PARITY_RECIPES, Mark, Recipe
 from onnxfuse.data.invented.landmarks import Landmarks
+from onnxfuse.signature.decisions import GUARDS
 
 Number = TypeVar("Number", int, float)
 
@@ -16,6 +17,8 @@ LONGEST_SQUARED = 4400  # where the work may grow with the square of the length
 USUAL_LENGTH = 37
 MOST_BOUNDS, MOST_BOUNDS_IF_COSTLY = 6, 2
 MOST_LENGTHS = 4
+# Few rows reach any one leaf of a tree. Where the batch is fixed, only more runs help.
+ROWS_AT_THRESHOLDS, RUNS_AT_THRESHOLDS, RUNS_AT_UNSHARED = 512, 2, 24
 FAR_INTEGERS = (9, 70_000, 1 << 40)  # other signs, then past 16 and 32 bits
 
 
@@ -39,6 +42,8 @@ def _unshared_first(own: set[Number], other: set[Number]) -> list[Number]:
 
 def value_probes(own: Landmarks, other: Landmarks, *, costly: bool) -> Iterator[Recipe]:
     base, bounds = _base(costly), _unshared_first(own.bounds, other.bounds)
+    yield from _guard_probes(base, own, other)
+    yield from _mark_probes(base, own.marks, other.marks, costly=costly)
     if costly:
         yield _scaled(base, 0.02)
         yield from [_scaled(base, 10)] if any(abs(bound) > 1 for bound in bounds) else []
@@ -56,6 +61,37 @@ def value_probes(own: Landmarks, other: Landmarks, *, costly: bool) -> Iterator[
     past_bounds = [int(4 * abs(bound)) for bound in bounds[:MOST_BOUNDS] if abs(bound) > 4]
     for reach in (*FAR_INTEGERS, *past_bounds):
         yield replace(base, reach=reach, purpose=f"integers up to ±{reach:,}")
+
+
+def _guard_probes(base: Recipe, own: Landmarks, other: Landmarks) -> Iterator[Recipe]:
+    """Kernels pass NaN on in their own ways, so it is fed only where the models' guards differ."""
+    for form, values in GUARDS.items():
+        if own.guards[form] != other.guards[form]:
+            yield replace(base, planted=values, purpose="NaN" if form == "IsNaN" else "infinity")
+    if own.guards_rows and not other.guards_rows and own.softmaxes == other.softmaxes > 0:
+        yield replace(base, padding="total", purpose="a row that is masked in full")
+
+
+def _mark_probes(
+    base: Recipe, own: set[Mark], other: set[Mark], *, costly: bool
+) -> Iterator[Recipe]:
+    def ordered(marks: Iterable[Mark]) -> tuple[Mark, ...]:
+        return tuple(sorted(marks, key=repr))  # NaN has no order as a number.
+
+    centres = [ordered(mark for mark in side if mark.spread) for side in (own, other)]
+    for marks in dict.fromkeys(filter(None, centres)):
+        yield replace(base, marks=marks, purpose="values near the model's offsets")
+    if all(mark.spread for mark in own | other):
+        return
+    unshared = {mark for mark in own ^ other if not mark.spread}
+    columns = {mark[:3] for mark in unshared}
+    # Half of the runs stay on the thresholds that only one model has.
+    pools = [ordered(own | other)]
+    pools += [ordered(unshared | {m for m in own | other if m[:3] not in columns})] * bool(unshared)
+    many = replace(base, batch=base.batch if costly else ROWS_AT_THRESHOLDS)
+    for run in range(RUNS_AT_UNSHARED if unshared and not costly else RUNS_AT_THRESHOLDS):
+        marks = pools[run % len(pools)]
+        yield replace(many, turn=base.turn + 2 * run, marks=marks, purpose="values at thresholds")
 
 
 def row_probes(rows: Sequence[int]) -> Iterator[list[Recipe]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.data.case import Recipe
+from onnxfuse.data.case import Mark, Recipe
 from onnxfuse.data.invented.shapes import Shapes
 from onnxfuse.run.values import Array, is_float
 from onnxfuse.signature.inputs import Input
@@ -86,7 +87,30 @@ class Filler:
             values = self._floats(item, shape)
         else:
             values = self._integers(item, shape, dtype)
-        return np.broadcast_to(values, shape).astype(dtype, order="C")
+        values = np.broadcast_to(values, shape).astype(dtype, order="C")
+        is_free = item.role.kind in ("data", "positive") and not (item.role.limit or item.sets_work)
+        marks = [mark for mark in self.recipe.marks if mark.input == item.name]
+        return self._at_marks(values, marks) if marks and is_free else values
+
+    def _at_marks(self, values: Array, marks: list[Mark]) -> Array:
+        layout, is_whole = marks[0].layout, values.dtype.kind in "iu"
+        if len(layout) != values.ndim or not (is_whole or is_float(values.dtype)):
+            return values
+        by_column = defaultdict(list)
+        for mark in marks:
+            if mark.layout == layout and not (is_whole and math.isnan(mark.centre)):
+                by_column[mark.column].append((mark.centre, mark.spread))
+        limits = ir.DataType.from_numpy(values.dtype)
+        for column, pool in by_column.items():
+            index = np.unravel_index(column, layout)
+            at = tuple(slice(None) if n == 1 else i for i, n in zip(index, layout, strict=True))
+            picked = np.array(pool)[self.rng.integers(len(pool), size=np.shape(values[at]))]
+            drawn = picked[..., 0] + picked[..., 1] * self.rng.standard_normal(picked.shape[:-1])
+            # A row in which every value is missing would take one path only.
+            is_missing = np.isnan(drawn) | (len(pool) == 1 and not pool[0][1])
+            drawn = np.where(is_missing & (self.rng.random(drawn.shape) < 0.5), values[at], drawn)
+            values[at] = np.clip(np.rint(drawn) if is_whole else drawn, limits.min, limits.max)
+        return values
 
     def _real_lengths(self, rows: int, length: int) -> Array:
         """How many positions of each row are real. Masks and lengths both follow it."""
@@ -103,11 +127,13 @@ class Filler:
         real = np.arange(width) < self._real_lengths(rows, width)[:, None]
         if self.recipe.padding == "left":
             real = real[:, ::-1]
+        if is_total := self.recipe.padding == "total":
+            real[-1] = False
         real = np.broadcast_to(real.reshape(*shape[:-1][:1], *[1] * (len(shape) - 2), width), shape)
         if self.recipe.padding == "scattered":
             real = self.rng.permuted(real, axis=-1)
         if item.role.kind == "bias":
-            return np.where(real, 0, -1e4 if dtype.itemsize < 4 else -1e9)
+            return np.where(real, 0, -np.inf if is_total else -1e4 if dtype.itemsize < 4 else -1e9)
         return ~real if dtype.kind == "b" and "padding" in item.name else real
 
     def _strings(self, item: Input, shape: tuple[int, ...]) -> Array:
@@ -143,7 +169,7 @@ class Filler:
             return values
         values = self._planted(values if item.role.span else values * recipe.scale + recipe.shift)
         limit = ir.DataType.from_numpy(item.port.dtype or np.dtype(np.float32)).max
-        return np.clip(values, -limit, limit)
+        return np.where(np.isinf(values), values, np.clip(values, -limit, limit))
 
     def _planted(self, values: Any) -> Any:
         if not self.recipe.planted:

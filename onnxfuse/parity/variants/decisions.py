@@ -23,7 +23,7 @@ TURN, TURNS = "onnxfuse.turn", 4
 FED = ".fed"  # after the name of an output, names the input that takes its place
 _TAP = "onnxfuse.decision"
 _PRIME, _STRIDE = 16_777_213, 10_368_889  # in the golden ratio, which spreads multiples evenly
-_FIRST_OPSET = 11  # with Range and GatherElements
+FIRST_PATTERNED_OPSET = 11  # with Range and GatherElements
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ def inlined_decisions(model: ir.Model) -> list[Decision]:
 
 def open_decisions(model: ir.Model, decisions: Sequence[Decision]) -> None:
     """For a model that is fed its own inputs alone."""
-    _open(model, [(each, Opening(n)) for n, each in enumerate(decisions)], np.array(0, np.int64))
+    takes_patterns = model.opset_imports.get("", 0) >= FIRST_PATTERNED_OPSET
+    opening = Opening(0, "node" if takes_patterns else None)
+    _open(model, [(each, opening) for each in decisions], np.array(0, np.int64))
 
 
 def open_chosen(model: ir.Model, openings: Sequence[Opening]) -> bool:
@@ -132,7 +134,7 @@ def _open(
         _show(graph, decision, Taps.of(number, decision, opening))
     # Last, so that one decision's taps read what an earlier one gives once it is opened.
     for number, (decision, opening) in enumerate(chosen):
-        if opening.patterned and model.opset_imports.get("", 0) >= _FIRST_OPSET:
+        if opening.patterned:
             _Steering(graph, decision, number, turn).apply(opening.patterned == "readers")
     graph.sort()
 
@@ -190,7 +192,9 @@ class _Steering:
         if decision.form == THRESHOLD or decision.form in GUARDS:
             values = self._around_threshold(for_all_readers) if decision.threshold else []
             values = values or [self._float(each) for each in GUARDS[decision.form]]
-            # The last quarter keeps its scores, or what another threshold on them has put there.
+            # Real scores might tie. What another threshold on them has put there is kept.
+            if decision.threshold and scores is decision.scores:
+                values.append(values[0])
             steered = scores
             for quarter, value in reversed(list(enumerate(values, 1))):
                 is_before = self._op("Less", pattern, np.array(quarter / TURNS, np.float32))
