@@ -5,7 +5,7 @@ The name only says which axes to look at. What is concluded rests on the sizes t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product as combinations_of
 from typing import NamedTuple
 
@@ -172,7 +172,7 @@ class Namesakes:
             and len(self._axes(name, [demand])) > 1
         ]
         for length in _LENGTHS:
-            own = list(self._met(own, dict.fromkeys(self._axes(name, own), length)))
+            own = list(filter(self._met_by(dict.fromkeys(self._axes(name, own), length)), own))
         return own
 
     def _accepted(self, axes: Sequence[str], routes: Sequence[Sequence[Demand]]) -> list[Sizes]:
@@ -180,16 +180,18 @@ class Namesakes:
         return [
             sizes
             for sizes in (dict(zip(axes, lengths, strict=True)) for lengths in tried)
-            if any(list(self._met(route, sizes)) == route for route in routes)
+            if any(all(map(self._met_by(sizes), route)) for route in routes)
         ]
 
-    def _met(self, demands: Sequence[Demand], lengths: Sizes) -> Iterator[Demand]:
+    def _met_by(self, lengths: Sizes) -> Callable[[Demand], bool]:
         sizes = {axis: lengths[x] for x in lengths for axis in self._groups[x]}
         value_of = self._facts.symbols.evaluator(self._ordinary | sizes)
-        for demand in demands:
+
+        def is_met(demand: Demand) -> bool:
             size = value_of(demand.size)
-            if size == value_of(demand.wanted) or (demand.broadcasts and size == 1):
-                yield demand
+            return size == value_of(demand.wanted) or (demand.broadcasts and size == 1)
+
+        return is_met
 
 
 def _is_even(sizes: Sizes) -> bool:
