@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from onnxfuse.data.original import Original
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.graph.interface import Interface, has_dimension, read_interface
-from onnxfuse.options import Options
+from onnxfuse.options import Options, RunOptions
 from onnxfuse.parity.edits.experiments import for_inputs_of
 from onnxfuse.parity.edits.whole_model import WholeModelComparison, renamed_keys
 from onnxfuse.parity.reference import Reference
@@ -61,11 +60,9 @@ def confirm_edits(
         for name, ends in options.ranges.items()
         if names.get(name, name) in interface.inputs or name not in before.inputs
     }
-    tolerances: dict[str, Any] = {
-        k: renamed_keys(getattr(options, k), names) for k in ("rtol", "atol")
-    }
+    rtol, atol = renamed_keys(options.rtol, names), renamed_keys(options.atol, names)
     if whole is None:
-        return ConfirmedEdits(replace(options, dims=dims, ranges=ranges, **tolerances))
+        return ConfirmedEdits(replace(options, dims=dims, ranges=ranges, rtol=rtol, atol=atol))
     first = read_interface(load_model(whole).model)
     ports = {**first.outputs, **first.inputs}
     retyped = {
@@ -83,7 +80,7 @@ def confirm_edits(
         if name in first.inputs and (old == np.uint8 or (new == np.uint8 and is_float(old)))
     }
     ranges = {**renamed_keys(pixels, names), **ranges}
-    result = replace(options, dims=dims, ranges=ranges, **tolerances)
+    result = replace(options, dims=dims, ranges=ranges, rtol=rtol, atol=atol)
     options.progress("Comparing the edited model with the whole one")
     own = for_inputs_of(first, replace(options, ranges={**pixels, **options.ranges}))
     own = replace(own, inputs=with_inputs_of_expected(own).inputs)
@@ -122,7 +119,7 @@ def confirm_edits(
 
 
 def _require_fitting(
-    edited: Path, options: Options, runner: Runner, home: Path | None, refusal: InputError
+    edited: Path, options: RunOptions, runner: Runner, home: Path | None, refusal: InputError
 ) -> None:
     """The user's inputs may be meant for the edited model."""
     try:
@@ -132,13 +129,13 @@ def _require_fitting(
         raise InputError(f"{refusal}; nor does it fit the edited model: {other}") from other
 
 
-def held_to_expected(path: Path, options: Options, home: Path | None) -> Parity:
+def held_to_expected(path: Path, options: RunOptions, home: Path | None) -> Parity:
     with Reference(path, options, home=home) as reference:
         return reference.check_expected()
 
 
 def _expected(
-    options: Options,
+    options: RunOptions,
     cases: list[Case],
     original: Original,
     before: Interface,
