@@ -21,13 +21,25 @@ def there(request):
     python.close()
 
 
-def outcomes(g, outputs, sizes, feeds, there, folder, **options):
+@pytest.fixture(scope="module")
+def here():
+    """Over no keys, the MatMul of an old release returns whatever its memory held."""
+    python = Python(optimize=False)
+    yield python
+    python.close()
+
+
+def outcomes(g, outputs, sizes, feeds, there, folder, judge=None, **options):
     """The results of the original and of its output, for each feed that the original runs."""
     onnx.save(g.model(*outputs, sizes=[sizes]), source := folder / "in.onnx")
     release = {"runtimes": f"onnxruntime:{there.version}"} if there.version < "1.18" else {}
     onnxfuse.optimize(source, result := folder / "out.onnx", verify=False, **release, **options)
-    pairs = ((there.run(source, feed), there.run(result, feed)) for feed in feeds)
-    return [(wanted, found) for wanted, found in pairs if not isinstance(wanted, str)]
+    runs = [(feed, there.run(source, feed), there.run(result, feed)) for feed in feeds]
+    return [
+        (judge.run(source, feed) if judge else wanted, found)
+        for feed, wanted, found in runs
+        if not isinstance(wanted, str)
+    ]
 
 
 def assert_alike(pairs, atol):
@@ -54,12 +66,12 @@ ATTENTIONS |= test_batches.MODELS | {"tiled": tiled, "with_wider_values": with_w
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_empty_batches_and_sequences(name, there, tmp_path):
+def test_empty_batches_and_sequences(name, here, there, tmp_path):
     g, usual = Graph(), test_batches.USUAL
     outputs = ATTENTIONS[name](g)
     # The usual feed leaves numbers in the memory that the next ones get.
     feeds = g.feeds([usual, *(usual | {axis: 0} for axis in "LSB")])
-    pairs = outcomes(g, outputs, usual, feeds, there, tmp_path)
+    pairs = outcomes(g, outputs, usual, feeds, there, tmp_path, judge=here)
     assert pairs
     assert_alike(pairs, 1e-4)
 
