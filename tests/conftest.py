@@ -10,6 +10,7 @@ from onnxfuse.pipeline import recovery
 from onnxfuse.run import runner
 from tests.support import networks
 from tests.support.children import Children
+from tests.support.quick import Quick
 from tests.support.skips import StrictSkips
 
 # These folders test how processes start and end, and which files they hold open.
@@ -19,6 +20,7 @@ pytest_plugins = ["pytester"]
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a sample of every test file")
     parser.addoption(
         "--strict-skips",
         action="store_true",
@@ -27,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("--quick"):
+        config.pluginmanager.register(Quick())
     if config.getoption("--strict-skips"):
         config.pluginmanager.register(StrictSkips())
 

@@ -10,6 +10,7 @@ from onnxfuse.run.session import Session
 from tests.support import skips
 from tests.support.children import Children
 from tests.support.networks import parse
+from tests.support.quick import Quick
 
 SKIPS = {
     "marked": "@pytest.mark.skip(reason='why')\ndef test_a(): pass",
@@ -38,6 +39,17 @@ def test_only_a_listed_skip_passes(kind, listed, pytester, monkeypatch):
 def test_a_test_with_no_cases_fails(pytester):
     source = "@pytest.mark.parametrize('a', [])\ndef test_a(a): pass"
     assert outcome(pytester, source) == pytest.ExitCode.TESTS_FAILED
+
+
+def test_the_quick_tier_samples_every_file(pytester):
+    cases = "import pytest\n@pytest.mark.parametrize('x', [1, 2])\ndef test_a(x): pass\n"
+    slow = "@pytest.mark.slow\ndef test_b(): pass\n"
+    pytester.makeini("[pytest]\nmarkers = slow")
+    pytester.makepyfile(
+        test_x=f"{cases}{slow}def test_c(): pass\ndef test_d(): pass", test_y="def test_e(): pass"
+    )
+    passed = pytester.inline_run(plugins=[Quick()]).listoutcomes()[0]
+    assert [each.head_line for each in passed] == ["test_a[1]", "test_d", "test_e"]
 
 
 def test_a_child_is_lent_again_without_its_models_and_only_in_the_same_environment(monkeypatch):

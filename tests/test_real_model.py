@@ -96,6 +96,7 @@ def precision_at_r(embeddings, topics):
     return np.take_along_axis(alike, hits, 1).mean()
 
 
+@pytest.mark.slow
 def test_auto_keeps_the_score_of_a_search_on_unseen_lines(tmp_path, monkeypatch):
     def narrow_is_faster(models, _options, feeds, _pace):
         speedups = [1, 1, *[2] * (len(models) - 2)]

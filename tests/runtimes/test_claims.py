@@ -90,6 +90,7 @@ def profile_of(there):
     return Profile(runtime_named(there.runtime), parse_release(there.version))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [subjects.forms, subjects.examples])
 @pytest.mark.parametrize(
     ("python", "runtime"),

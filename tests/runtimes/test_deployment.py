@@ -44,6 +44,7 @@ def cli(*words):
     return done.exit_code, " ".join(done.output.split())
 
 
+@pytest.mark.slow
 def test_the_forms_hold_every_function_and_every_kernel_that_a_lowering_names():
     written = set()
     for name in FORMS:

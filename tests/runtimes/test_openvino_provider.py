@@ -33,6 +33,7 @@ def places():
     there.close()
 
 
+@pytest.mark.slow
 def test_every_form_runs_alike_wherever_its_input_ran(places, tmp_path):
     (here, there), trials = places, []
     for number, subject in enumerate(subjects.forms(tmp_path)):
