@@ -164,6 +164,12 @@ def test_nothing_but_nan_is_no_pass_for_either_command(outputs, rest):
     assert refusal.value.report.parity.status == "unchecked"
 
 
+@pytest.mark.parametrize("op", ["IsNaN", "IsInf"])
+def test_a_model_that_only_looks_for_nan_is_fed_some(op):
+    model = parse(f"(float[B,3] x) => (bool[B,3] y) {{ n = Neg(x) m = Neg(n) y = {op}(m) }}")
+    assert onnxfuse.optimize(model).report.parity.status == "passed"
+
+
 def test_some_nan_is_named():
     logarithm = parse("(float[B,3] x) => (float[B,3] y) { y = Log(x) }")
     parity = verify(logarithm, logarithm, inputs={"x": [[1.0, 2, -1], [3, -2, -3]]})

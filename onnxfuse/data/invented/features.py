@@ -20,6 +20,7 @@ from onnxfuse.run.values import Array
 
 MOST_COLUMNS = 4096
 USUAL_SIZE = 3  # Noise is near enough to a centre, or a spread, that is off by less.
+_FARTHEST = 1e10  # A smaller factor or a larger offset switches a term off, or fills a mask.
 _BESIDE = 1e-3  # How far from a scaled threshold a value stays, so that no rounding decides.
 _KEEPING = frozenset({"Identity", "Cast", "CastLike", "Imputer"})
 _RESHAPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -66,7 +67,7 @@ def find_marks(graph: ir.Graph) -> set[Mark]:
             if after:
                 known[node.outputs[0]] = after
             for place, centre, spread in seen:
-                if place >= 0 and abs(spread) < math.inf and not math.isinf(centre):
+                if place >= 0 and spread < _FARTHEST and not abs(centre) > _FARTHEST:
                     marks.add(places[place]._replace(centre=centre, spread=spread))
     return marks
 

@@ -35,6 +35,10 @@ def _shifted(base: Recipe, shift: float, scale: float) -> Recipe:
     return replace(base, shift=shift, scale=scale, purpose=f"values near {shift:.3g}")
 
 
+def _planted(base: Recipe, guard: str) -> Recipe:
+    return replace(base, planted=GUARDS[guard], purpose="NaN" if guard == "IsNaN" else "infinity")
+
+
 def _unshared_first(own: set[Number], other: set[Number]) -> list[Number]:
     """A constant that only one model has is the likeliest difference. Then the largest come."""
     return sorted(own | other, key=lambda n: (n in own and n in other, -abs(n), n))
@@ -65,9 +69,7 @@ def value_probes(own: Landmarks, other: Landmarks, *, costly: bool) -> Iterator[
 
 def _guard_probes(base: Recipe, own: Landmarks, other: Landmarks) -> Iterator[Recipe]:
     """Kernels pass NaN on in their own ways, so it is fed only where the models' guards differ."""
-    for form, values in GUARDS.items():
-        if own.guards[form] != other.guards[form]:
-            yield replace(base, planted=values, purpose="NaN" if form == "IsNaN" else "infinity")
+    yield from (_planted(base, form) for form in GUARDS if own.guards[form] != other.guards[form])
     if own.guards_rows and not other.guards_rows and own.softmaxes == other.softmaxes > 0:
         yield replace(base, padding="total", purpose="a row that is masked in full")
 
@@ -154,6 +156,7 @@ def search_recipes(landmarks: Landmarks, *, costly: bool) -> list[Recipe]:
             _shifted(far, size, size / 4),
             _shifted(far, -size, size / 4),
         ]
+    recipes += (_planted(replace(base, probe=True), form) for form in landmarks.guards)
     numbered = [replace(each, turn=n) for n, each in enumerate(recipes, len(PARITY_RECIPES))]
     if costly:
         return [replace(each, batch=1) for each in numbered[:2]]
