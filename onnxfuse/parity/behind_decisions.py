@@ -29,6 +29,7 @@ from onnxfuse.signature.decisions import THRESHOLD, Decision
 OPENED_CASES = 5
 SAME_ORDER = 0.99  # the share of scores that rise together, for two forms of one score
 SAME_MARGINS = 1e-3
+SATURATED = 1e-6
 NO_CAP = 2**31 - 1
 # The scores of one decision: as in the original, in a form with the same boundary, or in another.
 Form = Literal["same", "respelled", "unknown"]
@@ -190,7 +191,8 @@ class Opener:
 
 def _opening(index: int, own: Decision, other: Decision, is_needed: bool) -> Opening:
     """A rewrite may have changed what else reads the scores, and a pattern would show only that."""
-    has_logits = bool(own.logits and other.logits)
+    steps = [[node.op_type for node in each.from_logits] for each in (own, other)]
+    has_logits = bool(steps[0]) and steps[0] == steps[1]
     if own.is_fixed and other.is_fixed and len(own.readers) == len(other.readers):
         return Opening(index, "readers", has_logits)
     is_alone = len(own.readers) == len(other.readers) == 1
@@ -207,10 +209,11 @@ def _form(taps: Taps, runs: Runs, missed: set[str]) -> Form:
     if taps.threshold and _share_a_boundary(taps.scores, taps.threshold, runs):
         return "respelled"
     # Other scores against the same threshold decide otherwise for some input.
-    if taps.threshold and taps.threshold not in missed:
-        has_one = any(np.isfinite(own[taps.threshold]).any() for own, _ in runs)
-        if has_one:
+    if taps.threshold and any(np.isfinite(own[taps.threshold]).any() for own, _ in runs):
+        if taps.threshold not in missed:
             return "same"
+        if any(_is_saturated([run[side][taps.scores] for run in runs]) for side in (0, 1)):
+            return "unknown"
     is_ordered = (
         all(
             _rise_together(own[taps.scores], sign * other[taps.scores], taps.axis)
@@ -245,6 +248,12 @@ def _share_a_boundary(scores: str, threshold: str, runs: Runs) -> bool:
                 if np.linalg.norm(rest) <= SAME_MARGINS * np.linalg.norm(right - right.mean()):
                     return True
     return False
+
+
+def _is_saturated(scores: Sequence[Array]) -> bool:
+    """A Sigmoid gives one number for all that is far from its middle, so no order shows."""
+    values = np.concatenate([each.ravel() for each in scores]).astype(np.float64)
+    return bool(np.all(np.minimum(np.abs(values), np.abs(1 - values)) < SATURATED))
 
 
 def _rise_together(left: Array, right: Array, axis: int | None) -> bool:

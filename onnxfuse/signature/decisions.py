@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxfuse.graph.dataflow import (
     COMPARISONS,
+    MOVERS,
     PRODUCTS,
     SHAPE_READERS,
     data_values,
@@ -23,7 +24,7 @@ from onnxfuse.signature.precision import float_types
 NMS, THRESHOLD = "NonMaxSuppression", "threshold"
 PICKS = frozenset({"ArgMax", "ArgMin", "TopK", NMS})
 GUARDS = {"IsNaN": (math.nan,), "IsInf": (math.inf, -math.inf)}  # with what each looks for
-_KEEP_ORDER = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_SELECTING = MOVERS - {"Cast", "CastLike"} | {"ReduceMax", "ReduceMin", "ReduceMean", "MaxPool"}
 _SATURATING = frozenset({"Sigmoid", "Tanh"})
 Key = tuple[str, str]  # the name of a decision's result, and its form
 
@@ -67,12 +68,13 @@ class Decision:
         return bool(users) and all(n.op_type == "Where" and n in self.readers for n in users)
 
     @property
-    def logits(self) -> ir.Value | None:
-        """What a Sigmoid has made the scores from. Far from its middle, it hides any change."""
-        node = self.scores.producer()
-        while node and node.op_type in _KEEP_ORDER and (value := node.inputs[0]):
+    def from_logits(self) -> list[ir.Node]:
+        """The steps back to a Sigmoid, if there is one. Far from its middle it hides any change."""
+        steps, node = [], self.scores.producer()
+        while node and node.op_type in _SELECTING and (value := node.inputs[0]):
+            steps.append(node)
             node = value.producer()
-        return node.inputs[0] if node and node.op_type in _SATURATING else None
+        return [*steps, node] if node and node.op_type in _SATURATING else []
 
 
 def find_decisions(graph: ir.Graph) -> list[Decision]:

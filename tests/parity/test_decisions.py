@@ -109,6 +109,24 @@ def test_a_threshold_that_noise_never_reaches_is_opened(change, end):
     assert verify(filtered(end=end), filtered(end=end, **change)).status == "failed"
 
 
+def test_a_bias_under_a_saturated_sigmoid_that_steers_a_branch():
+    def branching(bias):
+        return model(
+            "(float[B,40] x) => (float[B,40] y)",
+            f"""h = Tanh(x) p = MatMul(h, v) q = Add(p, {bias}) s = Sigmoid(q)
+            best = ReduceMax <keepdims = 0> (s) k = Greater(best, half)
+            y = If(k) <then_branch = t () => (float[B,40] a) {{ a = Neg(h) }},
+                       else_branch = e () => (float[B,40] b) {{ b = Identity(h) }}>""",
+        )
+
+    assert verify(branching("low"), branching("lower")).status == "failed"
+
+
+def test_a_threshold_in_another_form_that_no_input_crosses_is_no_pass():
+    on_logits = filtered("s = Add(p, low)", "Greater(s, unit)")
+    assert statuses(filtered(), on_logits) == ("unchecked", "unchecked")
+
+
 def test_a_bias_before_a_threshold_at_zero():
     right, wrong = (filtered(f"s = Add(p, {b})", "Greater(s, zero)") for b in ("low", "lower"))
     assert verify(right, wrong).status == "failed"

@@ -148,8 +148,8 @@ def _tap(
 
 def _show(graph: ir.Graph, decision: Decision, taps: Taps) -> None:
     node, dtype, flat = decision.node, decision.dtype, np.array([-1], np.int64)
-    if taps.logits and decision.logits:
-        _tap(graph, taps.logits, dtype, "Reshape", decision.logits, flat)
+    if taps.logits and (logits := decision.from_logits[-1].inputs[0]):
+        _tap(graph, taps.logits, dtype, "Reshape", logits, flat)
     if taps.threshold and decision.threshold and decision.form == THRESHOLD:
         # Either side may have been broadcast beforehand.
         shape = append_node(graph, f"{taps.scores}.shape", "Shape", node.outputs[0])
