@@ -82,6 +82,8 @@ class ComparisonOptions(_Part):
     atol: float | Mapping[str, float] | None = None
     # A decoder's scores count at the last position only, so `optimize` keeps no other.
     last_token: bool = False
+    # What outputs hold, where the model does not show it: "classes:1", "thresholds:0.4" and so on.
+    output_kinds: Mapping[str, str] = field(default_factory=dict)
     save_failing: StrPath | None = None
 
 
@@ -97,6 +99,7 @@ class BudgetOptions(_Part):
     max_error: float | None = None
     min_top1: float | None = None
     min_cosine: float | None = None
+    min_order: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

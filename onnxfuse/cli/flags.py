@@ -65,12 +65,23 @@ def _callback(parse: Function) -> Function:
     return callback
 
 
-def agreement(topic: str) -> Decorator:
-    share = "The least share of equal labels, tokens or detections."
-    cosine = "The least cosine of any row of embeddings."
+def budget(topic: str) -> Decorator:
+    limits = {
+        "--max-error E": "The largest relative L2 error of any example.",
+        "--min-top1 SHARE": "The least share of equal labels, tokens, lines, pixels or detections.",
+        "--min-cosine X": "The least cosine of any embedding.",
+        "--min-order SHARE": "The least share of pairs of scores that keep their order.",
+    }
     return together(
-        flag(topic, "--min-top1 SHARE", share, values.positive),
-        flag(topic, "--min-cosine X", cosine, values.positive),
+        *(flag(topic, usage, text, values.positive) for usage, text in limits.items()),
+        flag(
+            topic,
+            "--output-kind NAME=KIND ...",
+            "What an output holds, where the model does not show it: classes[:AXIS], "
+            "thresholds[:NUMBER], labels, embedding[:AXIS], score, numbers or unused.",
+            values.kinds,
+            field="output_kinds",
+        ),
     )
 
 

@@ -59,8 +59,7 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 @flag(PORTS, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
 @flag(PORTS, "--last-token", "Give a decoder's logits for the last position only.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
-@flag(SIZE, "--max-error E", "The relative L2 error that --precision may cost.", values.positive)
-@flags.agreement(SIZE)
+@flags.budget(SIZE)
 @flag(SIZE, "--strip", "Drop doc strings, inner shapes and other debugging metadata.")
 @flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
 @flags.running
@@ -70,7 +69,7 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 @flag(GATES, "--max-size SIZE", "The largest size on disk, such as 50MB.", values.byte_count)
 @flag(GATES, "--min-speedup X", "The least speed, as a multiple of IN's.", values.positive)
 @flag(REPORTING, "--dry-run", "Do everything but save; OUT may be left out.")
-@flag(REPORTING, "--explain", "List what was not fused, and why.")
+@flag(REPORTING, "--explain", "Show every count, and what was not fused, with the reason.")
 @flags.reporting
 def optimize_command(
     source: str, output: str | None, explain: bool, no_verify: bool, **fields: Any

@@ -62,6 +62,10 @@ def types(texts: Sequence[str]) -> dict[str, str]:
     return {name: value.lower() for name, value in _table(texts, "NAME=TYPE").items()}
 
 
+def kinds(texts: Sequence[str]) -> dict[str, str]:
+    return _table(texts, "NAME=KIND")
+
+
 def _table(texts: Sequence[str], form: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in (map(str.strip, _pair(text, form)) for text in texts):

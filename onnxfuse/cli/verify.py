@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from onnxfuse.cli import flags, values
+from onnxfuse.cli import flags
 from onnxfuse.cli.command import ModelCommand
 from onnxfuse.cli.flags import PARITY, flag
 from onnxfuse.cli.outcome import Outcome
@@ -28,13 +28,7 @@ EXIT_CODES = {
 @click.argument("candidate", type=flags.FILE, required=False)
 @flags.running
 @flags.comparing
-@flag(
-    PARITY,
-    "--max-error E",
-    "Allow this relative L2 error, in place of tolerances.",
-    values.positive,
-)
-@flags.agreement(PARITY)
+@flags.budget("Budget, in place of tolerances")
 @flag(PARITY, "--last-token", "The candidate gives logits for the last position only.")
 @flags.reporting
 def verify_command(original: str, candidate: str | None, **fields: Any) -> Outcome:

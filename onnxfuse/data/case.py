@@ -17,6 +17,8 @@ class Case:
     # In a generation: for each input of the cache, the output of the step before that renews it.
     cache: Mapping[str, str] = field(default_factory=dict)
     after: Case | None = None
+    # Where each row was read from. Any further rows only fill a batch of a fixed size.
+    origins: tuple[str, ...] = ()
 
 
 class Mark(NamedTuple):

@@ -77,12 +77,12 @@ def from_files(sources: Sequence[Any], cases: Sequence[Case], interface: Interfa
     if len(interface.outputs) == 1:
         (name,) = interface.outputs
         sources = [f"{name}={each}" if _is_lone_array(each) else each for each in sources]
-    stored = read_cases(sources, interface.outputs, "output")
+    stored = list(read_cases(sources, interface.outputs, "output"))
     if len(stored) != len(cases):
         raise InputError(f"--expect gives {len(stored)} sets of outputs for {len(cases)} of inputs")
     expected = Expected()
     for case, outputs in zip(cases, stored, strict=True):
-        if not is_complete(case, interface):
+        if not is_complete(case.feed, interface):
             lacking = [
                 n for n, port in interface.inputs.items() if port.required and n not in case.feed
             ]

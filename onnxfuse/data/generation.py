@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.invented.inventor import Trial
 from onnxfuse.data.stepping import next_cache
-from onnxfuse.graph.interface import Interface, read_interface
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Array, Feed, Outputs, has_rows, is_float
-from onnxfuse.signature.geometry import cache_axis
-from onnxfuse.signature.inputs import Input
+from onnxfuse.signature.signature import Signature
 
 STEPS = 8
-_TENSES = re.compile("(?<![a-z])(past|present)(_key_values?)?(?![a-z])")
-
-
-def is_named_as_cache(name: str) -> bool:
-    return bool(_TENSES.search(name))
-
-
-def has_cache(model: ir.Model) -> bool:
-    interface = read_interface(model)
-    ports = interface.inputs
-    fed = ((value, ports.get(value.name or "")) for value in model.graph.inputs)
-    is_extended = any(port and cache_axis(value, port.shape or ()) for value, port in fed)
-    return is_extended or bool(_named_pairs(ports, interface.outputs))
-
-
-def _named_pairs(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
-    by_stem = {_TENSES.sub("", name): name for name in outputs if is_named_as_cache(name)}
-    stems = {name: _TENSES.sub("", name) for name in inputs if is_named_as_cache(name)}
-    return {name: by_stem[stem] for name, stem in stems.items() if stem in by_stem}
-
-
-def cache_pairs(inputs: Sequence[Input], interface: Interface) -> dict[str, str]:
-    """The output that renews each input of the cache. A wrong pair only weakens the check."""
-    if pairs := _named_pairs((item.name for item in inputs), interface.outputs):
-        return pairs
-    caches = [item for item in inputs if item.cache_axis]
-    ends = {(*item.shape[-1:], len(item.shape)) for item in caches if item.shape}
-    ports = interface.outputs.values()
-    outputs = [p.name for p in ports if p.shape and (*p.shape[-1:], len(p.shape)) in ends]
-    if len(outputs) != len(caches):
-        return {}
-    return dict(zip((item.name for item in caches), outputs, strict=True))
 
 
 def _best_tokens(scores: Array) -> Array:
@@ -60,11 +24,9 @@ def _best_tokens(scores: Array) -> Array:
 class Generation:
     """Every model is given the original's tokens, so the comparison goes on if one differs."""
 
-    def __init__(
-        self, inputs: Sequence[Input], interface: Interface, scores: Sequence[str]
-    ) -> None:
-        self._inputs, self._pairs = inputs, cache_pairs(inputs, interface)
-        self._scores = [name for name in scores if name not in self._pairs.values()]
+    def __init__(self, signature: Signature) -> None:
+        self._inputs = inputs = signature.inputs
+        self._pairs, self._scores = signature.cache.value, signature.token_scores
         self.is_for_a_decoder = bool(self._pairs and self._scores)
         indices = (i for i in inputs if i.role.kind == "index" and len(i.shape or ()) == 2)
         self._tokens = max(indices, key=lambda item: item.role.limit or 0, default=None)

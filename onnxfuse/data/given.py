@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +13,35 @@ import numpy as np
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.files.arrays import read_cases
-from onnxfuse.data.files.images import find_images, image_cases
-from onnxfuse.data.files.text import text_cases
+from onnxfuse.data.files.common import Recipient
+from onnxfuse.data.files.readers import read_examples
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import Interface, Port, axis_key, bound_dims, dtype_name, list_names
 from onnxfuse.options import RunOptions
-from onnxfuse.run.values import is_float
-from onnxfuse.signature.inputs import Input
+from onnxfuse.run.values import Feed, is_float
+from onnxfuse.signature.batch import Run
+from onnxfuse.signature.signature import Signature
 
 
 def given_cases(
-    options: RunOptions,
-    interface: Interface,
-    fixed_dims: Mapping[str, int],
-    inputs: Sequence[Input],
-    home: Path | None,
-) -> list[Case]:
-    """Checks the input flags, and gives the user's cases. One may leave inputs to be invented."""
+    options: RunOptions, signature: Signature, fixed_dims: Mapping[str, int], home: Path | None
+) -> Iterator[Case]:
+    """Checks the input flags, and reads each case as it is asked for.
+
+    A case may leave inputs to be invented.
+    """
+    interface = signature.interface
     _check_dims(options.dims, interface)
     _check_ranges(options.ranges, interface)
-    tokenizer, preprocessor = (
-        Path(each) if each else None for each in (options.tokenizer, options.preprocessor)
-    )
     # A dimension that is frozen is as good as declared.
     sized = [
         replace(item, shape=item.shape and tuple(fixed_dims.get(str(d), d) for d in item.shape))
-        for item in inputs
+        for item in signature.inputs
     ]
-
-    def read_examples(path: Path) -> list[Case]:
-        if path.suffix.lower() == ".txt" and not path.is_dir():
-            return text_cases(path, sized, tokenizer, home)
-        return image_cases(path, sized, preprocessor, home) if find_images(path) else []
-
-    cases = []
-    for case in read_cases(options.inputs, interface.inputs, "input", read_examples):
+    masks = {mask.name: mask for each in signature.masks if (mask := each.shown)}
+    named = (Path(each) if each else None for each in (options.tokenizer, options.preprocessor))
+    read = partial(read_examples, recipient=Recipient(sized, masks, home, *named))
+    for case in read_cases(options.inputs, interface.inputs, "input", read):
         feed = {}
         for name, value in case.feed.items():
             port = _port(interface, name, case.label)
@@ -56,12 +51,21 @@ def given_cases(
                 raise InputError(
                     f"{case.label} has {dim}={size}, but it is fixed at {fixed_dims[dim]}"
                 )
-        cases.append(Case(case.label, feed))
-    return cases
+        yield replace(case, feed=feed)
 
 
-def is_complete(case: Case, interface: Interface) -> bool:
-    return all(name in case.feed for name, port in interface.inputs.items() if port.required)
+def with_right_masks(
+    cases: list[Case], signature: Signature, run: Run, read: Callable[[Signature], Iterable[Case]]
+) -> list[Case]:
+    """A reader marks real tokens with 1. It reads again if running the model shows otherwise."""
+    feeds = [case.feed for case in cases if case.origins]
+    tried = signature.with_tried_masks(feeds, run) if feeds else signature
+    is_inverted = any(mask.hides == 1 for each in tried.masks if (mask := each.shown))
+    return list(read(tried)) if is_inverted else cases
+
+
+def is_complete(feed: Feed, interface: Interface) -> bool:
+    return all(name in feed for name, port in interface.inputs.items() if port.required)
 
 
 def _check_dims(dims: Mapping[str, int], interface: Interface) -> None:

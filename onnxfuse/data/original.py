@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxfuse.data.case import PARITY_RECIPES, Case, Recipe
 from onnxfuse.data.generation import Generation
-from onnxfuse.data.given import given_cases, is_complete
+from onnxfuse.data.given import given_cases, is_complete, with_right_masks
 from onnxfuse.data.information import blind_outputs
 from onnxfuse.data.invented.branches import has_branches, mark_branches
 from onnxfuse.data.invented.inventor import Inventor, Trial
@@ -24,16 +24,15 @@ from onnxfuse.data.seeding import seed_random_ops
 from onnxfuse.data.stepping import run_cases
 from onnxfuse.files import load_model, runnable, stage_model
 from onnxfuse.graph.dataflow import inline_functions
-from onnxfuse.graph.interface import axis_key, bound_dims, read_interface
+from onnxfuse.graph.interface import axis_key, bound_dims, matching, read_interface
 from onnxfuse.options import RunOptions
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
 from onnxfuse.run.values import Feed, Outputs, flatten
-from onnxfuse.signature.config import read_settings
-from onnxfuse.signature.decisions import find_decisions
-from onnxfuse.signature.inputs import Input
-from onnxfuse.signature.outputs import survey_outputs
+from onnxfuse.signature.config import read_labelling, read_settings
+from onnxfuse.signature.known import Known
+from onnxfuse.signature.signature import Signature, read_signature
 
 HELD_OUT_STREAM, EXAMPLE_STREAM = 1, 2
 MOVING_CASES = 3
@@ -75,17 +74,17 @@ class Original:
             inline_functions(model)  # Each call takes its own branches.
         inlined = load_model(path).model if model.functions else model
         inline_functions(inlined)
-        self._survey = survey = survey_inputs(inlined, self.interface)
-        self._settings = read_settings(home)
-        self.given = given_cases(options, self.interface, fixed_dims, survey.inputs, home)
-        self.weight_bytes = survey.weight_bytes
-        self.has_cache = any(item.cache_axis for item in survey.inputs)
-        # A mask of that name is true for padding.
-        masks = (each for each in survey.inputs if each.role.kind == "mask")
-        self.masks = [each.name for each in masks if "padding" not in each.name]
-        decisions = find_decisions(inlined.graph)
-        self.decisions = [each.key for each in decisions]
-        self.outputs = survey_outputs(inlined, decisions)
+        # An edited copy may lack an output that the user named.
+        stated = {
+            k: v for k, v in options.output_kinds.items() if matching(k, self.interface.outputs)
+        }
+        self.signature = read_signature(inlined, self.interface, stated)
+        self.outputs = self.signature.outputs
+        self._survey = survey_inputs(inlined, self.signature.inputs)
+        self._home, self._settings = home, read_settings(home)
+        self._read = partial(given_cases, options, fixed_dims=fixed_dims, home=home)
+        self._as_read = list(self._read(self.signature))
+        self.weight_bytes = self._survey.weight_bytes
         self._branches = mark_branches(model)
         self._edited = model if self.random_ops or self._branches.labels else None
         self._main_inventor = self._inventor()
@@ -117,6 +116,26 @@ class Original:
         model = load_model(path).model
         seed_random_ops(model, self._options.seed, self.random_ops)
         return model
+
+    @cached_property
+    def given(self) -> list[Case]:
+        """The user's inputs."""
+        return with_right_masks(self._as_read, self.signature, self._run_completed, self._read)
+
+    def are_given(self, cases: Sequence[Case]) -> bool:
+        return bool(self.given) and {*cases} <= {*self.accepted.cases}
+
+    @cached_property
+    def confirmed(self) -> Signature:
+        """With what experiments on the accepted inputs add."""
+        cases, signature = self.accepted.cases, self.signature
+        if any(case.after for case in cases):
+            # The cache was fed back, so what is wrong with it shows in the next step's scores.
+            signature = replace(signature, cache=Known(signature.cache.value, "experiment"))
+        usual = [case for case in cases if not (case.probe or case.cache)]
+        results = zip(usual, map(self._results.get, usual), strict=True)
+        runs = [(case.feed, each) for case, each in results if isinstance(each, dict)]
+        return signature.confirmed(runs, self._execute, read_labelling(self._home))
 
     @cached_property
     def accepted(self) -> Accepted:
@@ -167,10 +186,6 @@ class Original:
         )
         return inventor.follow(recipe)
 
-    @property
-    def inputs(self) -> list[Input]:
-        return self._survey.inputs
-
     def _generate(self, start: Case, found: Accepted) -> list[Trial]:
         def execute(feed: Feed) -> Outputs | Failure:
             sizes = (bound_dims([port], feed) for port in self.interface.inputs.values())
@@ -178,10 +193,7 @@ class Original:
                 return Failure("run", "error", "a dimension is fixed")
             return self._execute(feed)
 
-        ports = self.interface.outputs
-        scores = [n for n, each in self.outputs.items() if each.kind == "scores"]
-        scores = [name for name in scores if len(ports[name].shape or ()) in (0, 2, 3)]
-        generation = Generation(self._survey.inputs, self.interface, scores)
+        generation = Generation(self.signature)
         trials = [] if self.random_ops else list(generation.trials(start, execute))
         if len(trials) < 2 and generation.is_for_a_decoder:
             found.notes.append(
@@ -200,7 +212,8 @@ class Original:
         inventor, stride = self._main_inventor, self._survey.stride
         costly = inventor.costly
         choices = [[recipe] for recipe in value_probes(own, other, costly=costly)]
-        choices += length_probes(own, other, costly=costly, stride=stride, has_cache=self.has_cache)
+        has_cache = self.signature.extends_a_cache
+        choices += length_probes(own, other, costly=costly, stride=stride, has_cache=has_cache)
         choices += row_probes(unequal_rows(own, other))
         trials = dict(filter(None, map(inventor.probe, choices)))
         self._results.update(trials)
@@ -294,6 +307,18 @@ class Original:
             )
         return trials
 
+    def _completed(self, feed: Feed) -> tuple[Feed, Outputs | Failure]:
+        """With the inputs invented that it lacks."""
+        if is_complete(feed, self.interface):
+            return feed, self._execute(feed)
+        inventor = self._inventor(given=feed)
+        if trial := inventor.follow(PARITY_RECIPES[0]):
+            return trial[0].feed, trial[1]
+        return {}, inventor.refusal or Failure("run", "error", "no other inputs fit it")
+
+    def _run_completed(self, feed: Feed) -> Outputs | Failure:
+        return self._completed(feed)[1]
+
     def _run_given(self, found: Accepted) -> list[Trial]:
         trials: list[Trial] = []
         held = 0
@@ -304,18 +329,13 @@ class Original:
                     f"their outputs already take {held / 1e9:.1f} GB."
                 )
                 break
-            result: Outputs | Failure | None
-            if is_complete(case, self.interface):
-                result = self._execute(case.feed)
-            else:
-                inventor = self._inventor(given=case.feed)
-                trial = inventor.follow(PARITY_RECIPES[0])
-                feed, result = (trial[0].feed, trial[1]) if trial else ({}, inventor.refusal)
-                case = Case(f"{case.label} (the other inputs invented)", feed)
+            feed, result = self._completed(case.feed)
+            if feed is not case.feed:
+                case = replace(case, label=f"{case.label} (the other inputs invented)", feed=feed)
             if isinstance(result, Failure):
                 found.failure = found.failure or result
                 found.notes.append(f"The original does not run on {case.label}: {result.message}")
-            elif result is not None:
+            else:
                 trials.append((case, result))
                 held += sum(flatten(value).nbytes for value in result.values())
         return trials

@@ -1,104 +1,99 @@
-"""Measures two results in the terms of what they are: labels, embeddings or detections."""
+"""What all shares of equal answers have in common, and the guard of a rare answer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from onnxfuse.run.values import Array, has_rows, is_float
-from onnxfuse.signature.outputs import OutputTraits
+from onnxfuse.metrics.metric import Metric, Reading, share_of
+from onnxfuse.metrics.results import Output, Results
+from onnxfuse.metrics.shares import count_needed, percent, share_reading, wilson_bound
+from onnxfuse.run.values import Array
 
-SHORTEST_EMBEDDING = 16
-# The noise of a row is measured on this many of its best scores.
-_RIVALS = 8
-
-
-@dataclass(frozen=True)
-class Agreement:
-    top1: tuple[int, int] | None = None  # how many agree, of how many
-    least_cosine: float | None = None
-    matched: tuple[int, int] | None = None
-    likely_flips: float | None = None  # a smooth estimate of how many of `top1` disagree
+# An answer that is this common is the background, and agreeing on it counts for nothing.
+_BACKGROUND = 0.6
+MOST_WATCHED, FEWEST_SIGHTINGS = 64, 5
+# An answer is lost if, at 99% confidence, it keeps less than this much of the budget's share.
+_KEPT_OF_EACH, _VERY_SURE = 0.75, 2.33
 
 
-def shows_labels(output: OutputTraits, value: object) -> bool:
-    if not isinstance(value, np.ndarray):
-        return False
-    if value.dtype.kind in "iu":
-        return output.picked and output.selected != "passed"
-    return output.kind == "scores" and has_rows(value) and value.ndim <= 3
+def is_background(share: Any, least: float | None) -> Any:
+    """A model that always gave this answer must miss any budget."""
+    return (share > _BACKGROUND) | (share >= (least or 1) - 1e-9)
 
 
-def shows_embeddings(output: OutputTraits, value: object) -> bool:
-    if not isinstance(value, np.ndarray) or not has_rows(value):
-        return False
-    return output.kind == "embeddings" and value.ndim <= 3 and value.shape[-1] >= SHORTEST_EMBEDDING
+class Agreement(Metric):
+    name = "top1"
+    wording = "{share} of {count} examples agree"
+
+    def __init__(self, output: Output, limit: float | None) -> None:
+        super().__init__(output, limit)
+        # In a map, answers lie too near each other to count alone. A usual example counts once.
+        self.is_map = False
+        self.watched: list[str] = []
+
+    @abstractmethod
+    def counts(self, results: Results) -> tuple[Array, Array, Array]:
+        """For each example: how many answers count, how many agree, and how many may well not."""
+
+    def kept_of_watched(self, results: Results) -> tuple[Array, Array]:
+        """For each example and each watched answer: whether it is there, and the share kept."""
+        raise NotImplementedError
+
+    @cached_property
+    def _own_counts(self) -> Array:
+        return np.concatenate([self.counts(each)[0] for each in self.output.originals])
+
+    def _weights(self, counts: Array) -> Array:
+        own = self._own_counts if self.is_map else np.zeros(0)
+        return (
+            1 / np.maximum(counts, np.median(own[own > 0])) if own.any() else np.ones(len(counts))
+        )
+
+    def marks(self, results: Results) -> Array:
+        counts = np.stack(self.counts(results), axis=1).astype(np.float64)
+        return np.asarray(counts * self._weights(counts[:, 0])[:, None])
+
+    def read(self, marks: Array) -> Reading | None:
+        count, hits, likely = marks.sum(axis=0)
+        worst = int((marks[:, 0] - marks[:, 1]).argmax())
+        return (
+            share_reading(hits, count, likely, self.limit, self.wording, worst) if count else None
+        )
+
+    @property
+    def examples_needed(self) -> int | None:
+        own, needed = self._own_counts, count_needed(self.limit or 0)
+        count = float(np.dot(own, self._weights(own)))
+        return math.ceil(needed * len(own) / max(count, 1)) if count < needed else None
 
 
-def top1(expected: Array, actual: Array) -> tuple[int, int]:
-    if not is_float(expected.dtype):
-        return int(np.count_nonzero(expected == actual)), expected.size
-    want, got = (
-        each.reshape(-1, each.shape[-1]).astype(np.float32, copy=False)
-        for each in (expected, actual)
-    )
-    rows = np.arange(len(want))
-    # Of scores that are exactly equal in the original, any is the best.
-    agree = (want[rows, got.argmax(axis=1)] == want.max(axis=1)) | (want.argmax(1) == got.argmax(1))
-    return int(np.count_nonzero(agree)), len(want)
+class EachAnswer(Metric):
+    """A rare class can vanish within a budget on all examples."""
 
+    name, is_guard = "least_kept", True
 
-def as_logits(scores: Array) -> Array:
-    """One row for each choice. Probabilities are taken back to what came before their Softmax."""
-    rows = np.asarray(scores, np.float32).reshape(-1, scores.shape[-1])
-    first = rows[:_RIVALS]
-    if first.min(initial=0) >= 0 and np.allclose(first.sum(axis=1), 1, atol=0.02):
-        return np.asarray(np.log(np.maximum(rows, 1e-30)))
-    return rows
+    def __init__(self, agreement: Agreement) -> None:
+        super().__init__(agreement.output, _KEPT_OF_EACH * (agreement.limit or 0))
+        self._agreement = agreement
 
+    def marks(self, results: Results) -> Array:
+        is_there, kept = self._agreement.kept_of_watched(results)
+        return np.concatenate([is_there, is_there * kept], axis=1, dtype=np.float32)
 
-def likely_flips(expected: Array, actual: Array) -> float:
-    """How many best scores would change under other noise of the same size.
-
-    The count that did change moves in steps, and on a few rows it is mostly luck.
-    """
-    want, got = as_logits(expected), as_logits(actual)
-    best = np.argpartition(want, -min(_RIVALS, want.shape[1]), axis=1)[:, -_RIVALS:]
-    with np.errstate(all="ignore"):
-        want, got = (np.take_along_axis(each, best, axis=1) for each in (want, got))
-        noise = np.sqrt(2) * np.nan_to_num(got - want, posinf=0, neginf=0).std(axis=1, ddof=1)
-        margins = want.max(axis=1, keepdims=True) - np.sort(want, axis=1)[:, -3:-1]
-        # A logistic curve of this slope is within 0.01 of the normal distribution.
-        holds = 1 / (1 + np.exp(-1.702 * margins / noise[:, None]))
-    return float(np.sum(1 - np.where(margins > 0, holds, 1).prod(axis=1)))
-
-
-def divergence(expected: Array, actual: Array) -> float:
-    """The mean KL divergence between the two distributions of each row of scores."""
-    want, got = (
-        shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64))
-        for rows in (as_logits(expected), as_logits(actual))
-        for shifted in (np.maximum(rows - rows.max(axis=1, keepdims=True), -80),)
-    )
-    return float(np.einsum("ij,ij->", np.exp(want), want - got)) / max(len(want), 1)
-
-
-def least_cosine(expected: Array, actual: Array) -> float:
-    want, got = (
-        np.nan_to_num(each.reshape(-1, each.shape[-1]).astype(np.float64), posinf=0, neginf=0)
-        for each in (expected, actual)
-    )
-    dots, norms = (
-        np.einsum("ij,ij->i", want, got),
-        np.linalg.norm(want, axis=1) * np.linalg.norm(got, axis=1),
-    )
-    cosines = np.divide(dots, norms, out=np.zeros_like(dots), where=norms > 0)
-    return float(np.where((want == got).all(axis=1), 1, cosines).min(initial=1))
-
-
-def pooled(counts: Iterable[tuple[int, int] | None]) -> float | None:
-    """The share over all inputs, so that a short one does not count like a long one."""
-    hits, total = map(sum, zip((0, 0), *filter(None, counts), strict=True))
-    return hits / total if total else None
+    def read(self, marks: Array) -> Reading | None:
+        there, kept = np.split(marks, 2, axis=1)
+        counts, hits = there.sum(axis=0), kept.sum(axis=0)
+        seen = np.flatnonzero(counts >= FEWEST_SIGHTINGS)
+        bounds = {n: wilson_bound(float(hits[n]), float(counts[n]), _VERY_SURE) for n in seen}
+        if not bounds:
+            return None
+        number = min(bounds, key=bounds.__getitem__)
+        share, label = float(hits[number] / counts[number]), self._agreement.watched[number]
+        wording = f"{label} is kept in {percent(share)} of its {round(counts[number]):,} examples"
+        used = share_of(1 - bounds[number], 1 - (self.limit or 0))
+        return Reading(share, wording, int((there - kept)[:, number].argmax()), used, used)

@@ -51,12 +51,14 @@ class Part:
 WHOLE = Part()
 
 
-def find_parts(values: Sequence[Any], segments: Sequence[Segment]) -> list[Part]:
+def find_parts(
+    values: Sequence[Any], segments: Sequence[Segment], not_along: Sequence[int] = ()
+) -> list[Part]:
     """The parts that the whole's tolerance is too loose for. `values` are one output's results."""
     values = [value for value in values if flatten(value).size][:SAMPLED_CASES]
     if not values or not is_float(flatten(values[0]).dtype):
         return []
-    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+    if not not_along and all(isinstance(v, list) and len(v) == len(values[0]) for v in values):
         items = zip(*values, strict=True)
         levels = np.array([scale_of(list(item)) for item in items])
         samples = min(flatten(item).size for item in values[0]) * len(values)
@@ -69,7 +71,11 @@ def find_parts(values: Sequence[Any], segments: Sequence[Segment]) -> list[Part]
         for each in segments
     ]
     for axis, size in enumerate(shape):
-        if size > 1 and all(value.shape[axis] == size for value in values):
+        if (
+            size > 1
+            and axis not in not_along
+            and all(value.shape[axis] == size for value in values)
+        ):
             rows = np.concatenate([_sample(value, axis) for value in values], axis=1)
             levels = np.sqrt(np.mean(np.square(rows), axis=1))
             parts += (Part(group, axis, size) for group in _low_groups(levels, rows.shape[1]))

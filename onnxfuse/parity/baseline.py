@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.stepping import run_cases
-from onnxfuse.metrics.detections import pair_rows
+from onnxfuse.metrics.pairing import pair_rows
 from onnxfuse.metrics.parts import WHOLE, Part, find_parts
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.session import Session
@@ -26,6 +26,7 @@ from onnxfuse.run.values import (
     scale_of,
     spread_of,
 )
+from onnxfuse.signature.masks import Mask
 from onnxfuse.signature.outputs import OutputTraits
 
 PROBE_FLOOR = 0.01  # of the usual scale: small values are what such an input is there to test
@@ -50,17 +51,15 @@ class Padding:
     def __str__(self) -> str:
         return f"{self.mask} {'<=' if self.additive else '=='} {self.pad:.0f}"
 
-    def is_real(self, case: Case) -> Array:
-        mask = np.asarray(case.feed[self.mask])
-        real = mask > self.pad if self.additive else mask != self.pad
-        return np.asarray(real.any(axis=tuple(range(1, mask.ndim - 1))))
+    @property
+    def as_mask(self) -> Mask:
+        return Mask(self.mask, self.pad, self.additive, dict.fromkeys(self.outputs, 1))
 
 
 @dataclass(frozen=True)
 class SideBySide:
     expected: Any
     actual: Any
-    matched: tuple[int, int] | None  # how many detections have a partner, of how many
     other_count: str | None  # how the numbers of detections differ, if they do
 
     def difference(self, part: Part = WHOLE, *, rtol: float = 0, atol: float = 0) -> Difference:
@@ -80,7 +79,7 @@ class Baseline:
     ) -> None:
         """`is_own` is false where the results come from another framework."""
         self.is_own = is_own
-        self.results, self.outputs, self._padding = dict(results), dict(outputs), padding
+        self.results, self.outputs, self.padding = dict(results), dict(outputs), padding
         self.usual = [case for case in results if not case.probe] or list(results)
         self._parts: dict[str, list[Part]] = {}
         self._scales: dict[tuple[Case, str, Part], float] = {}
@@ -110,7 +109,7 @@ class Baseline:
 
     def parts(self, name: str) -> list[Part]:
         if name not in self._parts:
-            is_cut = self._padding and name in self._padding.outputs
+            is_cut = self.padding and name in self.padding.outputs
             segments = () if is_cut else self.outputs[name].precision.segments
             self._parts[name] = find_parts([self.value(c, name) for c in self.usual], segments)
         return self._parts[name]
@@ -123,14 +122,13 @@ class Baseline:
         `against` is another run of the original to expect.
         """
         expected = self.results[case] if against is None else against
-        want, got, matched, other_count = expected[name], outputs[name], None, None
+        want, got, other_count = expected[name], outputs[name], None
         pairing = (
             pair_rows(self.outputs, expected, outputs) if self.outputs[name].selected else None
         )
         if pairing and name in pairing.expected:
             other_count = layout_problem(want, got)
             want, got = pairing.expected[name], pairing.actual[name]
-            matched = pairing.matched, pairing.total
         real = self._real_positions(case, name, got)
         if real is not None and np.shape(want)[:2] == real.shape:
             want, got = want[real], got[real]
@@ -140,7 +138,7 @@ class Baseline:
             # Where NaN or infinity is fed on purpose, what becomes of it is the question.
             if overflows.any() and is_alike and all(map(_is_finite, case.feed.values())):
                 want, got = (np.where(overflows, np.zeros_like(v), v) for v in (want, got))
-        return SideBySide(want, got, matched, other_count)
+        return SideBySide(want, got, other_count)
 
     def padding_fault(self, case: Case, name: str, outputs: Outputs) -> str | None:
         real = self._real_positions(case, name, outputs[name])
@@ -171,9 +169,9 @@ class Baseline:
         return self._scales[key]
 
     def _real_positions(self, case: Case, name: str, value: Any) -> Array | None:
-        if self._padding is None or name not in self._padding.outputs:
+        if self.padding is None or name not in self.padding.outputs:
             return None
-        real = self._padding.is_real(case)
+        real = self.padding.as_mask.real(case.feed)
         return real if np.shape(value)[:2] == real.shape else None
 
 

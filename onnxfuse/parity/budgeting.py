@@ -1,270 +1,246 @@
-"""Measures outputs in the user's terms, and judges a lossy candidate by a budget."""
+"""The criterion of a lossy candidate: a scorecard of metrics in place of the tolerances."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from onnxfuse.data.case import Case
-from onnxfuse.errors import InputError
-from onnxfuse.metrics.agreement import (
-    Agreement,
-    least_cosine,
-    likely_flips,
-    pooled,
-    shows_embeddings,
-    shows_labels,
-    top1,
-)
-from onnxfuse.metrics.parts import WHOLE, Part, budgeted_parts
-from onnxfuse.parity.baseline import Baseline, SideBySide
+from onnxfuse.data.examples import Examples
+from onnxfuse.data.original import Original
+from onnxfuse.metrics.budget import LIMITS, Budget, flag_of
+from onnxfuse.metrics.results import Results
+from onnxfuse.metrics.scorecard import Flaw, Marks, Score, Scorecard
+from onnxfuse.parity.baseline import Baseline
 from onnxfuse.parity.criterion import Assessment, Miss, Run, Tally
-from onnxfuse.parity.finding import Finding, worst
+from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.tolerance import Tolerance
-from onnxfuse.report.parity import Figure, Generated, OutputParity, Parity
-from onnxfuse.run.values import Outputs, has_rows, incomparable, layout_problem
-
-
-@dataclass(frozen=True)
-class Budget:
-    """What a lossy candidate may lose. It stands in place of the tolerances."""
-
-    max_error: float | None = None
-    min_top1: float | None = None
-    min_cosine: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_error is not None and not 0 <= self.max_error < math.inf:
-            raise InputError(f"--max-error must be a number from 0 up, not {self.max_error:g}")
-        for flag, least in (("--min-top1", self.min_top1), ("--min-cosine", self.min_cosine)):
-            if least is not None and not 0 < least <= 1:
-                raise InputError(f"{flag} must be above 0 and at most 1, not {least:g}")
+from onnxfuse.report.parity import Figure, Generated, OutputParity, Parity, headline
+from onnxfuse.run.values import Difference, Outputs, compare, incomparable
+from onnxfuse.signature.batch import rows_interact
+from onnxfuse.signature.known import Known
 
 
 @dataclass(frozen=True)
 class WithinBudget:
-    """The criterion of a lossy candidate."""
-
     budget: Budget
+    # A search is cautious, and reads the marks of each run itself.
+    is_searching: bool = False
+    is_opened: bool = False
+    marked: list[tuple[Scorecard, Marks]] = field(default_factory=list)
+    _cards: dict[tuple[object, ...], Scorecard] = field(default_factory=dict)
     is_exact = False
 
-    def tally(self, run: Run) -> Tally:
-        return _Tally(run, self.budget)
+    def scorecard(self, original: Original, baseline: Baseline, names: Sequence[str]) -> Scorecard:
+        if (key := (baseline, self.is_opened, *sorted(names))) not in self._cards:
+            card = _scorecard(original, baseline, names, self.budget, is_opened=self.is_opened)
+            self._cards[key] = card
+            if self.is_searching:
+                card.terms.be_cautious()
+        return self._cards[key]
 
-    def behind_decisions(self) -> WithinBudget | None:
+    def tally(self, run: Run) -> Tally:
+        return _Judging(run, self.scorecard(run.original, run.baseline, run.names), self)
+
+    def behind_decisions(self) -> WithinBudget:
         """Opened labels follow a pattern, and would always agree."""
-        error = self.budget.max_error
-        return None if error is None else WithinBudget(Budget(error))
+        error = self.budget.limits.get("max_error", self.budget.default_error)
+        budget = Budget(default_error=error or LIMITS["max_error"].default)
+        return replace(self, budget=budget, is_opened=True)
 
     def describe_pass(self, parity: Parity, findings: Sequence[Finding]) -> str:
-        budget, outputs, said = self.budget, parity.outputs, []
-        inputs = f"{len(parity.cases)} input{'' if len(parity.cases) == 1 else 's'}"
-        if budget.max_error is not None:
-            error = max(output.rel_l2_error for output in outputs)
-            said.append(
-                f"the relative L2 error is {error:.3g} on {inputs}, within {budget.max_error:g}"
-            )
-        shares = [n for each in outputs for n in (each.top1, each.matched) if n is not None]
-        if budget.min_top1 and shares:
-            said.append(f"{100 * min(shares):.4g}% agree, of the {100 * budget.min_top1:g}% wanted")
-        cosines = [each.least_cosine for each in outputs if each.least_cosine is not None]
-        if budget.min_cosine and cosines:
-            said.append(
-                f"the least cosine is {min(cosines):.6g}, of the {budget.min_cosine:g} wanted"
-            )
-        return "; ".join(said) + ("" if budget.max_error is not None else f", on {inputs}")
+        said = (f"{each.wording}, within {each.flag}" for each in headline(parity.figures))
+        return "; ".join(said) or "no output is held to a budget"
 
 
 def informative_tally(run: Run) -> Tally:
     """The figures that an exact run shows. They never decide its verdict."""
-    return _Tally(run, None)
+    return _Informing(run)
 
 
 def with_figures(output: OutputParity, figures: Sequence[Figure]) -> OutputParity:
-    """Each field holds the least of its figures over all runtimes."""
+    """Each field holds the worst of its figures over all runtimes."""
+    own = [each for each in figures if each.output == output.name]
 
-    def least(metric: str) -> float | None:
-        own = (f.value for f in figures if (f.metric, f.output) == (metric, output.name))
-        return min(own, default=None)
+    def values(metric: str) -> list[float]:
+        return [each.value for each in own if each.metric == metric]
 
     return replace(
-        output, top1=least("top1"), least_cosine=least("least_cosine"), matched=least("matched")
+        output,
+        rel_l2_error=output.rel_l2_error
+        if output.problem
+        else max(values("error"), default=output.rel_l2_error),
+        top1=min(values("top1"), default=None),
+        least_cosine=min(values("least_cosine"), default=None),
+        matched=min(values("matched"), default=None),
+        shortfall=next((_shortfall(each) for each in own if not each.passed), None),
     )
 
 
-class _Tally:
-    def __init__(self, run: Run, budget: Budget | None) -> None:
-        self._run, self._budget = run, budget
-        self._measurer = Measurer(run.baseline, run.original.masks, budget)
-        self._findings: list[Finding] = []
-        self._agreements: list[tuple[Case, str, Agreement]] = []
+def as_figure(score: Score, runtime: str | None = None) -> Figure:
+    term, reading, metric = score.term, score.reading, score.term.metric
+    return Figure(
+        metric.name,
+        metric.output.name,
+        float(reading.value),
+        reading.wording,
+        score.origin,
+        flag=term.budget and f"{flag_of(term.budget)} {term.limit:g}",
+        is_default=bool(term.budget) and not term.is_given,
+        is_guard=metric.is_guard,
+        budget_used=float(reading.used),
+        passed=bool(reading.used <= 1),
+        count=reading.count,
+        lower_bound=reading.lower_bound,
+        runtime=runtime,
+    )
+
+
+def _shortfall(figure: Figure) -> str:
+    return f"misses {'the default ' * figure.is_default}{figure.flag}: {figure.wording}"
+
+
+def _scorecard(
+    original: Original,
+    baseline: Baseline,
+    names: Sequence[str],
+    budget: Budget | None,
+    *,
+    is_opened: bool = False,
+) -> Scorecard:
+    # An opened copy's outputs mean nothing to a user, so no experiment is spent on them.
+    signature = replace(original.signature, kinds={}) if is_opened else original.confirmed
+    if padding := baseline.padding:
+        signature = replace(
+            signature, masks=[Known(padding.as_mask, "experiment"), *signature.masks]
+        )
+    are_real = not is_opened and original.are_given(baseline.usual)
+    examples = Examples.of(baseline.usual, signature.batch, are_real=are_real)
+    signature = replace(signature, outputs={**signature.outputs, **baseline.outputs})
+    return Scorecard(signature, examples, baseline.results, names, budget)
+
+
+def _generated(marks: Marks) -> Generated | None:
+    tokens, agreeing = map(sum, zip((0, 0), *marks.steps, strict=True))
+    return Generated(len(marks.steps), tokens, agreeing) if marks.steps else None
+
+
+class _Informing:
+    def __init__(self, run: Run) -> None:
+        traits = [run.baseline.outputs[name] for name in run.names]
+        # Learning what outputs hold costs runs, so it takes a sign that they hold something.
+        has_sign = any(each.has_a_kind for each in traits) or bool(run.original.signature.kinds)
+        is_usual = not any(case.probe for case in run.baseline.usual)
+        self._card = (
+            _scorecard(run.original, run.baseline, run.names, None)
+            if has_sign and is_usual
+            else None
+        )
+        self._marks, self._runtime = Marks(), run.runtime
 
     def add(self, case: Case, outputs: Outputs) -> None:
-        for name in self._run.names:
-            if self._budget is None:
-                agreement = self._measurer.agreement(case, name, outputs)
-            else:
-                self._findings.append(self._finding(case, name, outputs))
-                agreement = self._findings[-1].agreement
-            self._agreements.append((case, name, agreement))
+        if self._card and case in self._card.examples.rows:
+            self._card.mark(self._marks, case, self._card.results(case, outputs))
 
     def finish(self) -> Assessment:
-        found = Assessment(self._measurer.with_shares(self._findings), [*self._figures()])
-        found.generated = self._generated()
-        if found.findings and not (missed := worst(found.findings)).passed:
-            what = missed.difference.problem or f"{missed.shortfall}, and is worst"
-            found.miss = Miss(missed.case, missed.name, f"{what} on {missed.case.label}")
+        if self._card is None:
+            return Assessment()
+        figures = [as_figure(each, self._runtime) for each in self._card.scores(self._marks)]
+        return Assessment(figures=figures, generated=_generated(self._marks))
+
+
+class _Judging:
+    def __init__(self, run: Run, card: Scorecard, criterion: WithinBudget) -> None:
+        self._run, self._card, self._criterion = run, card, criterion
+        self._marks = Marks()
+        # In another runtime, what it makes of the original is what the user has today.
+        self._held: list[tuple[Case, Outputs]] = []
+        self._differences: list[tuple[Case, str, Difference]] = []
+
+    def add(self, case: Case, outputs: Outputs) -> None:
+        if case not in self._card.examples.rows:
+            return
+        results = self._card.results(case, outputs)
+        self._card.mark(self._marks, case, results)
+        self._held += [(case, outputs)] if self._run.runtime else []
+        for name, own in results.items():
+            if problem := self._run.baseline.padding_fault(case, name, outputs):
+                self._marks.flaws.append(Flaw(name, problem, case))
+            if not self._criterion.is_searching:
+                self._differences.append((case, name, _difference(own)))
+
+    def finish(self) -> Assessment:
+        card, marks = self._card, self._marks
+        self._criterion.marked.append((card, marks))
+        if self._criterion.is_searching:
+            return Assessment()
+        if self._held and not card.passes(marks) and card.passes(beside := self._beside()):
+            marks = beside
+        scores = list(card.scores(marks))
+        figures = [as_figure(each, self._run.runtime) for each in scores]
+        found = Assessment(list(self._findings(marks, figures)), figures, _generated(marks))
+        found.notes = [*card.terms.notes, *card.nan_notes()]
+        worst = max(
+            scores,
+            key=lambda each: (
+                not each.term.metric.is_guard and each.reading.used > 1,
+                each.reading.used,
+            ),
+            default=None,
+        )
+        if marks.flaws:
+            flaw = marks.flaws[0]
+            where = (
+                card.examples.origin(flaw.case, flaw.row)
+                if flaw.row is not None
+                else flaw.case.label
+            )
+            found.miss = Miss(flaw.case, flaw.output, f"{flaw.problem} on {where}")
+        elif worst and worst.reading.used > 1:
+            wording = f"{_shortfall(as_figure(worst))}; it is worst on {worst.origin}"
+            found.miss = Miss(worst.case, worst.term.metric.output.name, wording)
+        elif self._differences and not self._criterion.is_opened:
+            found.notes += self._interaction()
+            found.unchecked = card.why_unproven()
         return found
 
-    def _finding(self, case: Case, name: str, outputs: Outputs) -> Finding:
-        found = self._measurer.finding(case, name, outputs)
-        if found.passed or not self._run.runtime or not (there := self._run.beside(case)):
-            return found
-        # What this runtime makes of the original is what the user has today.
-        alike = self._measurer.finding(case, name, outputs, there)
-        return alike if alike.passed else found
+    def _beside(self) -> Marks:
+        marks = Marks()
+        for case, outputs in self._held:
+            self._card.mark(marks, case, self._card.results(case, outputs, self._run.beside(case)))
+        return marks
 
-    def _figures(self) -> Iterator[Figure]:
-        budget = self._budget or Budget()
-        for name in self._run.names:
-            own = [each for _, output, each in self._agreements if output == name]
-            errors = (f.difference.rel_l2_error for f in self._findings if f.name == name)
-            cosines = (each.least_cosine for each in own if each.least_cosine is not None)
-            for metric, value, limit in (
-                ("error", max(errors, default=None), budget.max_error),
-                ("top1", pooled(each.top1 for each in own), budget.min_top1),
-                ("matched", pooled(each.matched for each in own), budget.min_top1),
-                ("least_cosine", min(cosines, default=None), budget.min_cosine),
-            ):
-                if value is not None:
-                    yield Figure(metric, name, value, limit, self._run.runtime)
+    def _findings(self, marks: Marks, figures: Sequence[Figure]) -> Iterator[Finding]:
+        flaws = {(each.case, each.output): each.problem for each in marks.flaws}
+        used = {f.output: f.budget_used for f in sorted(figures, key=lambda f: f.budget_used)}
+        tolerance = Tolerance(self._criterion.budget.limits.get("max_error", 0.0), 0.0)
+        for case, name, difference in self._differences:
+            difference = replace(difference, tolerance_used=used.get(name, 0.0), problem=None)
+            problem = flaws.get((case, name))
+            yield Finding(
+                case, name, True, incomparable(problem) if problem else difference, tolerance
+            )
 
-    def _generated(self) -> Generated | None:
-        counts: dict[Case, tuple[int, int]] = {}
-        for case, _, agreement in self._agreements:
-            if case.after and (count := agreement.top1):
-                counts[case] = min(count, counts.get(case, count))
-        agreeing, tokens = map(sum, zip((0, 0), *counts.values(), strict=True))
-        return Generated(len(counts), tokens, agreeing) if counts else None
+    def _interaction(self) -> Iterator[str]:
+        examples, batch = self._card.examples, self._card.examples.batch
+        case = next((c for c, rows in examples.rows.items() if len(rows) > 1 and not c.cache), None)
+        run = self._run
+        session = None if run.runtime or run.original.random_ops else run.candidate
+        if batch and case and session and rows_interact(batch, case.feed, session.run):
+            yield "A row's result depends on the other rows of its batch."
 
 
-class Measurer:
-    def __init__(self, expected: Baseline, masks: Sequence[str], budget: Budget | None) -> None:
-        """`masks` are the inputs that are 0 at padded tokens, which nobody reads."""
-        self._expected, self._masks, self._budget = expected, masks, budget or Budget()
-        self._parts: dict[str, list[Part]] = {}
-        outputs, sample = expected.outputs, expected.results[expected.usual[0]]
-        self._labels = {name for name in outputs if shows_labels(outputs[name], sample[name])}
-        self._embeddings = {n for n in outputs if shows_embeddings(outputs[n], sample[n])}
-        # Where no output's kind shows, a budget for it says what the user takes them for.
-        rows = {name for name in outputs if has_rows(sample[name]) and outputs[name].follows_data}
-        detects = {n for n in outputs if expected.paired(expected.usual[0], n, sample).matched}
-        # For each output that follows the inputs, the limit that speaks of its kind, if any does.
-        self.fitting_limits = {
-            name: "min_top1"
-            if name in self._labels
-            else "min_cosine"
-            if name in self._embeddings
-            else "max_error"
-            for name in outputs
-            if outputs[name].follows_data
-        }
-        if self._budget.min_top1 and not (self._labels or detects):
-            self._labels = rows
-        if self._budget.min_cosine and not self._embeddings:
-            self._embeddings = (rows & self._labels) or rows
-        if self._budget.min_top1 and not (self._labels or detects):
-            raise InputError("--min-top1: no output holds scores, labels or detections")
-        if self._budget.min_cosine and not self._embeddings:
-            raise InputError("--min-cosine: no output holds rows of floats")
-
-    def agreement(self, case: Case, name: str, outputs: Outputs) -> Agreement:
-        is_measured = (
-            name in self._labels | self._embeddings or self._expected.outputs[name].selected
-        )
-        if case.probe or not is_measured:
-            return Agreement()
-        return self._agreement(case, name, self._expected.paired(case, name, outputs))
-
-    def finding(
-        self, case: Case, name: str, outputs: Outputs, against: Outputs | None = None
-    ) -> Finding:
-        """Judged by the limits that hold for each case. `with_shares` adds the others."""
-        budget, pair = self._budget, self._expected.paired(case, name, outputs, against)
-        problem = self._expected.padding_fault(case, name, outputs)
-        difference, part = incomparable(problem) if problem else pair.difference(), WHOLE
-        for each in self._budgeted_parts(name) if 0 < difference.rel_l2_error < math.inf else ():
-            if (error := pair.difference(each).rel_l2_error) > difference.rel_l2_error:
-                difference, part = replace(difference, rel_l2_error=error), each
-        used = math.inf if difference.problem else 0.0
-        tolerance = Tolerance(budget.max_error or 0.0, 0.0)
-        found = Finding(case, name, True, replace(difference, tolerance_used=used), tolerance)
-        found = replace(found, agreement=self._agreement(case, name, pair))
-        if budget.max_error is not None:
-            error, where = difference.rel_l2_error, f" at {part}" if part != WHOLE else ""
-            what = f"has a relative L2 error of {error:.3g}{where}, above {budget.max_error:g}"
-            found = _held_to(found, error, budget.max_error, what)
-        if budget.min_cosine and (cosine := found.agreement.least_cosine) is not None:
-            what = f"has a row with a cosine of {cosine:.6g}, below {budget.min_cosine:g}"
-            found = _held_to(found, 1 - cosine, 1 - budget.min_cosine, what)
-        return found
-
-    def with_shares(self, findings: list[Finding]) -> list[Finding]:
-        """A share holds over all cases. A miss is laid on the case that agrees least."""
-        if not (least := self._budget.min_top1):
-            return findings
-        findings = list(findings)
-        for name in self._expected.outputs:
-            counts = {
-                index: count
-                for index, each in enumerate(findings)
-                if each.name == name and (count := each.agreement.matched or each.agreement.top1)
-                if count[1]
-            }
-            if (share := pooled(counts.values())) is not None:
-                index = min(counts, key=lambda each: counts[each][0] / counts[each][1])
-                what = (
-                    "of its detections matched"
-                    if findings[index].agreement.matched
-                    else "top-1 agreement"
-                )
-                shortfall = f"has {100 * share:.4g}% {what}, below {100 * least:g}%"
-                findings[index] = _held_to(
-                    findings[index], round(1 - share, 12), round(1 - least, 12), shortfall
-                )
-        return findings
-
-    def _agreement(self, case: Case, name: str, pair: SideBySide) -> Agreement:
-        want, got = pair.expected, pair.actual
-        if pair.matched or layout_problem(want, got):
-            return Agreement(matched=pair.matched)
-        for mask in (np.asarray(case.feed[each]) for each in self._masks if each in case.feed):
-            rank = np.ndim(want) - has_rows(want)
-            if mask.ndim == rank == 2 and len(mask) == len(want) and mask.shape[1] >= want.shape[1]:
-                real = mask[:, mask.shape[1] - want.shape[1] :] != 0  # It may cover a cache too.
-                is_own = mask.shape[1] == want.shape[1] or len(self._masks) == 1
-                want, got = (want[real], got[real]) if is_own else (want, got)
-        has_scores = self._budget.min_top1 and name in self._labels and has_rows(want)
-        return Agreement(
-            top1(want, got) if name in self._labels else None,
-            least_cosine(want, got) if name in self._embeddings else None,
-            likely_flips=likely_flips(want, got) if has_scores else None,
-        )
-
-    def _budgeted_parts(self, name: str) -> list[Part]:
-        if name not in self._parts:
-            values = [self._expected.value(case, name) for case in self._expected.usual]
-            self._parts[name] = budgeted_parts(self._expected.parts(name), values)
-        return self._parts[name]
-
-
-def _held_to(finding: Finding, loss: float, allowed: float, shortfall: str) -> Finding:
-    used = loss / allowed if allowed else math.inf if loss > 0 else 0.0
-    if used <= finding.used:
-        return finding
-    return replace(
-        finding, difference=replace(finding.difference, tolerance_used=used), shortfall=shortfall
-    )
+def _difference(results: Results) -> Difference:
+    """Of the numbers that count."""
+    whole = compare(results.expected, results.actual, rtol=0, atol=0)
+    if results.tokens is None and not math.isinf(whole.max_abs_error):
+        return whole
+    if np.shape(results.expected) != np.shape(results.actual) or not np.size(results.expected):
+        return whole
+    table = results.table()
+    want, got = table.expected[table.real], table.actual[table.real]
+    kept = want == want
+    return compare(want[kept], got[kept], rtol=0, atol=0)

@@ -135,6 +135,7 @@ class Comparison:
         assert baseline and session.interface
         names = [name for name in self.outputs if name in session.interface.outputs]
         run = self._run(baseline, names, (session.runner, session.optimize))
+        run = replace(run, candidate=session)
         level = "at the default level" if run.optimized else "with optimisation off"
         where = f"in {run.runtime}" if run.runtime else level
         self.options.progress(f"Running the candidate {where}")

@@ -13,6 +13,7 @@ from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.noise import Noise
 from onnxfuse.report.parity import Figure, Generated, Parity
 from onnxfuse.run.runner import Runner
+from onnxfuse.run.session import Session
 from onnxfuse.run.values import Outputs
 
 
@@ -30,6 +31,7 @@ class Run:
     # if it fails there, or if the baseline comes from another framework.
     beside: Callable[[Case], Outputs | None]
     runner: Runner
+    candidate: Session | None = None  # for further runs; None if its results were made elsewhere
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import onnx
 from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError
 from onnxfuse.files import Guard, load_model, runnable
+from onnxfuse.metrics.budget import Budget, flag_of
 from onnxfuse.options import StrPath, VerifyOptions
-from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.last_token import at_last_token, position_axes
 from onnxfuse.parity.reference import Reference
 from onnxfuse.report.parity import Parity
@@ -28,10 +28,9 @@ def verify(original: Model, candidate: Model | None = None, **run_options: Any) 
     options = VerifyOptions(**run_options)
     if candidate is None and not options.expect:
         raise InputError("there is nothing to compare with; give a second model, or --expect")
-    limits = options.max_error, options.min_top1, options.min_cosine
-    budget = Budget(*limits) if limits != (None, None, None) else None
+    budget = Budget.given_in(options)
     if budget and (options.rtol, options.atol) != (None, None):
-        raise InputError("--max-error, --min-top1 and --min-cosine replace --rtol and --atol")
+        raise InputError(f"budgets such as {flag_of(min(budget.limits))} replace --rtol and --atol")
     models = [original] if candidate is None else [original, candidate]
     options = with_guarded_saving(options, Guard(models, vars(options)))
     with ExitStack() as stack:

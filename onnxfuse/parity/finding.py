@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from onnxfuse.data.case import Case
-from onnxfuse.metrics.agreement import Agreement
 from onnxfuse.metrics.parts import WHOLE, Part
 from onnxfuse.parity.tolerance import Tolerance
 from onnxfuse.report.parity import OutputParity
@@ -32,8 +31,6 @@ class Finding:
     noise_share: float = 0.0  # the allowance, over the output's scale
     drowned: bool = False  # the allowance nears the size of the signal, so passing means nothing
     runtime: str | None = None  # the deployment environment that it ran in, if any
-    agreement: Agreement = field(default_factory=Agreement)
-    shortfall: str | None = None  # how it misses a budget
 
     @property
     def passed(self) -> bool:
@@ -76,5 +73,4 @@ def _summary(name: str, findings: list[Finding]) -> OutputParity:
         smallest_atol=max(each.difference.smallest_atol for each in findings),
         tolerance_used=closest_call.used,
         problem=next((each.problem for each in differences if each.problem), None),
-        shortfall=None if closest_call.passed else closest_call.shortfall,
     )

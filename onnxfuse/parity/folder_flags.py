@@ -7,17 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import onnx_ir as ir
-
 from onnxfuse.data.given import given_cases
-from onnxfuse.data.invented.survey import survey_inputs
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, has_dimension, matching, read_interface
+from onnxfuse.metrics.budget import LIMITS
 from onnxfuse.options import RunOptions
-from onnxfuse.signature.decisions import find_decisions
-from onnxfuse.signature.outputs import survey_outputs
+from onnxfuse.signature.signature import Signature, read_signature
 
 Flags = TypeVar("Flags", bound=RunOptions)
 
@@ -63,6 +60,11 @@ _NAMING: dict[str, tuple[str, str, Callable[[_Names, str], object]]] = {
     "dims": ("--dim", "a dimension", _Names.has_dimension),
     "ranges": ("--range", "an input", _Names.has_input),
     "rtol": ("--rtol", "an output", _Names.has_output),
+    "output_kinds": (
+        "--output-kind",
+        "an output",
+        lambda own, name: matching(name, [*own.interface.outputs, *own.laid_open]),
+    ),
     "atol": ("--atol", "an output", _Names.has_output),
 }
 
@@ -78,19 +80,9 @@ def _having(field: str, key: str, names: Mapping[Path, _Names]) -> list[Path]:
     return found
 
 
-# The kind of output that each budget speaks of.
-_BUDGETS = {"min_top1": "scores", "min_cosine": "embeddings"}
-
-
-def _inlined(path: Path) -> ir.Model:
+def _signature(path: Path) -> Signature:
     inline_functions(model := load_model(path).model)
-    return model
-
-
-def _kinds(path: Path) -> set[str | None]:
-    model = _inlined(path)
-    outputs = survey_outputs(model, find_decisions(model.graph)).values()
-    return {"scores" if each.picked or each.selected else each.kind for each in outputs}
+    return read_signature(model, read_interface(model))
 
 
 def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags]:
@@ -108,8 +100,9 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
             own = [key for key in given if path in meant[key]]
             is_table = isinstance(given, Mapping)
             changes[path][name] = ({k: given[k] for k in own} or _empty(name)) if is_table else own  # type: ignore[index]
-    for name, kind in _BUDGETS.items():
-        fitting = [p for p in models if getattr(options, name, None) and kind in _kinds(p)]
+    for name, limit in LIMITS.items():
+        asked = models if getattr(options, name, None) else ()
+        fitting = [p for p in asked if any(map(limit.suits, _signature(p).outputs.values()))]
         for path in (each for each in models if fitting and each not in fitting):
             changes[path][name] = None
     found = {path: replace(options, **changes[path]) for path in models}
@@ -130,11 +123,10 @@ def _with_fitting_inputs(flags: dict[Path, Flags], sources: Sequence[Any]) -> di
 
 
 def _fitting(path: Path, options: RunOptions, refusals: dict[int, InputError]) -> list[int]:
-    interface = read_interface(model := _inlined(path))
-    inputs, fitting = survey_inputs(model, interface).inputs, []
+    signature, fitting = _signature(path), []
     for index, source in enumerate(options.inputs):
         try:
-            given_cases(replace(options, inputs=[source]), interface, {}, inputs, path.parent)
+            next(given_cases(replace(options, inputs=[source]), signature, {}, path.parent), None)
         except InputError as refusal:
             refusals.setdefault(index, refusal)
         else:

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from onnxfuse.data.generation import is_named_as_cache
 from onnxfuse.errors import NoScoresError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import append_node, inline_functions
@@ -19,6 +18,7 @@ from onnxfuse.options import RunOptions
 from onnxfuse.parity.positions import declared_axis, find_moves, position_axis
 from onnxfuse.parity.variants.variant import Variant
 from onnxfuse.run.values import Outputs
+from onnxfuse.signature.cache import is_named_as_cache
 from onnxfuse.signature.outputs import survey_outputs
 from onnxfuse.signature.roles import find_role
 
@@ -40,7 +40,7 @@ def _scores(model: ir.Model) -> list[ir.Value]:
     def are_logits(name: str, shape: list[int | ir.SymbolicDim]) -> bool:
         if len(shape) != 3 or is_named_as_cache(name):
             return False
-        is_wide = traits[name].kind == "scores" and isinstance(shape[2], int)
+        is_wide = traits[name].may_be_scores and isinstance(shape[2], int)
         return "logit" in name.lower() or (is_wide and shape[2] in vocabularies)
 
     outputs = (value for value in model.graph.outputs if value.producer())

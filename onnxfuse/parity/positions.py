@@ -53,7 +53,9 @@ def find_moves(
             original = Original(path, with_inputs_of_expected(options), runner, stack, {}, home)
             cases = original.accepted.cases[:1]
         inputs = [
-            i for i in original.inputs if i.role.kind in ("index", "data") and not i.cache_axis
+            i
+            for i in original.signature.inputs
+            if i.role.kind in ("index", "data") and not i.cache_axis
         ]
         inputs.sort(key=lambda item: item.role.kind != "index")
         found = (_moves_by(item, case, original) for case in cases for item in inputs)

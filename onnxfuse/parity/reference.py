@@ -26,15 +26,16 @@ from onnxfuse.errors import InputError, UnverifiableError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, differences, list_names, matching, read_interface
+from onnxfuse.metrics.budget import Budget
+from onnxfuse.metrics.scorecard import Scorecard
 from onnxfuse.options import CPU, InterfaceOptions, RunOptions
 from onnxfuse.parity.baseline import Baseline, Padding
 from onnxfuse.parity.behind_decisions import Opener
 from onnxfuse.parity.behind_rounding import look_behind_rounding
-from onnxfuse.parity.budgeting import Budget, Measurer, WithinBudget
+from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.comparison import Comparison
 from onnxfuse.parity.criterion import Criterion
 from onnxfuse.parity.evidence import Evidence
-from onnxfuse.parity.finding import Finding
 from onnxfuse.parity.last_token import keep_last_token
 from onnxfuse.parity.locate.search import locate_breakdown, locate_mismatch
 from onnxfuse.parity.padding import confirm_padding
@@ -46,6 +47,7 @@ from onnxfuse.report.parity import Coverage, Divergence, Parity
 from onnxfuse.run.deployments import deployments, provider_notes, require_provider
 from onnxfuse.run.failure import Failure, explain_unrunnable
 from onnxfuse.run.runner import Runner
+from onnxfuse.signature.kinds import stated_kinds
 
 
 class Reference:
@@ -70,7 +72,7 @@ class Reference:
         self._edits = edits = edits or InterfaceOptions()
         self._cleanup = ExitStack()
         self.runner = Runner(options)
-        self._original = Original(
+        self.original = Original(
             Path(path),
             options,
             self.runner,
@@ -79,14 +81,15 @@ class Reference:
             home,
             frozen=edits.freeze_initializers,
         )
-        ports = self._original.interface.outputs
+        ports = self.original.interface.outputs
         check_tolerances(options, ports)
+        stated_kinds(options.output_kinds, ports)
         names = [name for pattern in edits.outputs for name in matching(pattern, ports)]
         kept = {name: ports[name] for name in names or ports}
-        self._interface = replace(self._original.interface, outputs=kept)
-        traits = {name: self._original.outputs[name] for name in kept}
+        self._interface = replace(self.original.interface, outputs=kept)
+        traits = {name: self.original.outputs[name] for name in kept}
         self._comparison = Comparison(
-            self._original, self.runner, options, traits, padding, cleanup=self._cleanup
+            self.original, self.runner, options, traits, padding, cleanup=self._cleanup
         )
         self._opener = Opener(self._comparison)
         self._expected: Expected | None = None
@@ -101,7 +104,7 @@ class Reference:
             self._cleanup.enter_context(stack.pop_all())
             stack.push(self)
             if self._padding:
-                self._padded_cases = confirm_padding(self._original, self.runner, self._padding)
+                self._padded_cases = confirm_padding(self.original, self.runner, self._padding)
             stack.pop_all()
         return self
 
@@ -116,20 +119,7 @@ class Reference:
     @property
     def cases(self) -> list[Case]:
         """The usual inputs that the original accepts. Empty if it cannot be run."""
-        return [case for case in self._original.accepted.cases if not case.probe]
-
-    @property
-    def has_given_cases(self) -> bool:
-        return bool(self._original.given)
-
-    @property
-    def masks(self) -> list[str]:
-        """The inputs that are 0 at padded tokens."""
-        return self._original.masks
-
-    def held_out_cases(self) -> list[Case]:
-        """Further invented inputs, none of which is among `cases`."""
-        return list(self._original.held_out)
+        return [case for case in self.original.accepted.cases if not case.probe]
 
     def check(
         self,
@@ -162,7 +152,7 @@ class Reference:
 
     def check_expected(self, model: Path | None = None, budget: Budget | None = None) -> Parity:
         """Compare a candidate, or else the original, with the outputs that `expect` gives."""
-        original, expect = self._original, self._options.expect
+        original, expect = self.original, self._options.expect
         path = model or original.path
         loaded = load_model(path).model
         if self._expected is None and not callable(expect):
@@ -210,27 +200,15 @@ class Reference:
             raise UnverifiableError(str(evidence.unchecked))
         return evidence
 
-    def findings(
-        self, candidate: Path, budget: Budget, cases: Sequence[Case] | None = None
-    ) -> list[Finding] | None:
-        """What the default level gives for each output on each case; None if it does not run."""
-        evidence = self.measure(candidate, WithinBudget(budget), cases)
-        return None if evidence.breakdown or not evidence.findings else evidence.findings
-
     def _tolerances(self, candidate: Path) -> Tolerances:
         ties = partial(find_ties, self._comparison, self._opener.decisions, candidate)
         return Tolerances(self._options, ties)
 
-    def fitting_limits(self, cases: Sequence[Case]) -> dict[str, str]:
-        """For each output but a cache, the field of `Budget` that suits its kind."""
+    def scorecard(self, criterion: WithinBudget, cases: Sequence[Case]) -> Scorecard:
+        """What that criterion will hold each candidate to on these cases."""
         baseline = self._comparison.baseline(cases)
         assert not isinstance(baseline, Failure)
-        limits = Measurer(baseline, (), None).fitting_limits
-        return {
-            name: limit
-            for name, limit in limits.items()
-            if not (self._original.has_cache and len(self._interface.outputs[name].shape or ()) > 3)
-        }
+        return criterion.scorecard(self.original, baseline, list(self._interface.outputs))
 
     @property
     def hides_its_values(self) -> bool:
@@ -250,7 +228,7 @@ class Reference:
         *,
         deployed: bool = True,
     ) -> Evidence:
-        original, interface, notes = self._original, read_interface(model), []
+        original, interface, notes = self.original, read_interface(model), []
         if cases is None:
             cases, notes = [*self.cases, *self._padded_cases], [*original.accepted.notes]
             notes += unused_outputs(self._options)
@@ -278,7 +256,7 @@ class Reference:
     def _coverage(self, evidence: Evidence) -> Coverage | None:
         if evidence.baseline is None:
             return None
-        branches, missed, longest = self._original.coverage(evidence.cases)
+        branches, missed, longest = self.original.coverage(evidence.cases)
         evidence.notes += [f"No input reached {list_names(missed)}."] if missed else []
         outputs = evidence.baseline.outputs
         unseen = evidence.blind.keys() - evidence.opened
@@ -303,10 +281,10 @@ class Reference:
         broken, mismatch = evidence.breakdown, evidence.miss and evidence.miss.finding
         if broken and not broken.optimized and (node := broken.failure.node) and node[1]:
             feed = broken.case.feed
-            return locate_breakdown(self._original, candidate, node[1], feed, self.runner)
+            return locate_breakdown(self.original, candidate, node[1], feed, self.runner)
         if broken or not mismatch:
             return None
-        original, model = self._original, self._original.load_seeded(candidate)
+        original, model = self.original, self.original.load_seeded(candidate)
         if (variant := evidence.missed_in) and (edited := self._comparison.of(variant)):
             original = edited.original
             variant.candidate(model)

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxfuse.data.generation import has_cache
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
@@ -23,6 +22,7 @@ from onnxfuse.parity.last_token import scores_by_position
 from onnxfuse.pipeline.loaders import readers
 from onnxfuse.pipeline.phases import Plan, Source, rewrite
 from onnxfuse.pipeline.surgery import reopened, restrict
+from onnxfuse.signature.cache import has_cache
 
 # With fewer weights than this, a product's time is mostly its overhead.
 _WEIGHTS_WORTH_INTEGERS = 1 << 20

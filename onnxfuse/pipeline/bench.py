@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from onnxfuse.data.case import BENCH_RECIPE, PARITY_RECIPES, Case
-from onnxfuse.data.given import given_cases, is_complete
+from onnxfuse.data.given import given_cases, is_complete, with_right_masks
 from onnxfuse.data.invented.inventor import Inventor
 from onnxfuse.data.invented.survey import survey_inputs
 from onnxfuse.errors import InputError
@@ -21,6 +21,7 @@ from onnxfuse.run.session import Session
 from onnxfuse.run.timing import Pace, checked, time_models
 from onnxfuse.run.values import Feed, Outputs
 from onnxfuse.signature.config import read_settings
+from onnxfuse.signature.signature import read_signature
 
 
 def bench(
@@ -56,7 +57,8 @@ def timed_feeds(
     model = load_model(path).model
     inline_functions(model)
     interface = read_interface(model)
-    survey, settings = survey_inputs(model, interface), read_settings(home)
+    signature = read_signature(model, interface)
+    survey, settings = survey_inputs(model, signature.inputs), read_settings(home)
 
     def invent(given: Case | None) -> Case:
         inventor = Inventor(
@@ -70,6 +72,7 @@ def timed_feeds(
             raise InputError(f"{path} refuses invented inputs ({cause}); give --inputs")
         return Case(given.label, trial[0].feed) if given else trial[0]
 
-    given = given_cases(options, interface, {}, survey.inputs, home)
-    cases = [case if is_complete(case, interface) else invent(case) for case in given]
+    read = partial(given_cases, options, fixed_dims={}, home=home)
+    given = with_right_masks(list(read(signature)), signature, execute, read)
+    cases = [case if is_complete(case.feed, interface) else invent(case) for case in given]
     return [(case.label, case.feed) for case in cases or [invent(None)]]

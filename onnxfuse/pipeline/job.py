@@ -101,6 +101,7 @@ class Job:
             )
             model, report.shrink = narrowed.model, narrowed.record
             report.notes += narrowed.notes
+            report.suggestions[:0] = narrowed.suggestions
             if options.strip:
                 shrink.strip(model)
             report.saved_bytes[options.precision] = wide - narrow

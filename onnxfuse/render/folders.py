@@ -21,7 +21,17 @@ from onnxfuse.report.optimization import Report
 from onnxfuse.report.parity import Parity
 
 # The lines of a model's own summary that the folder's table cannot hold.
-_TOLD = ("Fused", "Wrappers", "Declined", "Precision", "Speed", "Gate", "Left out", "Generated")
+_TOLD = (
+    "Fused",
+    "Wrappers",
+    "Declined",
+    "Speed",
+    "Budget",
+    "Precision",
+    "Gate",
+    "Left out",
+    "Generated",
+)
 _REMARKS = ("Runs on", "Note", "Try")
 _MOST_LINKS = 50
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
 from onnxfuse.render.runtimes import runs_on_entries
-from onnxfuse.render.search import shrink_entries, shrink_sections
+from onnxfuse.render.search import shrink_entries, shrink_sections, speed_entries
 from onnxfuse.render.wording import (
     chart_rows,
     duration,
@@ -30,7 +30,7 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
     elif report.expected and report.expected.status == "failed":
         entries = list(parity_entries(report.expected))
     else:
-        entries = list(_entries(report, "" if explain else "; --explain says why"))
+        entries = list(_entries(report, in_full=explain))
     sections = [Section("", Entries(entries))]
     if explain:
         sections.append(Section("Declined", decline_table(report.declines)))
@@ -39,7 +39,7 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
 
 
 def optimization_report(report: Report) -> Document:
-    sections = [Section("", Entries([*_fault_entries(report), *_entries(report, "")]))]
+    sections = [Section("", Entries([*_fault_entries(report), *_entries(report, in_full=True)]))]
     if report.before and report.after:
         sections += _charts(report.before, report.after)
     sections += [
@@ -67,30 +67,41 @@ def tone_of(report: Report) -> Tone:
     return "good" if report.parity else "unproven"
 
 
-def _entries(report: Report, decline_hint: str) -> Iterator[Entry]:
-    if report.before and report.after:
-        yield from _rule_entries(report, decline_hint)
-        yield from _size_entries(report.before, report.after, report.saved_bytes)
-    yield from (("Versions", note) for note in report.notes if is_version_note(note))
-    yield from _search_entries(report)
+def _entries(report: Report, *, in_full: bool) -> Iterator[Entry]:
+    """What was gained and paid comes first. `in_full` adds what a user cannot act on."""
+    shrink, parity = report.shrink, report.parity
+    checked = list(parity_entries(parity, in_full=in_full)) if parity else []
+    notes = [each for each in checked if each[0] == "Note"]
+    checked = [each for each in checked if each not in notes]
+    if shrink:
+        yield from speed_entries(shrink)
+        yield from _size_entries(report, in_full=in_full)
+        yield from checked
+        yield from shrink_entries(shrink, in_full=in_full)
+    if report.before and report.after and (in_full or not (shrink and shrink.narrowed)):
+        yield from _rule_entries(report, report.before, report.after, in_full=in_full)
+    yield from () if shrink else _size_entries(report, in_full=in_full)
+    for choice in report.tuning:
+        times = ", ".join(f"{name} {duration(ms)}" for name, ms in choice.milliseconds.items())
+        yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"
     yield from gate_entries(report.gates)
-    if checks := report.rewrite_checks:
+    if in_full and (checks := report.rewrite_checks):
         ran = f"{checks.checked:,} of {checks.total:,} checked alone"
         yield "Rewrites", f"{ran} ({checks.distinct:,} distinct)"
     for each in report.left_out:
         yield "Left out", f"{each.rule} at node '{each.node}': {each.detail}"
     if report.left_out:
         yield "Left out", "This is a fault in onnxfuse, so please report it."
-    if report.parity:
-        yield from parity_entries(report.parity)
-    elif report.after and not report.exit_code:
+    yield from () if shrink else checked
+    if not parity and report.after and not report.exit_code:
         yield "Parity", "not checked (--no-verify)"
     if report.expected:
         yield "Expected", report.expected.message
-        shown = report.parity.notes if report.parity else []
-        yield from (("Note", note) for note in report.expected.notes if note not in shown)
+        notes += (("Note", note) for note in report.expected.notes)
+    yield from _version_entries(report, in_full=in_full)
     yield from runs_on_entries(report.runs_on)
-    yield from (("Note", note) for note in report.notes if not is_version_note(note))
+    notes += (("Note", note) for note in report.notes if not is_version_note(note))
+    yield from dict.fromkeys(notes)
     yield from (("Try", suggestion) for suggestion in report.suggestions)
 
 
@@ -100,43 +111,38 @@ def gate_entries(gates: Iterable[Gate]) -> Iterator[Entry]:
         yield "Gate", f"{gate.name} {result}: wanted {gate.wanted}, found {gate.found}"
 
 
-def _rule_entries(report: Report, decline_hint: str) -> Iterator[Entry]:
+def _rule_entries(
+    report: Report, before: ModelStats, after: ModelStats, *, in_full: bool
+) -> Iterator[Entry]:
     yield "Fused", tally(report.fusions) or "nothing"
     if report.wrappers:
         yield "Wrappers", f"{tally(report.wrappers)}: the same nodes in a function, so no faster"
-    if report.simplifications:
+    if in_full and report.simplifications:
         yield "Simplified", plural(sum(report.simplifications.values()), "place")
     if report.declines:
-        yield "Declined", plural(len(report.declines), "region") + decline_hint
-
-
-def _size_entries(
-    before: ModelStats, after: ModelStats, saved: Mapping[str, int]
-) -> Iterator[Entry]:
+        hint = "" if in_full else "; --explain says why"
+        yield "Declined", plural(len(report.declines), "region") + hint
     inlined = f"{before.inlined_nodes:,} → {after.inlined_nodes:,} once functions are inlined"
     yield "Nodes", f"{before.nodes:,} → {after.nodes:,} in the file, {inlined}"
-    change = f" ({after.bytes / before.bytes - 1:+.1%})" if before.bytes else ""
-    yield "Size", f"{size(before.bytes)} → {size(after.bytes)}{change}"
-    if causes := [f"{size(count)} {cause}" for cause, count in largest_first(saved) if count]:
-        yield "Saved", ", ".join(causes)
-    versions = [
-        f"{name} {old} → {new}"
-        for name, old, new in (
-            ("opset", before.opset, after.opset),
-            ("IR", before.ir_version, after.ir_version),
-        )
-        if old != new
-    ]
-    if versions:
-        yield "Versions", ", ".join(versions)
 
 
-def _search_entries(report: Report) -> Iterator[Entry]:
-    if report.shrink:
-        yield from shrink_entries(report.shrink)
-    for choice in report.tuning:
-        times = ", ".join(f"{name} {duration(ms)}" for name, ms in choice.milliseconds.items())
-        yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"
+def _size_entries(report: Report, *, in_full: bool) -> Iterator[Entry]:
+    if (before := report.before) and (after := report.after):
+        change = f" ({after.bytes / before.bytes - 1:+.1%})" if before.bytes else ""
+        yield "Size", f"{size(before.bytes)} → {size(after.bytes)}{change}"
+        saved = largest_first(report.saved_bytes) if in_full else []
+        if causes := [f"{size(count)} {cause}" for cause, count in saved if count]:
+            yield "Saved", ", ".join(causes)
+
+
+def _version_entries(report: Report, *, in_full: bool) -> Iterator[Entry]:
+    """`--opset` can hold the opset back. The IR version only follows, as `Runs on` tells."""
+    if in_full and (before := report.before) and (after := report.after):
+        pairs = ("opset", before.opset, after.opset), ("IR", before.ir_version, after.ir_version)
+        if versions := [f"{name} {old} → {new}" for name, old, new in pairs if old != new]:
+            yield "Versions", ", ".join(versions)
+    changes = (note for note in report.notes if is_version_note(note))
+    yield from (("Versions", note) for note in changes if in_full or "opset was" in note)
 
 
 def _fault_entries(report: Report) -> Iterator[Entry]:

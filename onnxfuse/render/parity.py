@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
 
+from onnxfuse.render.budgets import budget_entries, figure_sections
 from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
 from onnxfuse.render.wording import amount, figure, first_few, plural, share
 from onnxfuse.report.parity import Coverage, OutputParity, Parity
 
 TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "unchecked": "unproven"}
 OUTPUTS_IN_SUMMARY = 6
+_AS_GOOD = 0.9999
 
 
 def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
     entries = _entries(parity)
+    if has_budget(parity):
+        return _document(parity, original, candidate, [Section("", Entries(entries))])
     if hidden := len(parity.outputs) - len(shown):
         entries.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
     table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns
@@ -29,9 +32,16 @@ def parity_report(parity: Parity, original: str, candidate: str) -> Document:
     return _document(parity, original, candidate, sections)
 
 
-def parity_entries(parity: Parity) -> Iterator[Entry]:
+def has_budget(parity: Parity) -> bool:
+    return any(each.flag for each in parity.figures)
+
+
+def parity_entries(parity: Parity, *, in_full: bool = True) -> Iterator[Entry]:
+    """`in_full` adds what a user cannot act on."""
     yield from (("Interface", line) for line in first_few(parity.interface))
-    if parity.status == "failed":
+    if has_budget(parity) and not any(each.problem for each in parity.outputs):
+        yield from budget_entries(parity.figures)
+    elif parity.status == "failed":
         yield from _mismatch_entries(parity)
     elif parity.status == "passed" and parity.outputs:
         worst = _worst_first(parity)[0]
@@ -39,11 +49,14 @@ def parity_entries(parity: Parity) -> Iterator[Entry]:
         count = parity.coverage.outputs if parity.coverage else len(parity.outputs)
         ran = f"{plural(count, 'output')} on {plural(len(parity.cases), 'input')}"
         yield "Parity", f"{ran}; {_error(worst)}"
-    yield from (("Agreement", line) for line in first_few(list(_agreements(parity)), 3))
+    if not has_budget(parity):
+        said = dict.fromkeys(f"{each.output}: {each.wording}" for each in parity.figures)
+        is_news = in_full or any(each.value < _AS_GOOD for each in parity.figures)
+        yield from (("Agreement", line) for line in first_few(list(said), 3) if is_news)
     if run := parity.generated:
         steps = f"{plural(run.steps, 'step')} on each model's own cache"
         yield "Generated", f"{run.agreeing:,} of {plural(run.tokens, 'token')} agree, in {steps}"
-    if parity.coverage and parity.status != "failed":
+    if in_full and parity.coverage and parity.status != "failed" and not has_budget(parity):
         yield "Covered", _covered(parity.coverage)
     yield from (("Note", note) for note in parity.notes)
 
@@ -60,6 +73,7 @@ def parity_sections(parity: Parity) -> list[Section]:
         inputs = inputs.without("Shows the mismatch")
     return [
         Section("Interface", Table(["Difference"], [[line] for line in parity.interface])),
+        *figure_sections(parity.figures),
         Section("Outputs", _output_table(_worst_first(parity))),
         Section("Inputs that ran", inputs),
     ]
@@ -79,21 +93,6 @@ def _error(output: OutputParity) -> str:
     used = output.tolerance_used
     against = f"{amount(used)} times" if used > 1 else f"{share(used)} of"
     return f"largest error {figure(output.max_abs_error)} in {output.name}, {against} its tolerance"
-
-
-def _agreements(parity: Parity) -> Iterator[str]:
-    for output in _worst_first(parity):
-        if output.top1 is not None:
-            yield f"{output.name}: top-1 agreement {_floored(100 * output.top1, 1):g}%"
-        if output.least_cosine is not None:
-            yield f"{output.name}: least cosine of any row {_floored(output.least_cosine, 6):.6f}"
-        if output.matched is not None:
-            yield f"{output.name}: {_floored(100 * output.matched, 1):g}% of the detections matched"
-
-
-def _floored(number: float, digits: int) -> float:
-    """People copy these figures into their budgets, and 99.96% is not all."""
-    return float(math.floor(round(number * 10**digits, 3)) / 10**digits)
 
 
 def _covered(coverage: Coverage) -> str:

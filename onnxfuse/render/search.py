@@ -10,30 +10,19 @@ from onnxfuse.render.wording import figure, first_few, size
 from onnxfuse.report.optimization import SearchStep, Shrink
 
 
-def shrink_entries(shrink: Shrink) -> Iterator[Entry]:
-    yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed, {_losses(shrink)}"
+def speed_entries(shrink: Shrink) -> Iterator[Entry]:
     if shrink.speedup is not None and shrink.exact_speedup is not None:
         exact = f", and {shrink.exact_speedup:.2f}x without --precision" if shrink.narrowed else ""
         yield "Speed", f"{shrink.speedup:.2f}x the original's{exact}, on {shrink.timed_on}"
-    if shrink.kept_wide:
+
+
+def shrink_entries(shrink: Shrink, *, in_full: bool) -> Iterator[Entry]:
+    wider = f", {len(shrink.kept_wide):,} kept wider" if shrink.kept_wide else ""
+    unmeasured = "; the error was not measured" if math.isnan(shrink.error) else ""
+    yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed{wider}{unmeasured}"
+    if in_full and shrink.kept_wide:
         kept = [f"{name} ({form})" for name, form in shrink.kept_wide.items()]
         yield "Kept wider", ", ".join(first_few(kept))
-
-
-def _losses(shrink: Shrink) -> str:
-    if math.isnan(shrink.error):
-        return "error not measured"
-    parts = []
-    if shrink.min_top1 is not None and shrink.top1 is not None:
-        parts.append(
-            f"top-1 {_percent(shrink.top1)} against a budget of {100 * shrink.min_top1:g}%"
-        )
-    if shrink.min_cosine is not None and shrink.least_cosine is not None:
-        parts.append(f"cosine {shrink.least_cosine:.4f} against a budget of {shrink.min_cosine:g}")
-    limit = (
-        "(no limit)" if shrink.max_error is None else f"against a budget of {shrink.max_error:g}"
-    )
-    return ", ".join([*parts, f"error {figure(shrink.error)} {limit}"])
 
 
 def _percent(share: float) -> str:

@@ -95,7 +95,7 @@ class Shrink:
 
     precision: str
     max_error: float | None  # None where other limits are the whole budget
-    error: float  # largest relative L2 error of any output of the final file
+    error: float  # the largest relative L2 error of any example in the final file
     narrowed: int
     kept_wide: dict[str, str]  # weight or node, and the form that it has instead
     min_top1: float | None = None
@@ -107,6 +107,7 @@ class Shrink:
     exact_speedup: float | None = None
     timed_on: str | None = None
     steps: list[SearchStep] = field(default_factory=list)
+    min_order: float | None = None
 
 
 @dataclass(frozen=True)

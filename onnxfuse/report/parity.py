@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -63,11 +64,28 @@ class Generated:
 class Figure:
     """One measure of one output, over all inputs in one runtime."""
 
-    metric: str  # "error", "top1", "matched" or "least_cosine"
+    metric: str  # such as "error", "top1", "matched", "least_cosine" or "order"
     output: str
     value: float
-    limit: float | None = None  # None where no budget names it
+    wording: str
+    worst: str  # the example that does most harm, by its file and its line or row
+    flag: str | None = None  # the budget that it is held to, such as "--min-top1 0.95"
+    is_default: bool = False  # The user did not give that flag.
+    is_guard: bool = False  # It closes a way past that budget, and has a scale of its own.
+    budget_used: float = 0.0  # above 1 fails
+    passed: bool = True
+    count: float | None = None  # what a share is taken of
+    lower_bound: float | None = None  # of a share, at 95% confidence
     runtime: str | None = None  # the deployment environment that it ran in, if any
+
+
+def headline(figures: Iterable[Figure]) -> list[Figure]:
+    """For each budget the figure nearest to its limit, or a guard that alone fails."""
+    shown = (each for each in figures if each.flag and not (each.is_guard and each.passed))
+    ordered = sorted(shown, key=lambda f: (not f.passed, not f.is_guard, f.budget_used))
+    return sorted(
+        {f.flag: f for f in ordered}.values(), key=lambda f: (f.passed, f.is_default, f.flag)
+    )
 
 
 @dataclass

@@ -65,6 +65,24 @@ def flatten(value: Any) -> Array:
     return np.concatenate(leaves) if leaves else np.empty(0, np.float32)
 
 
+def as_tensor(value: Any) -> Array:
+    """A ZipMap's maps, or a sequence of equal shapes, as rows. Any other sequence as one row."""
+    if isinstance(value, np.ndarray):
+        return value
+    leaves = list(_leaves(value))
+    is_even = isinstance(value, list) and len({leaf.shape for leaf in leaves}) == 1
+    return np.stack(leaves) if is_even else flatten(value)
+
+
+def distance(left: Array, right: Array) -> float:
+    """The L2 distance of the finite numbers, or the root of how many strings differ."""
+    if left.dtype.kind in "OUS":
+        return math.sqrt(np.count_nonzero(left != right))
+    with np.errstate(all="ignore"):
+        change = left.astype(np.float64) - right.astype(np.float64)
+        return math.sqrt(np.sum(np.square(change), where=np.isfinite(change)))
+
+
 def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name  # bfloat16 and float8 are not of numpy's kind "f"
 

@@ -21,8 +21,13 @@ LEAST_GAIN = 1.05
 PACE = Pace(seconds=0.3, rounds=15)
 
 
-def mixes(open_mode: Callable[[Precision], Mode], *, calibrates: bool) -> Iterator[Mode]:
-    """Each is opened once the one before has been searched."""
+def mixes(
+    open_mode: Callable[[Precision], Mode], *, calibrates: bool, is_sure: bool
+) -> Iterator[Mode]:
+    """Each is opened once the one before has been searched.
+
+    Four bits are tried only if the examples are enough to be sure of the budget.
+    """
     first = None
     with suppress(InputError):  # Products alone need less, and will say what is lacking.
         first = open_mode(BY_NAME["auto"]) if calibrates else None
@@ -32,7 +37,7 @@ def mixes(open_mode: Callable[[Precision], Mode], *, calibrates: bool) -> Iterat
     yield first
     if has_convolutions and _MIXED_WORK[0] < first.share_of_products < _MIXED_WORK[1]:
         yield open_mode(PRODUCTS_ONLY)
-    if first.reads_more_than_it_computes:
+    if first.reads_more_than_it_computes and is_sure:
         with suppress(InputError):
             yield open_mode(BY_NAME["int4"])
 

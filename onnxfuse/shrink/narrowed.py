@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxfuse.parity.budgeting import Budget
-from onnxfuse.parity.reference import Reference
+from onnxfuse.metrics.budget import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
-from onnxfuse.shrink.cases import Cases
+from onnxfuse.shrink.search.judges import Judges
 
 
 @dataclass
@@ -23,25 +22,30 @@ class Narrowed:
     model: ir.Model
     record: Shrink  # its error is NaN if it was not measured
     notes: list[str]
-    budget: Budget | None  # None where the exact output was kept
-    judges: tuple[Reference, Cases] | None = None
+    judges: Judges | None = None
+    is_exact: bool = False  # Nothing was narrowed, so the tolerances hold.
     as_measured: Callable[[Path], AbstractContextManager[Path]] = nullcontext
+    suggestions: list[str] = field(default_factory=list)
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.judges.budget if self.judges and not self.is_exact else None
 
     def check(self, path: Path) -> Parity:
-        """Judge the final file by the budget, on the search's inputs and on the held-out ones."""
+        """Judge the final file as `verify` would, on all the examples."""
         if self.judges is None:
             return Parity("unchecked", "there is no original to compare with (--no-verify)")
-        reference, cases = self.judges
-        if self.budget is None:
+        reference, split = self.judges.reference, self.judges.split
+        if self.is_exact:
             return self._recorded(reference.check(path))
-        judge = partial(reference.check, locate=False, budget=self.budget, cases=cases.all)
+        judge = partial(reference.check, locate=False, budget=self.budget, cases=split.cases)
         parity = judge(path)
         if parity.status == "passed":
             with self.as_measured(path) as measured:
                 if measured != path:
                     parity = max(judge(measured), parity, key=_severity)
-        held_out, count = len(cases.held_out), len(cases.all)
-        parity.notes.append(f"The search did not use {held_out} of these {count} inputs.")
+        unseen, count = len(split.held_out), len(split.searched | split.held_out)
+        parity.notes.append(f"The search did not use {unseen:,} of these {count:,} examples.")
         return self._recorded(parity)
 
     def _recorded(self, parity: Parity) -> Parity:

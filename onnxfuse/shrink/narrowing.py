@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxfuse.errors import InputError, NothingToNarrowError, ParityError, UnverifiableError
 from onnxfuse.files import stage_model
+from onnxfuse.metrics.budget import LIMITS, Budget
 from onnxfuse.ops import DeclinedError
 from onnxfuse.options import PRECISIONS, ShrinkOptions
-from onnxfuse.parity.budgeting import Budget
 from onnxfuse.parity.reference import Reference
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.run.race import race, winner
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import auto
-from onnxfuse.shrink.budgets import BY_KIND, fitting_budget, given_budget
-from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.items import Selection
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.narrowed import Narrowed
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.precisions import BY_NAME, Precision
 from onnxfuse.shrink.search import account
+from onnxfuse.shrink.search.judges import Judges
 from onnxfuse.shrink.search.search import Search, Trial
 
 AUTO, STATIC = "auto", "int8-static"
@@ -42,7 +43,9 @@ def check_request(options: ShrinkOptions) -> Precision:
     name = options.precision
     if name not in BY_NAME:
         raise InputError(f"--precision must be one of {', '.join(PRECISIONS)}, not {name!r}")
-    given_budget(options)
+    if options.max_error is not None and not 0 < options.max_error < math.inf:
+        raise InputError(f"--max-error must be a number above 0, not {options.max_error:g}")
+    Budget.given_in(options)
     if name in (AUTO, STATIC) and not options.verify:
         raise InputError(f"--precision {name} must run the model, so it cannot take --no-verify")
     if name == STATIC and not (options.inputs or options.expect):
@@ -72,13 +75,14 @@ def _narrow(
     model: ir.Model, options: ShrinkOptions, reference: Reference | None, target: Target
 ) -> Narrowed:
     precision = check_request(options)
-    budget = given_budget(options) or (precision.max_error and Budget(precision.max_error)) or None
+    budget = Budget.given_in(options) or Budget(default_error=precision.max_error)
     if reference is not None:
         return _Run(model, options, reference, target, budget).narrowed(precision)
     options.progress(f"Preparing {precision.name}")
     mode = _with_items(precision.open(model, target, None), precision)
     *_, selection = mode.attempts()
-    return _built(mode, selection, options, budget or Budget(BY_KIND["max_error"]), None)
+    limits = budget.limits or {"max_error": budget.default_error or LIMITS["max_error"].default}
+    return _built(mode, selection, options, limits, None)
 
 
 class _Run:
@@ -88,7 +92,7 @@ class _Run:
         options: ShrinkOptions,
         reference: Reference,
         target: Target,
-        budget: Budget | None,
+        budget: Budget,
     ) -> None:
         self._model, self._options, self._reference = model, options, reference
         if not reference.cases:
@@ -96,12 +100,9 @@ class _Run:
             with stage_model(model, None) as staged:
                 cause = reference.check(staged.path, locate=False).message
             raise UnverifiableError(f"The error could not be measured: {cause}")
-        self._cases, self._target = Cases(reference), target
-        self._notes: list[str] = []
-        if budget is None:
-            budget, note = fitting_budget(reference, self._cases)
-            self._notes.append(note)
-        self._budget = budget
+        self._judges, self._target = Judges(reference, budget), target
+        self._split, self._terms = self._judges.split, self._judges.scorecard.terms
+        self._notes = [] if self._split.invented else list(account.too_few(self._judges))
 
     def narrowed(self, precision: Precision) -> Narrowed:
         if precision.name == AUTO:
@@ -111,30 +112,31 @@ class _Run:
             # The CPU's speed says nothing of another provider's.
             is_timed = precision.is_for_speed and self._target.on_cpu
             narrowed = self._timed([result]) if is_timed else self._kept([result], 0)
-        narrowed.notes[:0] = self._notes
+        narrowed.notes += self._notes
+        narrowed.suggestions = self._terms.suggestions
         return narrowed
 
     def _open(self, precision: Precision) -> Mode:
         self._options.progress(f"Preparing {precision.name}")
-        reference, progress = self._reference, self._options.progress
-        searched, generates = self._cases.searched, bool(self._cases.generated)
-        observer = Observer(reference.runner, searched, reference.masks, progress, generates)
+        reference, cases = self._reference, list(self._judges.calibration.batches())
+        signature, generates = reference.original.confirmed, bool(self._split.generated)
+        observer = Observer(reference.runner, cases, signature, self._options.progress, generates)
         return precision.open(self._model, self._target, observer)
 
     def _searched(self, mode: Mode) -> _Result:
-        search = Search(mode, self._reference, self._cases, self._budget, self._options.progress)
+        search = Search(mode, self._judges, self._options.progress)
         best = search.run()
-        judges = self._reference, self._cases
-        narrowed = _built(mode, best.selection, self._options, self._budget, judges)
+        narrowed = _built(mode, best.selection, self._options, self._terms.limits, self._judges)
         narrowed.record = replace(narrowed.record, error=best.measured.error)
-        narrowed.notes += account.held_out_labels(best, self._budget)
         return _Result(narrowed, best, search.trials)
 
     def _fastest(self) -> Narrowed:
         results = []
-        if not self._cases.given and any(node.op_type.count("Conv") for node in self._model.graph):
+        if not self._split.given and any(node.op_type.count("Conv") for node in self._model.graph):
             self._notes.append("Convolutions stay in float, since they need real --inputs.")
-        for mode in auto.mixes(self._open, calibrates=self._cases.given):
+        for mode in auto.mixes(
+            self._open, calibrates=self._split.given, is_sure=not self._terms.needed
+        ):
             try:
                 results += [self._searched(mode)] if mode.items else []
             except (ParityError, DeclinedError) as miss:
@@ -143,10 +145,8 @@ class _Run:
 
     def _timed(self, results: list[_Result]) -> Narrowed:
         options, is_auto = self._options, self._options.precision == AUTO
-        cases = self._cases
-        own = cases.all if cases.invented else self._reference.cases
-        usual = auto.middle_case([each for each in own if not each.cache])
-        case = cases.generated[-1] if cases.generated else usual
+        usual = auto.middle_case([each for each in self._split.cases if not each.cache])
+        case = (usual, *self._split.generated)[-1]
         self._reference.runner.close()  # Its session would stay in memory beside the timed ones.
         models = [self._model, *(each.narrowed.model for each in results)]
         # Only a choice depends on the user's own runtime, which the final check runs anyway.
@@ -176,8 +176,8 @@ class _Run:
     ) -> Narrowed:
         if kept is None:
             note = "Nothing within the budget was clearly faster, so the exact output was kept."
-            record = _record(self._options, self._budget, 0, {})
-            narrowed = Narrowed(self._model, record, [note], None, (self._reference, self._cases))
+            record = _record(self._options, self._terms.limits, 0, {})
+            narrowed = Narrowed(self._model, record, [note], self._judges, is_exact=True)
         else:
             narrowed = results[kept].narrowed
         steps = [
@@ -200,21 +200,23 @@ def _with_items(mode: Mode, precision: Precision) -> Mode:
 
 
 def _record(
-    options: ShrinkOptions, budget: Budget, count: int, kept_wide: dict[str, str]
+    options: ShrinkOptions, limits: Mapping[str, float], count: int, kept_wide: dict[str, str]
 ) -> Shrink:
-    name, limits = options.precision or "", (budget.min_top1, budget.min_cosine)
-    return Shrink(name, budget.max_error, math.nan, count, kept_wide, *limits)
+    own: dict[str, Any] = {name: limits.get(name) for name in LIMITS}
+    return Shrink(
+        options.precision or "", error=math.nan, narrowed=count, kept_wide=kept_wide, **own
+    )
 
 
 def _built(
     mode: Mode,
     selection: Selection,
     options: ShrinkOptions,
-    budget: Budget,
-    judges: tuple[Reference, Cases] | None,
+    limits: Mapping[str, float],
+    judges: Judges | None,
 ) -> Narrowed:
-    model, cases = mode.build(selection), judges[1] if judges else None
-    record = _record(options, budget, len(selection), account.kept_wide(mode, selection))
+    model = mode.build(selection)
+    record = _record(options, limits, len(selection), account.kept_wide(mode, selection))
     notes = [*mode.wide.journal.notes, *mode.notes(selection, model)]
-    notes += account.caveats(mode, selection, cases)
-    return Narrowed(model, record, notes, budget, judges, mode.as_measured)
+    notes += account.caveats(mode, selection, judges)
+    return Narrowed(model, record, notes, judges, as_measured=mode.as_measured)

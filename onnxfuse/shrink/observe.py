@@ -17,6 +17,7 @@ from onnxfuse.options import Progress
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
+from onnxfuse.signature.signature import Signature
 from onnxfuse.targets.finish import finished
 
 # Builds small float32 summaries of a value.
@@ -27,13 +28,13 @@ Summary = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 class Observer:
     runner: Runner
     cases: Sequence[Case]
-    masks: Sequence[str]
+    signature: Signature
     progress: Progress
     generates: bool = False  # Most of its runs are then steps of one token.
 
     def real_rows(self, case: Case, count: int) -> Array:
         """Which of a value's rows are no padding. All, unless it has one for each token."""
-        masks = (np.ravel(case.feed[name]) != 0 for name in self.masks if name in case.feed)
+        masks = (real.ravel() for _, real in self.signature.real_tokens(case.feed))
         fitting = [mask for mask in masks if len(mask) == count and mask.any()]
         return np.asarray(np.any(fitting, axis=0)) if fitting else np.ones(count, bool)
 

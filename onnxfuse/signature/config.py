@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -42,3 +43,28 @@ def read_settings(home: Path | None) -> dict[str, int]:
     if width := settings.get("hidden_size", 0) // settings.get("num_attention_heads", 1 << 20):
         settings.setdefault("head_dim", settings.get("head_size", width))
     return settings
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """What a configuration says of the model's classes."""
+
+    counts: frozenset[int] = frozenset()  # of its labels, and of its vocabulary
+    are_independent: bool = False  # Several labels may hold at once.
+
+
+def read_labelling(home: Path | None) -> Labelling:
+    """A broken file says nothing."""
+    try:
+        config = read_json(path) if (path := find_beside(home, "config.json")) else {}
+    except InputError:
+        return Labelling()
+    problem, labels = config.get("problem_type"), config.get("id2label")
+    names = list(labels.values()) if isinstance(labels, dict) else []
+    # transformers gives every model labels with these names, whatever it is for.
+    is_meant = "Classification" in str(config.get("architectures")) or any(
+        not str(name).startswith("LABEL_") for name in names
+    )
+    counts = {len(names) or 2} if is_meant and problem != "regression" else set()
+    counts |= {n for n in [config.get("vocab_size")] if type(n) is int}
+    return Labelling(frozenset(n for n in counts if n > 1), problem == "multi_label_classification")

@@ -15,7 +15,6 @@ _ELEMENTWISE = frozenset({"Cast", "Identity", "Add", "Sub", "Mul", "Div", "Quant
 _STRIDED = frozenset(
     ["Conv", "ConvInteger", "QLinearConv", "FusedConv", "MaxPool", "AveragePool", "LpPool"]
 )
-_CACHE_SLOTS = {"GroupQueryAttention": (3, 4), "MultiHeadAttention": (6, 7), "Attention": (4, 5)}
 _LARGEST_STRIDE = 1 << 12
 
 
@@ -49,26 +48,6 @@ def _demands(value: ir.Value, depth: int = 4) -> Iterator[tuple[int, int, int]]:
             yield 2, 1, weights[attribute(node, "transB", 0)]
         elif node.op_type in ("LSTM", "GRU", "RNN", "LayerNormalization"):
             yield 3, -1, weights[-1]
-
-
-def cache_axis(value: ir.Value, shape: tuple[Dim, ...]) -> int | None:
-    """The axis along which the input is a cache: it is extended, and handed back."""
-    for node, slot in value.uses():
-        axis = None
-        if slot in _CACHE_SLOTS.get(node.op_type, ()) and len(shape) >= 4:
-            axis = len(shape) - 2
-        elif (node.op_type, slot) == ("Concat", 0) and len(shape) >= 3 and _is_returned(node):
-            axis = attribute(node, "axis", 0) % len(shape)
-        if axis and not isinstance(shape[axis], int):
-            return int(axis)
-    return None
-
-
-def _is_returned(node: ir.Node) -> bool:
-    result = node.outputs[0]
-    return result.is_graph_output() or any(
-        user.outputs[0].is_graph_output() for user in result.consumers()
-    )
 
 
 def strides(graph: ir.Graph, sources: list[ir.Value]) -> dict[ir.Value, int]:

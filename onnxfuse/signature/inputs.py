@@ -12,7 +12,8 @@ from onnxfuse.graph.dataflow import SMALL_CONSTANT, sources_of, values_read
 from onnxfuse.graph.interface import Dim, Interface, Port
 from onnxfuse.graph.nodes import attribute, operand
 from onnxfuse.run.values import Array
-from onnxfuse.signature.geometry import cache_axis, refine_shape
+from onnxfuse.signature.cache import cache_axis
+from onnxfuse.signature.geometry import refine_shape
 from onnxfuse.signature.roles import Role, find_role
 
 _WORK_SLOTS = {

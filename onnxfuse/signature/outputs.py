@@ -8,26 +8,37 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxfuse.graph.dataflow import MOVERS, PRODUCTS, SHAPE_READERS, data_values, made_from
+from onnxfuse.graph.dataflow import SHAPE_READERS, data_values, made_from
 from onnxfuse.signature.decisions import NMS, PICKS, Decision
+from onnxfuse.signature.endings import Ending, find_ending
 from onnxfuse.signature.precision import RELATIVE, Precision, output_precisions
-
-OutputKind = Literal["scores", "embeddings"]
 
 _SCORE_WORDS = re.compile("logit|prob|class")
 _EMBEDDING_WORDS = re.compile("embed|hidden|feature|pool")
-_POOLING = {"Div", "ReduceMean", "GlobalAveragePool"}
 
 
 @dataclass(frozen=True)
 class OutputTraits:
     precision: Precision
-    kind: OutputKind | None
+    ending: Ending
+    named: Literal["classes", "embedding"] | None  # what its name suggests
     follows_data: bool  # it is made from the elements of an input
     decided: bool  # a threshold or a choice at the end of the model comes before it
     picked: bool  # by ArgMax, TopK or non-maximum suppression
     # Its rows are those that passed a threshold or the suppression, or were among the best.
     selected: Literal["passed", "best"] | None
+
+    @property
+    def may_be_scores(self) -> bool:
+        """A guess, for what only adds to a check or offers a flag."""
+        return self.named == "classes" or (not self.named and self.ending.is_product)
+
+    @property
+    def has_a_kind(self) -> bool:
+        """Whether anything suggests that it holds more than plain numbers."""
+        ending = self.ending
+        is_shown = ending.is_product or ending.is_squashed or ending.op == "norm"
+        return bool(is_shown or self.named or self.decided or ending.op.endswith("Classifier"))
 
     def rounded_to(self, dtype: str | None) -> OutputTraits:
         """The traits for a comparison with values that were stored in this type."""
@@ -56,7 +67,8 @@ def survey_outputs(model: ir.Model, decisions: list[Decision]) -> dict[str, Outp
     return {
         value.name or "": OutputTraits(
             precisions[value.name or ""],
-            _kind(value, data),
+            find_ending(value, data),
+            _named(value.name or ""),
             value in data,
             value in decided,
             value in picked,
@@ -66,20 +78,7 @@ def survey_outputs(model: ir.Model, decisions: list[Decision]) -> dict[str, Outp
     }
 
 
-def _kind(output: ir.Value, data: set[ir.Value]) -> OutputKind | None:
-    name = (output.name or "").lower()
-    if _SCORE_WORDS.search(name):
-        return "scores"
-    if _EMBEDDING_WORDS.search(name):
-        return "embeddings"
-    node = output.producer()
-    while node is not None:
-        varying = [value for value in node.inputs if value in data]
-        is_affine = node.op_type in ("Add", "Mul", "Div") and len(varying) == 1
-        if not varying or not (is_affine or node.op_type in MOVERS):
-            break
-        node = varying[0].producer()
-    op = node.op_type if node else ""
-    if op in ("Softmax", "LogSoftmax") or (op in PRODUCTS and "Conv" not in op):
-        return "scores"
-    return "embeddings" if op in _POOLING or op.endswith("Normalization") else None
+def _named(name: str) -> Literal["classes", "embedding"] | None:
+    if _SCORE_WORDS.search(name.lower()):
+        return "classes"
+    return "embedding" if _EMBEDDING_WORDS.search(name.lower()) else None

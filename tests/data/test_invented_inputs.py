@@ -237,7 +237,7 @@ def test_seeds_and_held_out_cases(reference_of, tmp_path):
     first = reference.cases[0].feed["a"]
     assert np.array_equal(first, invented_cases(networks.encoder(), tmp_path)[0].feed["a"])
     other_seed = invented_cases(networks.encoder(), tmp_path, seed=1)
-    for others in (other_seed, reference.held_out_cases()):
+    for others in (other_seed, reference.original.held_out):
         assert not np.array_equal(first, others[0].feed["a"])
 
 

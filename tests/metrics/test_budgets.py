@@ -27,7 +27,7 @@ def test_top1_agreement_is_the_share_of_equal_labels():
     assert judged("logits", min_top1=share).status == "passed"
     missed = judged("logits", max_error=0.5, min_top1=share + 0.001)
     assert missed.status == "failed"
-    assert "top-1 agreement" in missed.outputs[0].shortfall
+    assert "93% of 200 examples agree" in missed.outputs[0].shortfall
 
 
 def test_the_least_cosine_is_that_of_the_worst_row():
@@ -39,9 +39,9 @@ def test_the_least_cosine_is_that_of_the_worst_row():
     assert judged("embedding", min_cosine=least + 1e-4).status == "failed"
 
 
-def test_the_error_is_relative_l2():
-    error = np.linalg.norm(RIGHT - LOSSY) / np.linalg.norm(RIGHT)
-    assert judged("y", max_error=error * 1.01).status == "passed"
+def test_the_error_is_the_relative_l2_of_the_worst_row():
+    error = (np.linalg.norm(RIGHT - LOSSY, axis=1) / np.linalg.norm(RIGHT, axis=1)).max()
+    assert judged("y", max_error=error * 1.01).outputs[0].rel_l2_error == pytest.approx(error)
     assert judged("y", max_error=error * 0.99).status == "failed"
 
 

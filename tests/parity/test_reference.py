@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from onnxfuse.errors import UnverifiableError
+from onnxfuse.metrics.budget import Budget
 from onnxfuse.options import InterfaceOptions, RunOptions
 from onnxfuse.parity.baseline import Padding
-from onnxfuse.parity.budgeting import Budget
+from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.entry import verify
 from onnxfuse.parity.reference import Reference
 from tests.support import networks
@@ -89,7 +90,8 @@ def test_a_model_that_computes_in_float16_gets_its_tolerance():
 
 
 def worst_error(reference, path, cases=None):
-    return max(each.difference.rel_l2_error for each in reference.findings(path, Budget(1), cases))
+    parity = reference.check(path, budget=Budget({"max_error": 1}), cases=cases, locate=False)
+    return max(output.rel_l2_error for output in parity.outputs)
 
 
 def test_error_budget(reference_of, tmp_path):
@@ -98,12 +100,17 @@ def test_error_budget(reference_of, tmp_path):
     path = save(narrow, tmp_path)
     error = worst_error(reference, path)
     assert 1e-5 < error < 1e-2
-    assert reference.check(path, budget=Budget(error * 1.01)).status == "passed"
-    assert "relative L2" in reference.check(path, budget=Budget(error * 0.99), locate=False).message
-    held_out = reference.held_out_cases()
+    assert reference.check(path, budget=Budget({"max_error": error * 1.01})).status == "passed"
+    assert (
+        "relative L2"
+        in reference.check(path, budget=Budget({"max_error": error * 0.99}), locate=False).message
+    )
+    held_out = reference.original.held_out
     assert 0 < worst_error(reference, path, held_out) != error
     assert (
-        reference.check(path, budget=Budget(0.01), cases=held_out).cases[0].startswith("held-out")
+        reference.check(path, budget=Budget({"max_error": 0.01}), cases=held_out)
+        .cases[0]
+        .startswith("held-out")
     )
     broken = change_weight(networks.encoder(), "epsilon", lambda _: -1e9)
     assert worst_error(reference, save(broken, tmp_path)) == math.inf
@@ -207,7 +214,7 @@ def test_unchecked_says_why_and_what_helps(model, words):
 def test_errors_need_an_original_that_runs(tmp_path):
     path = save(parse(OPAQUE, imports=', "acme" : 1'), tmp_path)
     with Reference(path, RunOptions()) as reference, pytest.raises(UnverifiableError):
-        worst_error(reference, path)
+        reference.measure(path, WithinBudget(Budget({"max_error": 1})))
 
 
 def test_a_candidate_that_cannot_run_is_a_mismatch(tmp_path):

@@ -15,6 +15,10 @@ def summary(report, **options):
     return to_terminal(optimization_summary(report, **options))
 
 
+def exact_summary(**fields):
+    return summary(records.report(shrink=None, **fields))
+
+
 def test_the_last_line_is_the_whole_verdict_on_a_narrow_terminal():
     verdict = "Verified and saved, in words that are too many for one line of forty."
     text = to_terminal(optimization_summary(records.report(verdict=verdict)), width=40)
@@ -22,12 +26,12 @@ def test_the_last_line_is_the_whole_verdict_on_a_narrow_terminal():
 
 
 def test_nodes_are_counted_in_the_file_and_inlined():
-    assert "182 → 31 in the file, 182 → 64 once functions are inlined" in summary(records.report())
+    assert "182 → 31 in the file, 182 → 64 once functions are inlined" in exact_summary()
 
 
 def test_wrappers_are_said_to_be_no_faster():
-    assert "10 gemm-bias: the same nodes in a function, so no faster" in summary(records.report())
-    assert "no faster" not in summary(records.report(wrappers={}))
+    assert "10 gemm-bias: the same nodes in a function, so no faster" in exact_summary()
+    assert "no faster" not in exact_summary(wrappers={})
 
 
 def test_the_largest_error_stands_against_its_tolerance():

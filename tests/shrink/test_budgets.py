@@ -70,24 +70,64 @@ def test_a_cosine_budget_bounds_each_row():
     assert report.shrink.steps[0].least_cosine < 0.999
 
 
-def test_too_few_held_out_results_are_called_so():
-    proto = ending_in("y = Softmax(h)")
-    report = onnxfuse.optimize(proto, precision="int8", min_top1=0.9, inputs=examples(4)).report
-    assert any("of 8 results agree. That is too few" in note for note in report.notes)
+def test_with_too_few_examples_the_values_must_stay_near_too():
+    given = {"precision": "int4", "min_top1": 0.9}
+    few, many = (
+        onnxfuse.optimize(ending_in("y = Softmax(h)"), inputs=examples(rows), **given).report
+        for rows in (2, 200)
+    )
+    assert few.shrink.error <= 0.05 < many.shrink.error
+    assert [any("too few" in note for note in each.notes) for each in (few, many)] == [True, False]
+
+
+def test_with_too_few_examples_auto_does_not_go_to_four_bits(speeds):
+    speeds(1.0, 1.8)
+    for count, is_tried in ((13, False), (120, True)):
+        steps, proto = [], ending_in("y = Softmax(h)")
+        onnxfuse.optimize(proto, precision="auto", inputs=examples(1, count), progress=steps.append)
+        assert ("Preparing int4" in steps) == is_tried
 
 
 @pytest.mark.parametrize(
-    ("last", "inputs", "flag"),
+    ("last", "output", "inputs", "flags", "offer"),
     [
-        ("y = Softmax(h)", examples(50), "--min-top1 0.95"),
-        ("y = LpNormalization(h)", examples(50), "--min-cosine 0.99"),
-        ("y = Tanh(h)", examples(50), "--max-error 0.05"),
-        ("y = Softmax(h)", [], "--max-error 0.05"),
+        ("y = Softmax(h)", "y", examples(50), {"--min-top1 0.95"}, None),
+        ("y = LpNormalization(h)", "y", examples(50), {"--min-cosine 0.99"}, None),
+        ("y = Tanh(h)", "y", examples(50), {"--max-error 0.05"}, "--min-top1"),
+        ("logits = Neg(h)", "logits", examples(50), {"--max-error 0.05"}, "--min-top1"),
+        ("hidden = Neg(h)", "hidden", examples(50), {"--max-error 0.05"}, "--min-cosine"),
+        ("y = Sigmoid(h)", "y", examples(50), {"--max-error 0.05", "--min-top1 0.95"}, None),
+        ("y = Softmax(h)", "y", [], {"--max-error 0.05"}, None),
     ],
 )
-def test_without_a_budget_the_outputs_kind_picks_one(last, inputs, flag):
-    report = onnxfuse.optimize(ending_in(last), precision="int4", inputs=inputs).report
-    assert any(note.startswith("No budget") and f"{flag}." in note for note in report.notes)
+def test_without_a_budget_only_evidence_picks_one(last, output, inputs, flags, offer):
+    report = onnxfuse.optimize(ending_in(last, output), precision="int4", inputs=inputs).report
+    assert {each.flag for each in report.parity.figures if each.is_default} == flags
+    offers = [each.split()[0] for each in report.suggestions if each.startswith("--min")]
+    assert offers == [offer] * bool(offer)
+
+
+def test_rows_quantize_alike_from_one_file_and_from_several():
+    x = normal(60, 64, scale=0.05)
+    one, several = (
+        onnxfuse.optimize(two_layers(), precision="int8-static", inputs=inputs)
+        for inputs in ({"x": x}, [{"x": x[:30]}, {"x": x[30:]}])
+    )
+    assert one.report.shrink.narrowed == several.report.shrink.narrowed == 2
+    assert one.report.shrink.error == pytest.approx(several.report.shrink.error, rel=0.2)
+    assert "The search did not use 20 of these 60 examples." in one.report.parity.notes
+
+
+@pytest.mark.parametrize("precision", ["int8-dynamic", "int8-static"])
+@pytest.mark.parametrize("row", [0, 59])
+def test_one_nan_row_is_named_and_stops_nothing(precision, row):
+    x = normal(60, 64)
+    x[row, 3] = np.nan
+    proto = ending_in("y = Neg(h)")
+    report = onnxfuse.optimize(proto, precision=precision, inputs={"x": x}).report
+    assert report.shrink.narrowed == 1
+    assert any("1 of 1 layers" in note for note in report.notes)
+    assert any(f"NaN for input 1, row {row};" in note for note in report.parity.notes)
 
 
 @pytest.mark.parametrize("limit", [{"min_top1": 0}, {"min_top1": 95}, {"min_cosine": float("nan")}])

@@ -147,7 +147,7 @@ def test_channels_are_mixed_where_the_budget_needs_it(shape):
         text = text.replace("y = MatMul(x, w)", "s = Squeeze(x)  y = MatMul(s, w)")
     proto, leading = parse(text, w=normal(256, 64)), (2, -1) if shape == "B, S, 256" else (-1,)
     inputs = [{"x": spiky(64, seed).reshape(*leading, 256)} for seed in range(5)]
-    fast, exact = (narrowed(proto, "int8-dynamic", inputs[1:], limit) for limit in (1, 0.02))
+    fast, exact = (narrowed(proto, "int8-dynamic", inputs[1:], limit) for limit in (1, 0.03))
     assert ops(exact)["MatMulIntegerToFloat"] == 1
     errors = [error(run(proto, **inputs[0]), run(each, **inputs[0])) for each in (fast, exact)]
     assert errors[1] < 0.02 < errors[0]
@@ -155,8 +155,9 @@ def test_channels_are_mixed_where_the_budget_needs_it(shape):
 
 
 def test_padded_tokens_do_not_shape_the_weights():
-    text = """g (float[B, S, 64] x, int64[B, S] attention_mask) => (float[B, S, 64] y, int64 n) {
-        y = MatMul(x, w)  n = ReduceSum<keepdims = 0>(attention_mask) }"""
+    text = """g (float[B, S, 64] x, int64[B, S] attention_mask) => (float[B, S, 64] y)
+        <int64[1] last = {2}> { p = MatMul(x, w)  seen = Cast<to = 1>(attention_mask)
+        column = Unsqueeze(seen, last)  y = Mul(p, column) }"""
     proto, mask = parse(text, w=normal(64, 64)), np.tile(np.arange(32) < 20, (2, 1))
 
     def weights(filler):

@@ -36,7 +36,7 @@ def searched(proto, folder, **keywords):
     ("precision", "budget", "kept"),
     [
         ("fp16", 0.002, {"plus": "float32", "minus": "float32"}),
-        ("int8", 0.05, {"plus": "float16", "minus": "float16"}),
+        ("int8", 0.07, {"plus": "float16", "minus": "float16"}),
         ("int8-dynamic", 0.06, {"plus": "float16", "minus": "float16"}),
         ("mixed-fp16", 0.005, {"first": "float32", "second": "float32", "gap": "float32"}),
     ],
@@ -59,7 +59,9 @@ def test_the_search_reaches_into_subgraphs(tmp_path):
 
 
 def test_an_impossible_budget_gives_the_nearest_result(tmp_path):
-    nearest = r"nearest result, with 1 of 2 weights narrow, has an error of 0\.000\d+ at"
+    nearest = (
+        r"nearest result, with 1 of 2 weights narrow, misses --max-error 1e-06 in y, with a rel"
+    )
     with (
         pytest.raises(ParityError, match=nearest),
         searched(two_layers(), tmp_path, precision="int8", max_error=1e-6),
@@ -94,20 +96,20 @@ def feeds(*signs):
     return [{"x": sign * np.abs(normal(4, 64, seed=seed))} for seed, sign in enumerate(signs)]
 
 
-def test_invented_inputs_replace_the_last_held_out_one(tmp_path):
-    with searched(routed(), tmp_path, precision="fp16", inputs=feeds(1, -1)) as (narrowed, parity):
+def test_a_single_example_is_judged_beside_invented_inputs(tmp_path):
+    one = {"x": feeds(1)[0]["x"][:1]}
+    with searched(routed(), tmp_path, precision="fp16", inputs=one) as (narrowed, parity):
         assert parity.status == "passed"
         assert set(narrowed.record.kept_wide) == {"plus", "minus"}
-        assert len(parity.cases) > 2
         assert any("invented inputs count too" in note for note in narrowed.notes)
 
 
 def test_a_failing_input_joins_the_search_while_another_stays_out(tmp_path):
-    inputs = feeds(1, 1, 1, -1)
+    inputs = feeds(*[1] * 8, -1)
     with searched(routed(), tmp_path, precision="fp16", inputs=inputs) as (narrowed, parity):
         assert parity.status == "passed"
         assert set(narrowed.record.kept_wide) == {"plus", "minus"}
-        assert "The search did not use 1 of these 4 inputs." in parity.notes
+        assert "The search did not use 8 of these 36 examples." in parity.notes
 
 
 def test_weights_that_decide_a_shape_stay_wide_in_a_model_with_noise(tmp_path):

@@ -36,27 +36,26 @@ def read_cases(
     sources: Sequence[StrPath | Mapping[str, Any]],
     ports: Mapping[str, Port],
     side: Literal["input", "output"],
-    read_other: Callable[[Path], list[Case]] = lambda _path: [],
-) -> list[Case]:
+    read_other: Callable[[Path], Iterator[Case] | None] = lambda _path: None,
+) -> Iterator[Case]:
     """A case for each source. All the NAME=FILE.npy sources together make one.
 
-    `read_other` gives the cases of a file or folder in another form, and none for these forms.
+    `read_other` gives the cases of a file or folder in another form, and None for these forms.
     """
-    cases: list[Case] = []
     single_arrays: dict[str, Any] = {}
     single_labels = []
     for number, source in enumerate(sources, 1):
         if isinstance(source, Mapping):
-            cases.append(Case(f"{side} {number}", source))
+            yield Case(f"{side} {number}", source)
             continue
         text = os.fspath(source)
         is_named = "=" in text and not Path(text).exists()
         is_data = is_named or _data_sets(Path(text), side)
         if not is_data and (other := read_other(Path(text))):
-            cases += other
+            yield from other
         elif Path(text).is_dir():
             sets = sorted(Path(text).glob("test_data_set_*")) or [Path(text)]
-            cases += (Case(str(each), _read_data_set(each, ports, side)) for each in sets)
+            yield from (Case(str(each), _read_data_set(each, ports, side)) for each in sets)
         elif is_named:
             name, _, file = text.partition("=")
             if name in single_arrays:
@@ -64,10 +63,9 @@ def read_cases(
             single_arrays[name] = _read_npy(Path(file))
             single_labels.append(text)
         else:
-            cases.append(Case(text, _read_npz(Path(text), ports)))
+            yield Case(text, _read_npz(Path(text), ports))
     if single_arrays:
-        cases.append(Case(" ".join(single_labels), single_arrays))
-    return cases
+        yield Case(" ".join(single_labels), single_arrays)
 
 
 def with_guarded_saving(options: Flags, guard: Guard) -> Flags:

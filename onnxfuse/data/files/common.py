@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,10 +12,23 @@ from typing import Any, TypeVar
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import Dim
 from onnxfuse.signature.config import find_beside
+from onnxfuse.signature.inputs import Input
+from onnxfuse.signature.masks import Mask
 
 Example = TypeVar("Example")
 
 BATCH = 8
+
+
+@dataclass(frozen=True)
+class Recipient:
+    """The model that examples are read for, and the files that say how."""
+
+    inputs: Sequence[Input]
+    masks: Mapping[str, Mask]  # those that an experiment has confirmed
+    home: Path | None
+    tokenizer: Path | None = None
+    preprocessor: Path | None = None
 
 
 def named_or_beside(

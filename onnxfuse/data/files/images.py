@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse.data.case import Case
-from onnxfuse.data.files.common import in_batches, named_or_beside, need_extra
+from onnxfuse.data.files.common import Recipient, in_batches, named_or_beside, need_extra
 from onnxfuse.errors import InputError
 from onnxfuse.run.values import Array, is_float
 from onnxfuse.signature.config import find_beside, read_json
@@ -34,9 +34,8 @@ def find_images(source: Path) -> list[Path]:
     return sorted(shown)
 
 
-def image_cases(
-    source: Path, inputs: Sequence[Input], preprocessor: Path | None, home: Path | None
-) -> list[Case]:
+def image_cases(source: Path, recipient: Recipient) -> Iterator[Case]:
+    inputs, preprocessor, home = recipient.inputs, recipient.preprocessor, recipient.home
     paths = find_images(source)
     if len(paths) > MOST_IMAGES:
         raise InputError(f"{source} is over the limit of {MOST_IMAGES:,} images; give a sample")
@@ -60,20 +59,20 @@ def image_cases(
             raise InputError(
                 f"{source} is over the limit of {MOST_BYTES / 1e9:g} GB; give a sample"
             )
-    cases, has_batch = [], len(item.shape or ()) == 4
+    has_batch = len(item.shape or ()) == 4
     for _, alike in groupby(images, lambda each: each[1].shape):
         for batch in in_batches(
             list(alike), item.shape if has_batch else None, can_batch=has_batch
         ):
-            stacked, more = np.stack([each for _, each in batch]), len(dict(batch)) - 1
+            stacked, files = np.stack([each for _, each in batch]), tuple(map(str, dict(batch)))
             feed = {item.name: stacked if has_batch else stacked[0]}
             feed |= {
                 each.name: _all_pixels(each, stacked, item)
                 for each in inputs
                 if _masks_pixels(each)
             }
-            cases.append(Case(f"{batch[0][0]} and {more} more" if more else str(batch[0][0]), feed))
-    return cases
+            label = f"{files[0]} and {len(files) - 1} more" if files[1:] else files[0]
+            yield Case(label, feed, origins=files)
 
 
 def _channel_axis(item: Input) -> int | None:

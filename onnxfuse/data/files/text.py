@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse.data.case import Case
-from onnxfuse.data.files.common import in_batches, named_or_beside, need_extra
+from onnxfuse.data.files.common import Recipient, in_batches, named_or_beside, need_extra
 from onnxfuse.errors import InputError
 from onnxfuse.signature.config import read_settings
 from onnxfuse.signature.inputs import Input
@@ -22,28 +22,34 @@ _MOST_SEGMENTS = 16
 Line = tuple[int, str]
 
 
-def text_cases(
-    path: Path, inputs: Sequence[Input], tokenizer: Path | None, home: Path | None
-) -> list[Case]:
-    lines, required = _read_lines(path), [item for item in inputs if item.port.required]
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and not path.is_dir()
+
+
+def text_cases(path: Path, recipient: Recipient) -> Iterator[Case]:
+    lines, required = _read_lines(path), [item for item in recipient.inputs if item.port.required]
     if text := next((i for i in required if i.port.dtype == np.dtype(object)), None):
         shape = (-1, *[1] * (len(text.shape or (1,)) - 1)) if text.shape != () else ()
-        return [
-            Case(
-                _label(path, batch),
-                {text.name: np.array([t for _, t in batch], object).reshape(shape)},
-            )
-            for batch in in_batches(lines, text.shape, can_batch=bool(shape))
-        ]
+        for batch in in_batches(lines, text.shape, can_batch=bool(shape)):
+            strings = np.array([each for _, each in batch], object).reshape(shape)
+            yield _case(path, batch, {text.name: strings})
+        return
     tables = [item for item in required if _is_table(item) and not item.is_mask]
     candidates = [item for item in tables if item.role.kind in ("index", "data")]
     if not candidates:
         raise InputError(f"{path} holds text, but the model has no input for strings or token ids")
     ids = max(candidates, key=lambda item: ("input_ids" in item.name, item.role.limit or 0))
-    source = named_or_beside(tokenizer, home, "tokenizer.json", "--tokenizer", path)
-    encoder = _Encoder(source, ids, [item for item in inputs if item is not ids], home)
-    batches = in_batches(lines, ids.shape, can_batch=encoder.mask is not None)
-    return [Case(_label(path, batch), encoder.feed(batch, path)) for batch in batches]
+    source = named_or_beside(
+        recipient.tokenizer, recipient.home, "tokenizer.json", "--tokenizer", path
+    )
+    encoder = _Encoder(source, ids, recipient)
+    for batch in in_batches(lines, ids.shape, can_batch=encoder.mask is not None):
+        yield _case(path, batch, encoder.feed(batch, path))
+
+
+def _case(path: Path, batch: Sequence[Line], feed: dict[str, Any]) -> Case:
+    origins = tuple(_label(path, [line]) for line in dict.fromkeys(batch))
+    return Case(_label(path, batch), feed, origins=origins)
 
 
 def _read_lines(path: Path) -> list[Line]:
@@ -92,7 +98,8 @@ def _unpadded(tokenizers: Any, tokenizer: Any, most: int) -> Callable[[str], Any
 
 
 class _Encoder:
-    def __init__(self, source: Path, ids: Input, others: list[Input], home: Path | None) -> None:
+    def __init__(self, source: Path, ids: Input, recipient: Recipient) -> None:
+        others, home = [item for item in recipient.inputs if item is not ids], recipient.home
         tokenizers = need_extra("tokenizers", "text")
         try:
             tokenizer = tokenizers.Tokenizer.from_file(str(source))
@@ -107,6 +114,8 @@ class _Encoder:
         self._encode = _unpadded(tokenizers, tokenizer, self._width or max(min(own, positions), 2))
         masks = (i for i in others if i.role.kind == "mask" and len(i.shape or (0, 0)) == 2)
         self.mask = next(masks, None)
+        known = recipient.masks.get(self.mask.name) if self.mask else None
+        self._marks_padding = bool(known and known.hides)
 
     def feed(self, batch: Sequence[Line], path: Path) -> dict[str, Any]:
         rows = [self._encode(text) for _, text in batch]
@@ -125,7 +134,7 @@ class _Encoder:
     def _companions(self, real: Any) -> Iterator[tuple[Input, Any]]:
         for item in self._others:
             if item is self.mask:
-                yield item, ~real if "padding" in item.name else real
+                yield item, real != self._marks_padding
             elif item.role.kind == "length" and len(item.shape or ()) == 1:
                 yield item, real.sum(axis=1)
             elif item.role.kind == "position" and _is_table(item):

@@ -9,10 +9,9 @@ import onnx_ir as ir
 
 from onnxfuse.data.invented.landmarks import Landmarks, find_landmarks
 from onnxfuse.graph.dataflow import stored_tensors
-from onnxfuse.graph.interface import Interface
 from onnxfuse.run.values import is_float
 from onnxfuse.signature.geometry import strides, table_sizes
-from onnxfuse.signature.inputs import Input, read_inputs
+from onnxfuse.signature.inputs import Input
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,7 @@ class Survey:
     weight_bytes: int
 
 
-def survey_inputs(model: ir.Model, interface: Interface) -> Survey:
-    inputs = read_inputs(model.graph, interface)
+def survey_inputs(model: ir.Model, inputs: list[Input]) -> Survey:
     signals = {each.name for each in inputs if _is_signal(each)}
     stride_of = strides(model.graph, [v for v in model.graph.inputs if v.name in signals])
     return Survey(

@@ -15,6 +15,7 @@ from onnxfuse.data.case import Mark, Recipe
 from onnxfuse.data.invented.shapes import Shapes
 from onnxfuse.run.values import Array, is_float
 from onnxfuse.signature.inputs import Input
+from onnxfuse.signature.masks import guessed_mask
 
 # After a refusal, tamer values are tried: positive floats with integers of one, then of zero.
 Style = Literal["varied", "ones", "zeros"]
@@ -134,7 +135,7 @@ class Filler:
             real = self.rng.permuted(real, axis=-1)
         if item.role.kind == "bias":
             return np.where(real, 0, -np.inf if is_total else -1e4 if dtype.itemsize < 4 else -1e9)
-        return ~real if dtype.kind == "b" and "padding" in item.name else real
+        return ~real if guessed_mask(item).hides else real
 
     def _strings(self, item: Input, shape: tuple[int, ...]) -> Array:
         words = [choice for choice in item.role.choices if isinstance(choice, str)]

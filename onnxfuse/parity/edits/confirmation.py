@@ -61,6 +61,7 @@ def confirm_edits(
         if names.get(name, name) in interface.inputs or name not in before.inputs
     }
     rtol, atol = renamed_keys(options.rtol, names), renamed_keys(options.atol, names)
+    options = replace(options, output_kinds=renamed_keys(options.output_kinds, names))
     if whole is None:
         return ConfirmedEdits(replace(options, dims=dims, ranges=ranges, rtol=rtol, atol=atol))
     first = read_interface(load_model(whole).model)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,8 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.data.expected import with_inputs_of_expected
-from onnxfuse.data.given import given_cases
-from onnxfuse.data.invented.survey import survey_inputs
+from onnxfuse.data.given import given_cases, with_right_masks
 from onnxfuse.data.original import Original
 from onnxfuse.errors import InputError
 from onnxfuse.files import stage_model
@@ -24,6 +24,7 @@ from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
 from onnxfuse.run.values import Feed, Outputs
+from onnxfuse.signature.signature import read_signature
 
 T = TypeVar("T", bound=RunOptions)
 
@@ -41,11 +42,15 @@ def given_feeds(model: ir.Model, options: RunOptions, home: Path | None) -> list
         return []
     inlined = model.clone() if model.functions else model
     inline_functions(inlined)
-    inputs, own = survey_inputs(inlined, interface).inputs, for_inputs_of(interface, options)
+    signature = read_signature(inlined, interface)
+    read = partial(given_cases, for_inputs_of(interface, options), fixed_dims={}, home=home)
     try:
-        return [case.feed for case in given_cases(own, interface, {}, inputs, home)]
+        cases = list(read(signature))
     except InputError:
         return []
+    with closing(Runner(options)) as runner:
+        run = Session(runner, model).run
+        return [case.feed for case in with_right_masks(cases, signature, run, read)]
 
 
 def fits(value: Any, port: Port) -> bool:

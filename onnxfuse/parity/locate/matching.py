@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.parity.locate.trace import Sketch, Trace
-from onnxfuse.run.values import Array, Feed
+from onnxfuse.run.values import Array
 
 MOST_ROW_PAIRS = 1 << 20
 NEAREST_TRIED = 4
@@ -27,9 +26,9 @@ class Matches:
 
 
 class Matcher:
-    def __init__(self, tolerance: float, feed: Feed) -> None:
-        self._tolerance = tolerance
-        self._real = next(_real_positions(feed), None)
+    def __init__(self, tolerance: float, real: Array | None) -> None:
+        """`real` tells the tokens that are no padding, if there is any."""
+        self._tolerance, self._real = tolerance, real
         self.has_padding = self._real is not None
 
     def match(self, old: Trace, new: Trace, *, real_only: bool) -> Matches:
@@ -132,11 +131,3 @@ def _real_rows(sketch: Sketch, real: Array) -> Array | None:
             others = [each for each in range(1, len(leading)) if each != axis]
             return np.broadcast_to(np.expand_dims(real, others), leading).reshape(-1)
     return None
-
-
-def _real_positions(feed: Feed) -> Iterator[Array]:
-    """Inputs that look like a padding mask: two axes, with both zeros and ones."""
-    for value in feed.values():
-        is_table = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype.kind in "biuf"
-        if is_table and np.array_equal(np.unique(value), [0, 1]) and value.any(axis=1).all():
-            yield value != 0

@@ -36,12 +36,14 @@ def locate_mismatch(
     feed = mismatch.case.feed
     narrowest = original.outputs[mismatch.name].precision.narrowest
     tolerance = max(RELATIVE[narrowest], mismatch.noise_share / 4)
-    found = None
+    # The verdict is in, so a guess at the padding will do.
+    masks = original.signature.real_tokens(feed, or_guessed=True)
+    found, real = None, next((each for _, each in masks if not each.all()), None)
     for _ in range(DEEPEST_BRANCH + 1):
         old, new = (trace(model, feed, runner) for model in models)
         if not (old and new):
             break
-        pair = _first_departure(old, new, mismatch.name, Matcher(tolerance, feed))
+        pair = _first_departure(old, new, mismatch.name, Matcher(tolerance, real))
         if not (pair := pair or _first_other_shape(old, new)):
             break
         found = _describe(pair, old, new)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnxfuse.parity.budgeting import Budget
 from onnxfuse.report.optimization import SearchStep
-from onnxfuse.shrink.cases import Cases
 from onnxfuse.shrink.items import Selection
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.search.discontinuities import items_before_jumps
-from onnxfuse.shrink.search.measurement import rows_needed
+from onnxfuse.shrink.search.judges import Judges
 from onnxfuse.shrink.search.search import Trial
 
 _FARTHEST_GUESS = 4
@@ -27,12 +25,12 @@ def kept_wide(mode: Mode, selection: Selection) -> dict[str, str]:
     } | mode.excluded
 
 
-def caveats(mode: Mode, selection: Selection, cases: Cases | None) -> Iterator[str]:
-    if cases is None:
+def caveats(mode: Mode, selection: Selection, judges: Judges | None) -> Iterator[str]:
+    if judges is None:
         yield "The error was not measured (--no-verify), so no budget was applied."
-    elif cases.invented and cases.given:
-        yield "Too few --inputs were left to hold some back, so invented inputs count too."
-    elif cases.invented:
+    elif judges.split.invented and judges.split.given:
+        yield "One example leaves none to test the result on, so invented inputs count too."
+    elif judges.split.invented:
         yield "The error was measured on invented inputs; --inputs gives real ones."
     if not items_before_jumps(mode.model, mode.items).isdisjoint(selection):
         yield (
@@ -41,15 +39,12 @@ def caveats(mode: Mode, selection: Selection, cases: Cases | None) -> Iterator[s
         )
 
 
-def held_out_labels(trial: Trial, budget: Budget) -> Iterator[str]:
-    if budget.min_top1 and (share := trial.held_out.top1):
-        found = f"On the held-out inputs, {share.agreeing:,} of {share.rows:,} results agree."
-        if not trial.held_out.is_conclusive:
-            found += (
-                f" That is too few to tell whether {100 * budget.min_top1:g}% holds on others;"
-                f" about {3 * rows_needed(budget.min_top1):,} in --inputs would tell."
-            )
-        yield found
+def too_few(judges: Judges) -> Iterator[str]:
+    for flag, needed in judges.scorecard.terms.needed.items():
+        yield (
+            f"The examples are too few to tell that {flag} holds on others, so the search kept the "
+            f"outputs' values near too. About {needed:,} in --inputs would allow more."
+        )
 
 
 def search_steps(
@@ -67,8 +62,8 @@ def search_steps(
             len(trial.selection),
             trial.size,
             found.error,
-            found.top1.value if found.top1 else None,
-            found.least_cosine,
+            min(found.values("top1", "matched"), default=None),
+            min(found.values("least_cosine"), default=None),
             found.strain,
             trial.passed,
             kept=kept and trial is best,

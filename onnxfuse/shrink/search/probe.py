@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from onnxfuse.data.case import Case
+from onnxfuse.data.examples import Examples
 from onnxfuse.errors import UnverifiableError
-from onnxfuse.metrics.agreement import divergence
+from onnxfuse.metrics.metric import Metric
 from onnxfuse.metrics.parts import WHOLE, Part, budgeted_parts, find_parts
 from onnxfuse.options import Progress
 from onnxfuse.parity.reference import Reference
 from onnxfuse.parity.variants.decisions import open_decisions
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.session import Session
-from onnxfuse.run.values import Outputs, compare, has_rows
+from onnxfuse.run.values import Outputs, compare, layout_problem
 from onnxfuse.shrink.items import Item
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.switches import Switchboard
@@ -31,9 +33,11 @@ _BROKEN = 1e3
 class Probe:
     """Errors are taken against the same model with every switch off."""
 
-    def __init__(self, mode: Mode, reference: Reference, scores: Collection[str]) -> None:
-        """If `scores` names outputs, the error is the root of their KL divergence."""
-        self._mode, self._scores = mode, scores
+    def __init__(self, mode: Mode, reference: Reference, missed: Metric | None) -> None:
+        """`missed` is the metric that strains the budget most, which may know a better measure."""
+        self._mode, self._missed = mode, None if reference.hides_its_values else missed
+        kinds = reference.original.confirmed.kinds
+        self._unused = {name for name, each in kinds.items() if each.value.kind == "unused"}
         self._items = mode.items
         board = Switchboard(mode.wide, mode.items)
         mode.wire(board)
@@ -53,14 +57,23 @@ class Probe:
         wide, narrow = self._wide[case], self._run(narrowed, case)
         if isinstance(narrow, Failure):
             return math.inf
-        scores = [name for name in self._scores if has_rows(wide[name])]
-        if scores and all(wide[name].shape == narrow[name].shape for name in scores):
-            worst = np.max([divergence(wide[name], narrow[name]) for name in scores])
-            return math.sqrt(max(worst, 0)) if np.isfinite(worst) else math.inf
+        if (distance := self._by_metric(case, wide, narrow)) is not None:
+            return distance
         return max(
             compare(part.of(wide[name]), part.of(narrow[name]), rtol=0, atol=0).rel_l2_error
-            for name in wide
+            for name in wide.keys() - self._unused
             for part in (WHOLE, *self._parts(name, wide[name]))
+        )
+
+    def _by_metric(self, case: Case, wide: Outputs, narrow: Outputs) -> float | None:
+        if self._missed is None or (output := self._missed.output).name not in wide:
+            return None
+        examples = Examples.of([case], output.examples.batch, are_real=False)
+        results = replace(output, examples=examples, expected={case: wide}).results(case, narrow)
+        return (
+            math.inf
+            if layout_problem(results.expected, results.actual)
+            else self._missed.distance(results)
         )
 
     def _parts(self, name: str, value: Any) -> list[Part]:
@@ -68,14 +81,15 @@ class Probe:
             self._found_parts[name] = budgeted_parts(find_parts([value], ()), [value])
         return self._found_parts[name]
 
-    def harm(self, cases: Sequence[Case], progress: Progress) -> dict[Item, float]:
+    def harm(self, examples: Sequence[Examples], progress: Progress) -> dict[Item, float]:
         """The squared error that each item causes when it alone is narrowed."""
         if failure := self._session.load():
             raise _cannot_search(failure)
         harm: dict[Item, float] = {}
+        cases = [case for each in examples for case in each.batches()]
         for group in self._mode.groups():
             progress(f"Measuring each {self._mode.unit}: {len(harm) + 1} of {len(self._items)}")
-            errors = [min(self._error(group, case), _BROKEN) for case in cases]
+            errors = [np.fmin(self._error(group, case), _BROKEN) for case in cases]
             gain = float(np.mean(np.square(errors))) / sum(item.estimate for item in group)
             harm |= {item: gain * item.estimate for item in group}
         return harm

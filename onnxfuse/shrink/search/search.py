@@ -8,25 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from onnxfuse.data.case import Case
+from onnxfuse.data.examples import Examples
 from onnxfuse.errors import ParityError
 from onnxfuse.files import stage_model
 from onnxfuse.options import Progress
-from onnxfuse.parity.budgeting import Budget
-from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.reference import Reference
-from onnxfuse.shrink.budgets import in_words
-from onnxfuse.shrink.cases import Cases
+from onnxfuse.parity.budgeting import as_figure
 from onnxfuse.shrink.items import Form, Item, Selection
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.search.discontinuities import items_before_jumps
+from onnxfuse.shrink.search.judges import Judges, Marked
 from onnxfuse.shrink.search.measurement import Measurement
 from onnxfuse.shrink.search.probe import Probe
 
 # After this many files, the estimates are given up and each round narrows half.
 GUIDED_ROUNDS = 5
-# How much of the budget the search spends. The rest is for inputs that it has not seen.
-AIM = 0.85
+# The strain that the search aims at, so that its next file is likely to stay below 1.
+AIM = 0.92
 # Once a file is within the budget, another is tried only for this share of all the gain.
 _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
@@ -42,7 +39,6 @@ class Trial:
     selection: Selection
     size: int
     measured: Measurement
-    held_out: Measurement
     passed: bool
     strain: float  # what the next choice is made by; above 1 if it failed
 
@@ -60,13 +56,11 @@ class _Step:
 
 
 class Search:
-    def __init__(
-        self, mode: Mode, reference: Reference, cases: Cases, budget: Budget, progress: Progress
-    ) -> None:
-        self._mode, self._reference, self._cases = mode, reference, cases
-        self._budget, self._progress = budget, progress
+    def __init__(self, mode: Mode, judges: Judges, progress: Progress) -> None:
+        self._mode, self._judges, self._progress = mode, judges, progress
+        self._split = judges.split
         self.trials: list[Trial] = []
-        self._findings: list[Finding] | None = None  # of the last trial
+        self._marked: Marked = []  # of the last trial
         self._barred: set[tuple[Item, Form]] = set()
 
     def run(self) -> Trial:
@@ -75,13 +69,14 @@ class Search:
             if (trial := self._try(selection)).passed:
                 return trial
         self._progress(f"Looking for the sensitive {self._mode.unit}s")
-        by_labels = trial.measured.strain_of_labels > trial.measured.strain_of_values
-        scores = trial.measured.shares.keys() if by_labels else ()
-        return self._search(Probe(self._mode, self._reference, scores))
+        worst = trial.measured.worst
+        return self._search(
+            Probe(self._mode, self._judges.reference, worst.term.metric if worst else None)
+        )
 
     def _search(self, probe: Probe) -> Trial:
         items, unit = self._mode.items, self._mode.unit
-        worst = sorted(self._cases.searched, key=lambda case: -self._on([case]).strain)
+        worst = sorted(self._judges.calibration.by_case(), key=lambda own: -self._on(own).strain)
         harm = probe.harm(worst[: self._mode.probed_cases], self._progress)
         steps, best = _steps(harm), None
         guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
@@ -125,7 +120,8 @@ class Search:
             along = math.log(AIM / below[1]) / math.log(above[1] / below[1])
             return float(below[0] * (above[0] / below[0]) ** along)
         # Independent errors add in squares.
-        total, strain = below or above or ((self._budget.max_error or _GUESSED_ERROR) ** 2, 1)
+        error = self._judges.scorecard.terms.limits.get("max_error", _GUESSED_ERROR)
+        total, strain = below or above or (error**2, 1)
         return total * (AIM / strain) ** 2
 
     def _widened_before_jumps(self, steps: Sequence[_Step], selection: Selection) -> list[_Step]:
@@ -147,41 +143,40 @@ class Search:
             stage_model(self._mode.build(selection), None) as staged,
             self._mode.as_measured(staged.path) as path,
         ):
-            self._findings = self._reference.findings(path, self._budget, self._cases.all)
-        everywhere, unseen = self._on(self._cases.all), self._on(self._cases.held_out)
-        judges = [everywhere, unseen] if unseen.is_conclusive else [everywhere]
-        passed = all(each.holds for each in judges)
-        strain = max(1.1, *(each.strain for each in judges))
-        strain = min(self._on(self._cases.searched).strain, 1) if passed else strain
-        self.trials.append(Trial(selection, staged.size, everywhere, unseen, passed, strain))
+            self._marked = self._judges.mark(path)
+        everywhere, unseen = self._on(None), self._on(self._split.held_out)
+        passed = everywhere.holds and not unseen.shows_a_miss
+        strain = (
+            min(self._on(self._split.searched).strain, 1) if passed else max(1.1, everywhere.strain)
+        )
+        self.trials.append(Trial(selection, staged.size, everywhere, passed, strain))
         return self.trials[-1]
 
-    def _on(self, cases: Sequence[Case]) -> Measurement:
-        """The last trial, on some of the inputs."""
-        found = self._findings and [each for each in self._findings if each.case in cases]
-        return Measurement(found, self._budget)
+    def _on(self, examples: Examples | None) -> Measurement:
+        """The last trial, on some of the examples or on all."""
+        return Measurement(self._marked, examples)
 
-    def _learn(self) -> Case | None:
-        """A held-out input that shows an error which the searched ones do not."""
-        if not self._on(self._cases.searched).holds:
+    def _learn(self) -> Examples | None:
+        """Held-out examples that show an error which the searched ones do not."""
+        if not self._on(self._split.searched).holds:
             return None
-        return self._cases.learn(lambda case: self._on([case]).strain_of_values > 1)
+        return self._split.learn(lambda own: self._on(own).shows_a_miss)
 
     def _nothing_saved(self) -> str:
-        nearest, unit = min(self.trials, key=lambda each: each.strain), self._mode.unit
-        head = f"nothing can be narrowed within {in_words(self._budget)}"
-        if math.isinf(nearest.strain):
-            return f"{head}: every choice tried changes an output's shape or its NaN positions"
-        found = nearest.measured
-        reached = Budget(
-            found.error,
-            max(found.top1.value, 1e-9) if self._budget.min_top1 and found.top1 else None,
-            self._budget.min_cosine and found.least_cosine and max(found.least_cosine, 1e-9),
-        )
+        nearest = min(self.trials, key=lambda each: each.strain)
+        found, head = nearest.measured, "nothing can be narrowed within the budget"
+        if found.is_broken or found.worst is None:
+            flaw = found.flaw
+            why = (
+                f"{flaw.output} {flaw.problem} on {flaw.case.label}" if flaw else "it does not run"
+            )
+            return f"{head}: with every choice that was tried, {why}"
+        figure = as_figure(found.worst)
         return (
-            f"{head}; the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
-            f"{unit}s narrow, has {in_words(reached, 3)} at {nearest.size:,} bytes; "
-            + ("raise --max-error" if found.strain_of_labels <= 1 else "lower --min-top1")
+            f"{head}: the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
+            f"{self._mode.unit}s narrow, {'leaves no margin to' if figure.passed else 'misses'} "
+            f"{figure.flag} in {figure.output}, with {figure.wording}, and is worst on "
+            f"{figure.worst}; loosen that budget, or try a wider --precision"
         )
 
 

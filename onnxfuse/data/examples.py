@@ -1,0 +1,81 @@
+"""The user's unit: a line, a photo or a row, however they were batched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxfuse.data.case import Case
+from onnxfuse.run.values import Array
+from onnxfuse.signature.batch import BatchAxes
+
+_JUDGED_EVERY = 3
+# With this many batches they are shared out whole, so that they run as the user's do.
+_MANY_BATCHES = 9
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of some cases. Without a batch, each case is one example."""
+
+    rows: Mapping[Case, Array]
+    batch: BatchAxes | None
+    are_real: bool = True  # the user's, and not invented
+
+    @classmethod
+    def of(cls, cases: Iterable[Case], batch: BatchAxes | None, *, are_real: bool) -> Examples:
+        def count(case: Case) -> int:
+            return (len(case.origins) or batch.size(case.feed)) if batch else 1
+
+        return cls({case: np.arange(count(case)) for case in cases}, batch, are_real)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+    def __or__(self, other: Examples) -> Examples:
+        shared = self.rows.keys() & other.rows.keys()
+        joined = {case: np.union1d(self.rows[case], other.rows[case]) for case in shared}
+        return replace(self, rows={**self.rows, **other.rows, **joined})
+
+    @property
+    def cases(self) -> list[Case]:
+        return list(self.rows)
+
+    def origin(self, case: Case, row: int) -> str:
+        """The file, and the line or the row in it."""
+        if self.batch is None or (not case.origins and self.batch.size(case.feed) == 1):
+            return case.label
+        return case.origins[row] if case.origins else f"{case.label}, row {row}"
+
+    def where(self, keeps: Callable[[Case, Array], Array | bool]) -> Examples:
+        """`keeps` tells for some rows of a case which of them stay."""
+        kept = {
+            c: rows[np.broadcast_to(keeps(c, rows), rows.shape)] for c, rows in self.rows.items()
+        }
+        return replace(self, rows={case: rows for case, rows in kept.items() if len(rows)})
+
+    def by_case(self) -> Iterator[Examples]:
+        return (replace(self, rows={case: rows}) for case, rows in self.rows.items())
+
+    def split(self) -> tuple[Examples, Examples]:
+        """Two thirds to fit on, and a third to judge by. The last example is among the judged."""
+        sizes = np.array([len(rows) for rows in self.rows.values()])
+        is_whole = len(sizes) >= _MANY_BATCHES and sizes.max() * _MANY_BATCHES <= 2 * sizes.sum()
+        ends = np.cumsum(np.ones_like(sizes) if is_whole else sizes)
+        left = dict(zip(self.rows, ends[-1] - ends, strict=True))
+
+        def is_judged(case: Case, rows: Array) -> Array:
+            after = left[case] + (0 if is_whole else np.arange(len(rows))[::-1])
+            return np.asarray(after % _JUDGED_EVERY == 0)
+
+        return self.where(lambda case, rows: ~is_judged(case, rows)), self.where(is_judged)
+
+    def batches(self) -> Iterator[Case]:
+        """Feeds that hold just these examples, each made as it is asked for."""
+        for case, rows in self.rows.items():
+            if self.batch is None or len(rows) == self.batch.size(case.feed):
+                yield case
+            else:
+                yield Case(case.label, self.batch.take(case.feed, rows))

@@ -1,0 +1,39 @@
+"""Whether two boxes frame the same thing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxfuse.run.values import Array
+
+_LEAST_OVERLAP = 0.7
+
+
+def boxes_agree(want: Array, got: Array) -> Array:
+    """For rows that hold a box among other columns. Where none shows, they all agree.
+
+    Four columns are corners if the last two always lie beyond the first two. Otherwise the first
+    four may be a middle and a size.
+    """
+    want, got = want.astype(np.float64), got.astype(np.float64)
+    windows = [slice(start, start + 4) for start in range(min(want.shape[1] - 3, 4))]
+    for window in windows:
+        if (want[:, window][:, 2:] > want[:, window][:, :2]).all():
+            return _overlap(want[:, window], got[:, window]) >= _LEAST_OVERLAP
+    if windows and (want[:, 2:4] > 0).all():
+        return _overlap(_corners(want), _corners(got)) >= _LEAST_OVERLAP
+    return np.ones(len(want), bool)
+
+
+def _corners(boxes: Array) -> Array:
+    return np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
+
+
+def _overlap(left: Array, right: Array) -> Array:
+    """The intersection over the union."""
+
+    def area(low: Array, high: Array) -> Array:
+        return np.asarray(np.maximum(high - low, 0).prod(axis=1))
+
+    shared = area(np.maximum(left[:, :2], right[:, :2]), np.minimum(left[:, 2:], right[:, 2:]))
+    return np.asarray(shared / (sum(area(b[:, :2], b[:, 2:]) for b in (left, right)) - shared))

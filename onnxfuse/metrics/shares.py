@@ -1,0 +1,48 @@
+"""How sure a measured share is."""
+
+from __future__ import annotations
+
+import math
+
+from onnxfuse.metrics.metric import Reading, share_of
+
+SURE = 1.645  # standard deviations, for a one-sided confidence of 95%
+# However few the examples are, a search may spend this much of a budget.
+_LEAST_SPENT = 0.4
+
+
+def wilson_bound(hits: float, count: float, deviations: float) -> float:
+    """The lower end for a negative number of deviations, and otherwise the upper one."""
+    share = min(max((hits + math.copysign(0.5, deviations)) / count, 0), 1)
+    spread = math.sqrt(share * (1 - share) / count + (deviations / count / 2) ** 2)
+    return (share + deviations**2 / count / 2 + deviations * spread) / (1 + deviations**2 / count)
+
+
+def count_needed(least: float) -> int:
+    """With fewer, even a model that always agrees is not sure to keep this share."""
+    return math.ceil((SURE**2 + 1) * least / max(1 - least, 1e-3))
+
+
+def share_reading(
+    hits: float, count: float, likely_misses: float, least: float | None, wording: str, worst: int
+) -> Reading:
+    """`wording` has the fields {share} and {count}."""
+    share, lower = float(min(hits / count, 1)), float(max(wilson_bound(hits, count, -SURE), 0))
+    used = strain = 0.0
+    if least is not None:
+        doubt = SURE * math.sqrt(least * (1 - least) / count) + 0.5 / count
+        allowed = max(1 - least - doubt, _LEAST_SPENT * (1 - least)) or 0.5 / count
+        used = share_of(1 - share, 1 - least)
+        # A count of misses is partly luck, and an estimate partly wrong.
+        strain = float((1 - share + likely_misses / count) / 2 / allowed)
+    wording = wording.replace("{share}", percent(share)).replace(
+        "{count}", f"{round(count) or 1:,}"
+    )
+    if least is not None and used <= 1:
+        wording += f", at least {percent(lower, 0 if lower < 0.99 else 1)} at 95% confidence"
+    return Reading(share, wording, worst, used, strain, float(count), lower)
+
+
+def percent(share: float, digits: int = 1) -> str:
+    """Rounded down, since people copy it into their budgets, and 99.96% is not all."""
+    return f"{math.floor(round(share * 10 ** (digits + 2), 6)) / 10**digits:g}%"
