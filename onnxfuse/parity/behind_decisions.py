@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -18,22 +17,15 @@ from onnxfuse.data.stepping import run_cases
 from onnxfuse.parity.comparison import Comparison
 from onnxfuse.parity.evidence import Evidence
 from onnxfuse.parity.pairing import Decisions, Pair, pair_decisions
+from onnxfuse.parity.score_forms import Form, cap_is_idle, form_of_scores
 from onnxfuse.parity.tolerating import clearest_miss
 from onnxfuse.parity.variants.decisions import TURN, TURNS, Opening, Taps, open_chosen, show_results
 from onnxfuse.parity.variants.variant import Variant
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.session import Session
-from onnxfuse.run.values import Array, Outputs
 from onnxfuse.signature.decisions import THRESHOLD, Decision
 
 OPENED_CASES = 5
-SAME_ORDER = 0.99  # the share of scores that rise together, for two forms of one score
-SAME_MARGINS = 1e-3
-SATURATED = 1e-6
-NO_CAP = 2**31 - 1
-# The scores of one decision: as in the original, in a form with the same boundary, or in another.
-Form = Literal["same", "respelled", "unknown"]
-Runs = Sequence[tuple[Outputs, Outputs]]  # of the original and the candidate, on each case
 
 
 class Opener:
@@ -60,31 +52,41 @@ class Opener:
         pairs = [p for p in pair_decisions(own, other) if opens_all or own.all[p.own].is_last]
         has_ties = any(each.allowance == "tie" for each in evidence.findings)
         variant, taps = self._variant(other, pairs, is_needed, has_ties)
-        cases, unknown = self._cases(evidence), list[Pair]()
+        cases, forms = self._cases(evidence), dict[Pair, Form]()
         through = partial(self._comparison.through, kept_results=OPENED_CASES)
         if seen := through(variant, candidate, list(cases), criterion) if pairs else None:
             assert seen.baseline
             runs = [(seen.baseline.results[case], result) for case, result in seen.results.items()]
             missed = {each.name for each in seen.findings if not each.passed}
-            forms = [_form(each, runs, missed) for each in taps]
-            unknown = [pair for pair, form in zip(pairs, forms, strict=True) if form == "unknown"]
-            ignored = {each.cap for each in taps if each.cap and _cap_is_idle(each, runs)}
-            for each in (each for each, form in zip(taps, forms, strict=True) if form != "same"):
-                ignored |= {*each.values, *variant.outputs}  # Their patterns differ too.
+            ignored = {each.cap for each in taps if each.cap and cap_is_idle(each, runs)}
+            for pair, each in zip(pairs, taps, strict=True):
+                is_renamed = own.all[pair.own].key != other.all[pair.other].key
+                forms[pair] = form_of_scores(each, runs, missed, may_be_moved=is_renamed)
+                if forms[pair] != "same":
+                    ignored |= {*each.values, *variant.outputs}  # Their patterns differ too.
             self._take(evidence, seen, taps, cases, ignored, is_needed)
-            once = {cases[case]: seen.baseline.results[case] for case in reversed(seen.cases)}
-            blind = blind_outputs(seen.baseline.outputs, list(once.values()))
-            lacks = [blind.get(each.logits or each.scores) for each in taps]
-            if unknown and is_blind:
+            last = {p: each for p, each in zip(pairs, taps, strict=True) if own.all[p.own].is_last}
+            if is_blind and any(forms[pair] == "unknown" for pair in last):
                 evidence.notes.append("The two models decide on scores of different forms.")
-            elif not all(lacks):
-                evidence.opened.update(self.names)
-            elif is_blind:
-                evidence.notes.append(f"The scores before {taps[0].label} are {lacks[0]}.")
+            elif is_blind and last:
+                self._credit(evidence, seen, list(last.values()), cases)
         if opens_all and not evidence.miss:
-            evidence.unchecked = evidence.unchecked or next(
-                self._unseen(other, pairs if seen else [], unknown, evidence.cases), None
-            )
+            compared = [pair for pair, form in forms.items() if form != "unknown"]
+            unseen = self._unseen(other, compared, evidence.cases)
+            evidence.unchecked = evidence.unchecked or next(unseen, None)
+
+    def _credit(
+        self, evidence: Evidence, seen: Evidence, taps: Sequence[Taps], cases: Mapping[Case, Case]
+    ) -> None:
+        """Outputs that say nothing count as compared, if the scores before them say something."""
+        assert seen.baseline
+        once = {cases[case]: seen.baseline.results[case] for case in reversed(seen.cases)}
+        blind = blind_outputs(seen.baseline.outputs, list(once.values()))
+        lacks = [blind.get(each.logits or each.scores) for each in taps]
+        if all(lacks):
+            evidence.notes.append(f"The scores before {taps[0].label} are {lacks[0]}.")
+        else:
+            evidence.opened.update(self.names)
 
     def _variant(
         self, other: Decisions, pairs: Sequence[Pair], is_needed: bool, has_ties: bool
@@ -147,18 +149,14 @@ class Opener:
             evidence.miss = replace(miss, case=case, name=labels[miss.name], finding=traced)
 
     def _unseen(
-        self,
-        other: Decisions,
-        pairs: Sequence[Pair],
-        unknown: Sequence[Pair],
-        cases: Sequence[Case],
+        self, other: Decisions, pairs: Sequence[Pair], cases: Sequence[Case]
     ) -> Iterator[str]:
         """Thresholds that no input crossed, and that could not be compared either."""
         own = self.decisions
         if own.has_attention or other.has_attention:  # Its guards have too many spellings.
             return
         for who, side, facing, compared in (
-            ("original", own, other, {each.own for each in pairs} - {p.own for p in unknown}),
+            ("original", own, other, {each.own for each in pairs}),
             ("candidate", other, own, {each.other for each in pairs}),
         ):
             # Equal thresholds may have been merged.
@@ -167,7 +165,7 @@ class Opener:
                 index
                 for index, each in enumerate(side.all)
                 if each.form == THRESHOLD and index not in compared
-                if (unknown or each.level not in levels) and not each.is_activation
+                if each.level not in levels and not each.is_activation
             ]
             for index in self._uncrossed(side, lone, cases) if lone else ():
                 yield (
@@ -197,79 +195,3 @@ def _opening(index: int, own: Decision, other: Decision, is_needed: bool) -> Ope
         return Opening(index, "readers", has_logits)
     is_alone = len(own.readers) == len(other.readers) == 1
     return Opening(index, "node" if is_alone or (own.is_last and is_needed) else None, has_logits)
-
-
-def _form(taps: Taps, runs: Runs, missed: set[str]) -> Form:
-    if any(
-        np.shape(own[name]) != np.shape(other[name]) for own, other in runs for name in taps.values
-    ):
-        return "unknown"
-    if taps.scores not in missed or missed.intersection(taps.boxes):
-        return "same"
-    if taps.threshold and _share_a_boundary(taps.scores, taps.threshold, runs):
-        return "respelled"
-    # Other scores against the same threshold decide otherwise for some input.
-    if taps.threshold and any(np.isfinite(own[taps.threshold]).any() for own, _ in runs):
-        if taps.threshold not in missed:
-            return "same"
-        if any(_is_saturated([run[side][taps.scores] for run in runs]) for side in (0, 1)):
-            return "unknown"
-    is_ordered = (
-        all(
-            _rise_together(own[taps.scores], sign * other[taps.scores], taps.axis)
-            for own, other in runs
-        )
-        for sign in (1, -1)
-    )
-    return "unknown" if any(is_ordered) else "same"
-
-
-def _share_a_boundary(scores: str, threshold: str, runs: Runs) -> bool:
-    """Whether both are as far from their thresholds, but for a factor, a power or a Sigmoid."""
-
-    def margins(side: int) -> Iterator[Array]:
-        values, limits = (
-            np.concatenate([np.ravel(each[part]).astype(np.float64) for each in pairs])
-            for pairs in [[np.broadcast_arrays(r[side][scores], r[side][threshold]) for r in runs]]
-            for part in (0, 1)
-        )
-        yield values - limits
-        yield np.log(values / limits)
-        # Near its ends a Sigmoid has lost its digits.
-        clear = np.where((values > 1e-3) & (values < 1 - 1e-3), values, np.nan)
-        yield np.log(clear / (1 - clear) * (1 - limits) / limits)
-
-    with np.errstate(all="ignore"):
-        for own, other in product(margins(0), margins(1)):
-            known = np.isfinite(own) & np.isfinite(other)
-            left, right = own[known], other[known]
-            if 2 * known.sum() >= known.size and np.unique(left).size > 2 and right.any():
-                rest = right - left * (left @ right) / (left @ left)
-                if np.linalg.norm(rest) <= SAME_MARGINS * np.linalg.norm(right - right.mean()):
-                    return True
-    return False
-
-
-def _is_saturated(scores: Sequence[Array]) -> bool:
-    """A Sigmoid gives one number for all that is far from its middle, so no order shows."""
-    values = np.concatenate([each.ravel() for each in scores]).astype(np.float64)
-    return bool(np.all(np.minimum(np.abs(values), np.abs(1 - values)) < SATURATED))
-
-
-def _rise_together(left: Array, right: Array, axis: int | None) -> bool:
-    order = np.argsort(left, axis=axis)
-    own, other = (
-        np.take_along_axis(each.astype(np.float64), order, axis) for each in (left, right)
-    )
-    along = -1 if axis is None else axis
-    steps, rises = np.diff(own, axis=along) > 0, np.diff(other, axis=along)
-    if not steps.any():
-        return True
-    return bool(np.mean(rises[steps] >= 0) >= SAME_ORDER and np.any(rises[steps] > 0))
-
-
-def _cap_is_idle(taps: Taps, runs: Runs) -> bool:
-    """Neither cap can be reached, since the number of boxes is fixed below both."""
-    counts = {np.shape(own[taps.scores])[-1] for own, _ in runs}
-    most = counts.pop() if len(counts) == 1 else NO_CAP
-    return all(np.all(result[str(taps.cap)] >= most) for run in runs for result in run)

@@ -156,6 +156,21 @@ def test_our_own_result_passes_behind_a_threshold():
     assert onnxfuse.optimize(filtered(end="MatMul(g, u)")).report.parity.status == "passed"
 
 
+@pytest.mark.parametrize("width", [6, 9])
+def test_a_threshold_may_move_past_a_transpose(width):
+    signature = f"(float[B,6,{width}] x) => (float[B,6,{width}] y)"
+    turn = "Transpose <perm = [0, 2, 1]>"
+    start, end = "h = Tanh(x) s = Add(h, low)", "y = Where(k, zero, h)"
+    turned = model(signature, f"{start} t = {turn} (s) g = Greater(t, half) k = {turn} (g) {end}")
+    parity = verify(turned, model(signature, f"{start} k = Greater(s, half) {end}"))
+    assert parity.status == "passed", parity.message
+    assert (
+        verify(turned, model(signature, f"{start} k = Greater(s, most) {end}")).status != "passed"
+    )
+    report = onnxfuse.optimize(turned).report
+    assert (report.parity.status, report.left_out) == ("passed", [])
+
+
 def suppression(boxes="N", cap=300, overlap=0.5, least=0.25, centred=0):
     operands = "cap, overlap" + ("" if least is None else ", least")
     return model(
