@@ -1,1 +1,1 @@
-"""Whether a candidate is the same as its original. See docs/parity.md."""
+"""Whether a candidate is the same as its original. See docs/parity-internals.md."""
