@@ -68,8 +68,8 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         parity.status = "unchecked"
         parity.message = (
             f"the original gives only NaN for {list_names(only_nan)}, which would match any "
-            "model; give inputs that it can compute with --inputs or --range, leave the output "
-            "out with --outputs, or skip the check with --no-verify"
+            "model; give inputs that it can compute with --inputs or --range, or skip the check "
+            "with --no-verify"
         )
     elif drowned := _drowned_outputs(evidence):
         parity.status = "unchecked"

@@ -6,7 +6,7 @@ import pytest
 from onnxfuse.errors import UnverifiableError
 from onnxfuse.metrics.budget import Budget
 from onnxfuse.options import InterfaceOptions, RunOptions
-from onnxfuse.parity.baseline import Padding
+from onnxfuse.parity.baseline import Baseline, Padding
 from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.entry import verify
 from onnxfuse.parity.reference import Reference
@@ -237,3 +237,27 @@ def test_custom_op_library():
     assert verify(original, same).status == "unchecked"
     assert verify(original, same, custom_op_libraries=libraries).status == "passed"
     assert verify(original, other, custom_op_libraries=libraries).divergence.node == "y"
+
+
+@pytest.mark.parametrize(
+    "candidate", ["y = Identity(p)", "y = Mul(p, gain)"], ids=["noise", "wrong"]
+)
+def test_the_work_grows_no_faster_than_the_inputs(candidate, monkeypatch):
+    calls = []
+    for method in ("value", "_own_scale"):
+        real = getattr(Baseline, method)
+        monkeypatch.setattr(Baseline, method, lambda *a, real=real: calls.append(1) or real(*a))
+    weights = {"w": RNG.normal(size=(8, 8)), "far": 4096.0, "gain": 1.1}
+    models = [
+        parse(f"(float[N,8] x) => (float[N,8] y) {{ p = MatMul(x, w) {rest} }}", **weights)
+        for rest in ("s = Add(p, far) y = Sub(s, far)", candidate)
+    ]
+
+    def work(count):
+        calls.clear()
+        verify(
+            *models, inputs=[{"x": RNG.standard_normal((2, 8), np.float32)} for _ in range(count)]
+        )
+        return len(calls)
+
+    assert 0 < work(100) < 5 * work(25)
