@@ -2,10 +2,12 @@
 
 import os
 import sys
+from collections import namedtuple
 
 from onnxfuse.run.process import ChildProcess
 
 _MOST_IDLE = 6
+_Origin = namedtuple("_Origin", "python variables paths")
 
 
 class Children:
@@ -16,7 +18,7 @@ class Children:
 
     def __call__(self, python=None):
         variables = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
-        origin = (python, variables, list(sys.path))
+        origin = _Origin(python, variables, list(sys.path))
         for index, (its_origin, child) in enumerate(self._idle):
             if its_origin == origin and child.alive:
                 del self._idle[index]
@@ -52,7 +54,10 @@ class _Loan:
 
     def call(self, stage, timeout, method, *arguments):
         if method == "load":
-            self._slots.add(arguments[0])
+            slot, model, settings = arguments
+            self._slots.add(slot)
+            if self._origin.python is None:  # Beside another worker, more threads only spin.
+                arguments = slot, model, settings | {"threads": settings["threads"] or 1}
         elif method == "try_library":
             self._is_clean = False  # A library stays in the process.
         return self._child.call(stage, timeout, method, *arguments)
