@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 
 from onnxfuse.metrics.metric import Reading, share_of
 
@@ -20,7 +21,8 @@ def wilson_bound(hits: float, count: float, deviations: float) -> float:
 
 def count_needed(least: float) -> int:
     """With fewer, even a model that always agrees is not sure to keep this share."""
-    return math.ceil((SURE**2 + 1) * least / max(1 - least, 1e-3))
+    counts, least = range(1, 10_000), min(least, 0.999)
+    return counts[bisect_left(counts, least, key=lambda n: wilson_bound(n, n, -SURE))]
 
 
 def share_reading(

@@ -54,6 +54,8 @@ def test_every_flag_reaches_its_field(options_of):
         max_error=0.05,
         min_top1=0.9,
         min_cosine=0.99,
+        min_order=0.9,
+        output_kinds={"y": "classes:1"},
         last_token=True,
         strip=True,
         external_data=True,

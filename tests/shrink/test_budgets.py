@@ -110,10 +110,10 @@ def test_without_a_budget_only_evidence_picks_one(last, output, inputs, flags, o
 def test_rows_quantize_alike_from_one_file_and_from_several():
     x = normal(60, 64, scale=0.05)
     one, several = (
-        onnxfuse.optimize(two_layers(), precision="int8-static", inputs=inputs)
+        onnxfuse.optimize(ending_in("y = Neg(h)"), precision="int8-static", inputs=inputs)
         for inputs in ({"x": x}, [{"x": x[:30]}, {"x": x[30:]}])
     )
-    assert one.report.shrink.narrowed == several.report.shrink.narrowed == 2
+    assert ops(one.model) == ops(several.model) and ops(one.model)["QuantizeLinear"]
     assert one.report.shrink.error == pytest.approx(several.report.shrink.error, rel=0.2)
     assert "The search did not use 20 of these 60 examples." in one.report.parity.notes
 

@@ -18,6 +18,8 @@ FLOAT = ir.DataType.FLOAT
 # After GELU or Relu a row is mostly positive, and a low zero point leaves it more steps.
 _ZERO_POINTS = (128, 64, 32, 16, 8)
 
+_HEADROOM = 2.5
+
 
 class _ByColumn(Encoding):
     @classmethod
@@ -120,7 +122,9 @@ class Calibrated(_ByColumn):
 
     def product(self, linear: Linear, build: Builder) -> ir.Value:
         assert self.sample is not None
-        span = Range.of(self.sample.low, self.sample.high)
+        # Unseen rows reach further than a few seen ones, and would be cut off.
+        headroom = 1 + _HEADROOM / len(self.sample.rows) ** 0.5
+        span = Range.of(headroom * self.sample.low, headroom * self.sample.high)
         x, weights = span.rounded(linear.a, build), dequantized(*self._operands(build), 1, build)
         bias = array_of(linear.bias) if build.facts.rank(linear.a) == 2 else None
         # onnxruntime joins a product of matrices and its bias, and needs that bias in integers.

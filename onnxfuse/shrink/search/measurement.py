@@ -40,9 +40,8 @@ class Measurement:
     @property
     def shows_a_miss(self) -> bool:
         """As a part of the examples can: a share says nothing until it is taken of enough."""
+        missed = (s for s in self._scores if s.reading.used > 1 and not s.term.metric.is_guard)
         return self.is_broken or any(
-            each.reading.used > 1
-            and (count is None or count >= count_needed(each.term.metric.limit or 0))
-            for each in self._scores
-            for count in [each.reading.count]
+            (each.reading.count or math.inf) >= count_needed(each.term.metric.limit or 0)
+            for each in missed
         )
