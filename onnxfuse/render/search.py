@@ -17,7 +17,7 @@ def speed_entries(shrink: Shrink) -> Iterator[Entry]:
 
 
 def shrink_entries(shrink: Shrink, *, in_full: bool) -> Iterator[Entry]:
-    wider = f", {len(shrink.kept_wide):,} kept wider" if shrink.kept_wide else ""
+    wider = f"; {len(shrink.kept_wide):,} did not get the narrowest form" * bool(shrink.kept_wide)
     unmeasured = "; the error was not measured" if math.isnan(shrink.error) else ""
     yield "Precision", f"{shrink.precision}: {shrink.narrowed:,} narrowed{wider}{unmeasured}"
     if in_full and shrink.kept_wide:
