@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +18,7 @@ from onnxfuse.run.values import Array
 # An answer that is this common is the background, and agreeing on it counts for nothing.
 _BACKGROUND = 0.6
 MOST_WATCHED, FEWEST_SIGHTINGS = 64, 5
-# An answer is lost if, at 99% confidence, it keeps less than this much of the budget's share.
-_KEPT_OF_EACH, _VERY_SURE = 0.75, 2.33
+_VERY_SURE = 2.33  # standard deviations, for 99%
 
 
 def is_background(share: Any, least: float | None) -> Any:
@@ -28,7 +28,7 @@ def is_background(share: Any, least: float | None) -> Any:
 
 class Agreement(Metric):
     name = "top1"
-    wording = "{share} of {count} examples agree"
+    wording = "{share} of {count} example{s} agree"
 
     def __init__(self, output: Output, limit: float | None) -> None:
         super().__init__(output, limit)
@@ -41,7 +41,7 @@ class Agreement(Metric):
         """For each example: how many answers count, how many agree, and how many may well not."""
 
     def kept_of_watched(self, results: Results) -> tuple[Array, Array]:
-        """For each example and each watched answer: whether it is there, and the share kept."""
+        """For each example and watched answer: whether a model gives it, and the share kept."""
         raise NotImplementedError
 
     @cached_property
@@ -60,10 +60,13 @@ class Agreement(Metric):
 
     def read(self, marks: Array) -> Reading | None:
         count, hits, likely = marks.sum(axis=0)
+        if not count:
+            return None
         worst = int((marks[:, 0] - marks[:, 1]).argmax())
-        return (
-            share_reading(hits, count, likely, self.limit, self.wording, worst) if count else None
-        )
+        found = share_reading(hits, count, likely, self.limit, self.wording, worst)
+        if self.limit and found.value == 1 and self.blindness:
+            return replace(found, wording=f"as the original, it {self.blindness}", lower_bound=None)
+        return found
 
     @property
     def examples_needed(self) -> int | None:
@@ -73,12 +76,13 @@ class Agreement(Metric):
 
 
 class EachAnswer(Metric):
-    """A rare class can vanish within a budget on all examples."""
+    """A rare class can vanish within a budget on all examples. None may surely lose twice it."""
 
     name, is_guard = "least_kept", True
 
     def __init__(self, agreement: Agreement) -> None:
-        super().__init__(agreement.output, _KEPT_OF_EACH * (agreement.limit or 0))
+        least = agreement.limit or 0
+        super().__init__(agreement.output, max(2 * least - 1, least / 2))
         self._agreement = agreement
 
     def marks(self, results: Results) -> Array:
@@ -87,13 +91,14 @@ class EachAnswer(Metric):
 
     def read(self, marks: Array) -> Reading | None:
         there, kept = np.split(marks, 2, axis=1)
-        counts, hits = there.sum(axis=0), kept.sum(axis=0)
+        counts, hits = there.sum(axis=0, dtype=float), kept.sum(axis=0, dtype=float)
         seen = np.flatnonzero(counts >= FEWEST_SIGHTINGS)
         bounds = {n: wilson_bound(float(hits[n]), float(counts[n]), _VERY_SURE) for n in seen}
         if not bounds:
             return None
         number = min(bounds, key=bounds.__getitem__)
         share, label = float(hits[number] / counts[number]), self._agreement.watched[number]
-        wording = f"{label} is kept in {percent(share)} of its {round(counts[number]):,} examples"
+        having = f"the {round(counts[number]):,} examples that have it"
+        wording = f"{label} agrees in only {percent(share)} of {having}"
         used = share_of(1 - bounds[number], 1 - (self.limit or 0))
         return Reading(share, wording, int((there - kept)[:, number].argmax()), used, used)

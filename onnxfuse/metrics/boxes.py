@@ -7,6 +7,7 @@ import numpy as np
 from onnxfuse.run.values import Array
 
 _LEAST_OVERLAP = 0.7
+_A_PIXEL = 1e-3  # of the largest coordinate; a tiny box may move by that much
 
 
 def boxes_agree(want: Array, got: Array) -> Array:
@@ -19,10 +20,15 @@ def boxes_agree(want: Array, got: Array) -> Array:
     windows = [slice(start, start + 4) for start in range(min(want.shape[1] - 3, 4))]
     for window in windows:
         if (want[:, window][:, 2:] > want[:, window][:, :2]).all():
-            return _overlap(want[:, window], got[:, window]) >= _LEAST_OVERLAP
+            return _agree(want[:, window], got[:, window])
     if windows and (want[:, 2:4] > 0).all():
-        return _overlap(_corners(want), _corners(got)) >= _LEAST_OVERLAP
+        return _agree(_corners(want), _corners(got))
     return np.ones(len(want), bool)
+
+
+def _agree(want: Array, got: Array) -> Array:
+    is_in_place = (np.abs(got - want) <= _A_PIXEL * np.abs(want).max(initial=0)).all(axis=1)
+    return np.asarray(is_in_place | (_overlap(want, got) >= _LEAST_OVERLAP))
 
 
 def _corners(boxes: Array) -> Array:

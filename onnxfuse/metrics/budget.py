@@ -10,7 +10,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.metrics.agreement import Agreement, EachAnswer
 from onnxfuse.metrics.cosine import cosine_metrics
 from onnxfuse.metrics.detections import Detections
-from onnxfuse.metrics.error import error_metrics
+from onnxfuse.metrics.error import OverallError, error_metrics
 from onnxfuse.metrics.labels import label_metrics
 from onnxfuse.metrics.metric import Metric
 from onnxfuse.metrics.order import order_metrics
@@ -35,6 +35,8 @@ def _top1_metrics(output: Output, least: float) -> Iterator[Metric]:
     for each in agreements(output, least):
         yield each
         yield from [EachAnswer(each)] if each.watched else []
+    if output.meaning.kind == "thresholds":
+        yield OverallError(output, max(round(2 - 2 * least, 9), LIMITS["max_error"].default))
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ LIMITS = {
     "min_order": Limit(
         order_metrics,
         0.95,
-        ("score",),
+        ("score", "thresholds"),
         wants="one score for each example",
         suits=lambda each: each.ending.channels in (1, 2),
     ),

@@ -108,6 +108,30 @@ class Error(Metric):
         return Reading(float(error), wording, worst, used, used / MARGIN)
 
 
+class OverallError(Metric):
+    """The user's threshold may be another, so over all examples the scores must stay near."""
+
+    name, is_guard = "overall_error", True
+
+    def __init__(self, output: Output, limit: float | None) -> None:
+        super().__init__(output, limit)
+        self._parts = _parts_of(output) if output.meaning.columns else [WHOLE]
+
+    def marks(self, results: Results) -> Array:
+        tables = (results.table(part=part) for part in self._parts)
+        return np.stack([_squares(each, t.real) for t in tables for each in _counted(t)], axis=1)
+
+    def read(self, marks: Array) -> Reading | None:
+        power, missed = marks.sum(axis=0).reshape(-1, 2).T
+        errors = np.sqrt(np.divide(missed, power, np.zeros_like(power), where=power > 0))
+        error, what = errors[part := int(errors.argmax())], ("scores", "boxes")[part]
+        wording = (
+            f"the {what} have a relative L2 error of {error:.3g}, against a limit of {self.limit:g}"
+        )
+        used = share_of(error, self.limit)
+        return Reading(error, wording, int(marks[:, 2 * part + 1].argmax()), used, used)
+
+
 def _examples(count: int) -> str:
     return f"{count:,} example{'s' * (count != 1)}"
 
@@ -120,7 +144,7 @@ def _parts_of(output: Output) -> list[Part]:
         return [Part(meaning.columns, axis, size), Part(boxes, axis, size)]
     values = [each.expected for each in islice(output.originals, 4 * SAMPLED_CASES)]
     taken = [each[0] for each in (first.batch, first.tokens) if each]
-    found = find_parts(values, output.signature.outputs[output.name].precision.segments, taken)
+    found = find_parts(values, output.traits.precision.segments, taken)
     return budgeted_parts(found, values)
 
 
@@ -216,8 +240,8 @@ class Variation(_ByColumn):
         if (found := self._worst(marks)) is None:
             return None
         lost, where, worst = found
-        wording = f"the error{where} is {math.sqrt(lost):.2g} of the original's own spread"
+        wording = f"the error{where} is {math.sqrt(lost):.2g} times the original's own spread"
         if self.limit is not None:
-            wording += f", and may be {math.sqrt(self.limit):.2g}"
+            wording += f", against a limit of {math.sqrt(self.limit):.2g}"
         used = math.sqrt(share_of(lost, self.limit))
         return Reading(lost, wording, worst, used, used)

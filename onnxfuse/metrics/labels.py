@@ -18,7 +18,7 @@ _BLANK = 0.25  # The commonest label of a line's frames is its blank, if it has 
 
 
 def label_metrics(output: Output, limit: float | None) -> Iterator[Agreement]:
-    meaning, traits = output.meaning, output.signature.outputs[output.name]
+    meaning, traits = output.meaning, output.traits
     for classes in meaning.axes if meaning.kind == "classes" else (None,):
         positions = output.position_axes(classes)
         is_line = positions == 1 and not (meaning.predicts_tokens or traits.selected)
@@ -46,11 +46,11 @@ class Labels(Agreement):
         self._watched = [label for label, count in common if count >= FEWEST_SIGHTINGS]
         self.watched = [f"label {label}" for label in self._watched]
         self.is_map = positions > 1 and not is_by_token
-        unit = "tokens" if is_by_token else "labels" if positions == 1 else "examples"
+        unit = "token{s}" if is_by_token else "label{s}" if positions == 1 else "example{s}"
         beside = f" that are not label {self._commonest}" if self._has_background else ""
         self.wording = f"{{share}} of {{count}} {unit}{beside} agree"
         if self.is_map:
-            self.wording = f"{{share}} of the pixels{beside} agree in {{count}} examples"
+            self.wording = f"{{share}} of the pixels{beside} agree in {{count}} example{{s}}"
 
     def _choices(self, results: Results) -> Choices:
         return choices(results, self._classes)
@@ -79,7 +79,7 @@ class Labels(Agreement):
         found, columns = self._choices(results), []
         for label in self._watched:
             want, got = (found.real & (each == label) for each in (found.expected, found.actual))
-            columns.append((want.any(axis=1), self._kept(want, got)))
+            columns.append(((want | got).any(axis=1), self._kept(want, got)))
         is_there, kept = np.transpose(columns, (1, 2, 0))
         return is_there, kept
 
@@ -111,7 +111,8 @@ class Lines(Labels):
         has_blank = len(self._seen) > 1 and self._share >= _BLANK
         self._are_frames = has_blank and not has_tokens and not output.originals[0].tokens
         self._has_background |= has_blank
-        self.wording = "{share} of {count} examples keep all their labels"
+        beside = f" with more than label {self._commonest}" if self._has_background else ""
+        self.wording = f"{{share}} of {{count}} example{{s}}{beside} keep all their labels"
 
     def counts(self, results: Results) -> tuple[Array, Array, Array]:
         found = self._choices(results)
@@ -125,7 +126,8 @@ class Lines(Labels):
         return counted, counted & ~differs, differs
 
     def _kept(self, want: Array, got: Array) -> Array:
-        return np.asarray(got.any(axis=1)) if self._are_frames else super()._kept(want, got)
+        is_in_both = np.asarray(want.any(axis=1) & got.any(axis=1))
+        return is_in_both if self._are_frames else super()._kept(want, got)
 
 
 def _reads_alike(want: Array, got: Array, *, blank: Any) -> bool:

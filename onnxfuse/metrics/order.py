@@ -41,18 +41,20 @@ class Order(Metric):
 
     def read(self, marks: Array) -> Reading | None:
         everyone = np.flatnonzero(~np.isnan(marks[:, 0]))
-        groups = {"examples": everyone}
+        groups = {"{count} examples": everyone}
         if len(everyone) >= 2 * _FEWEST_BEST:
             size = max(int(_BEST_SHARE * len(everyone)), _FEWEST_BEST)
             best = np.argsort(-marks[everyone], axis=0, kind="stable")[:size]
-            groups["best examples"] = everyone[np.unique(best)]
+            groups["the {count} examples that either model ranks highest"] = everyone[
+                np.unique(best)
+            ]
         readings = []
         for what, members in groups.items():
             kept, pairs = _kept_pairs(*marks[members].T)
             if pairs.any():
                 hits, worst = len(members) * kept.sum() / pairs.sum(), (pairs - kept).argmax()
                 figures = hits, len(members), len(members) - hits, self.limit
-                wording = f"{{share}} of the pairs among {{count}} {what} keep their order"
+                wording = f"{{share}} of the pairs among {what} keep their order"
                 readings.append(share_reading(*figures, wording, int(members[worst])))
         return min(readings, key=lambda each: each.value, default=None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,8 @@ from onnxfuse.data.examples import Examples
 from onnxfuse.metrics.pairing import Pairing, pair_rows
 from onnxfuse.metrics.parts import WHOLE, Part
 from onnxfuse.run.values import Array, Outputs, as_tensor, is_float
-from onnxfuse.signature.kinds import Meaning
+from onnxfuse.signature.kinds import Kind, Meaning
+from onnxfuse.signature.outputs import OutputTraits
 from onnxfuse.signature.signature import Signature
 
 
@@ -36,6 +37,7 @@ class Results:
     batch: tuple[int, int] | None = None  # its axis and its size, which counts filling rows too
     tokens: tuple[int, Array] | None = None  # their axis, and which are real in each row
     pairing: Pairing | None = None  # for the output that holds the boxes of detections
+    boxes: tuple[Array, Array] | None = None  # of these scores, where another output holds them
     # What several metrics need of these values is worked out once.
     memo: dict[object, Any] = field(default_factory=dict, compare=False)
 
@@ -83,6 +85,30 @@ class Output:
     signature: Signature
     examples: Examples
     expected: Mapping[Case, Outputs]
+    is_guess: bool = True  # Nothing shows its meaning.
+
+    @property
+    def traits(self) -> OutputTraits:
+        return self.signature.outputs[self.name]
+
+    @cached_property
+    def as_shown(self) -> Output:
+        """Without what is only guessed."""
+        return self.taken_for("numbers") if self.is_guess else self
+
+    def taken_for(self, kind: Kind) -> Output:
+        if self.meaning.kind == kind:
+            return self
+        axes = self._long_axes()[-1:] if kind == "embedding" else self.meaning.axes
+        return replace(self, meaning=Meaning(kind, axes))
+
+    def may_hold(self, kind: Kind) -> bool:
+        """Whether it can hold embeddings, or else classes, if the user says so."""
+        if not (self.is_float and self.traits.follows_data):
+            return False
+        if kind == "embedding":
+            return bool(self._long_axes()) and self.meaning.kind not in ("cache", "detections")
+        return self.is_guess and bool(self.meaning.axes)
 
     @property
     def batch_axis(self) -> int | None:
@@ -105,9 +131,12 @@ class Output:
 
     def position_axes(self, columns: int | None) -> int:
         """How many axes hold several results of one example, beside the columns."""
+        return len({*self._long_axes()} - {columns})
+
+    def _long_axes(self) -> tuple[int, ...]:
         shapes = {each.shape for each in self.values()}
         axes = {axis for shape in shapes for axis, size in enumerate(shape) if size > 1}
-        return len(axes - {columns, self.batch_axis})
+        return tuple(sorted(axes - {self.batch_axis}))
 
     def results(self, case: Case, actual: Outputs, expected: Outputs | None = None) -> Results:
         """`expected` is another run of the original."""
@@ -124,7 +153,29 @@ class Output:
         examples = len(self.examples.rows[case]) if is_batched else 1
         own = pairing if pairing and pairing.boxes == name else None
         tokens = self._tokens(case, shape, batch)
-        return Results(expected[name], actual[name], examples, batch, tokens, own)
+        return Results(
+            expected[name],
+            actual[name],
+            examples,
+            batch,
+            tokens,
+            own,
+            self._boxes(shape, expected, actual),
+        )
+
+    def _boxes(
+        self, shape: tuple[int, ...], expected: Outputs, actual: Outputs
+    ) -> tuple[Array, Array] | None:
+        """From an output with four numbers at each position of these scores."""
+        is_head = (
+            self.meaning.kind == "thresholds" and not self.meaning.columns and not self.batch_axis
+        )
+        places = tuple(n for axis, n in enumerate(shape) if axis not in self.meaning.axes)
+        for name in sorted(expected.keys() - {self.name}) if is_head and len(places) == 2 else ():
+            both = as_tensor(expected[name]), as_tensor(actual.get(name))
+            if both[0].shape == both[1].shape == (*places, 4) and is_float(both[0].dtype):
+                return both
+        return None
 
     def _tokens(
         self, case: Case, shape: tuple[int, ...], batch: tuple[int, int] | None

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from onnxfuse.data.case import Case
 from onnxfuse.data.examples import Examples
-from onnxfuse.graph.interface import list_names
 from onnxfuse.metrics.budget import Budget
 from onnxfuse.metrics.choices import choices
 from onnxfuse.metrics.metric import Reading
 from onnxfuse.metrics.pairing import pair_rows
 from onnxfuse.metrics.results import Output, Results
 from onnxfuse.metrics.terms import Term, Terms
-from onnxfuse.run.values import Array, Outputs, as_tensor, is_float, layout_problem
+from onnxfuse.run.values import Array, Outputs, as_tensor, has_nan, is_float, layout_problem
 from onnxfuse.signature.kinds import Meaning
+from onnxfuse.signature.known import Known
 from onnxfuse.signature.signature import Signature
 
 
@@ -65,17 +66,14 @@ class Scorecard:
         pairing = pair_rows(signature.outputs, first, first)
         self.outputs: dict[str, Output] = {}
         for name in names:
-            meaning = signature.kinds[name].value if name in signature.kinds else Meaning()
-            is_paired = pairing and name in pairing.expected and meaning.kind != "unused"
-            meaning = Meaning("detections") if is_paired else meaning
-            self.outputs[name] = Output(name, meaning, signature, examples, expected)
+            known = signature.kinds.get(name, Known(Meaning(), "guess"))
+            if pairing and name in pairing.expected and known.value.kind != "unused":
+                known = Known(Meaning("detections"), "graph")
+            is_guess = known.shown is None
+            self.outputs[name] = Output(name, known.value, signature, examples, expected, is_guess)
         scores = (name for name in names if name in signature.token_scores)
         self._tokens = next(scores, None)
-        self.terms = Terms(list(self.outputs.values()))
-        if budget:
-            self.terms.hold_to(budget)
-        else:
-            self.terms.inform()
+        self.terms = Terms(list(self.outputs.values()), budget)
 
     def results(
         self, case: Case, actual: Outputs, against: Outputs | None = None
@@ -87,7 +85,7 @@ class Scorecard:
         marks.flaws += (
             f for f in flaws.values() if self.outputs[f.output].meaning.kind != "unused"
         )
-        for term in self.terms.terms:
+        for term in self.terms:
             if (name := term.metric.output.name) not in flaws:
                 marks.by_term.setdefault(term, {})[case] = term.metric.marks(results[name])
         if case.after and self._tokens and self._tokens not in flaws:
@@ -101,8 +99,10 @@ class Scorecard:
 
     def why_unproven(self) -> str | None:
         """Why a pass would mean nothing."""
-        if not any(each.budget for each in self.terms.terms):
+        if not any(each.budget for each in self.terms):
             return "no output is held to a budget; --output-kind says what they hold"
+        if 2 * (void := len(self.with_nan(throughout=True))) > (count := len(self.examples)):
+            return f"the original gives only NaN for {void:,} of the {count:,} examples"
         return None
 
     def scores(self, marks: Marks, among: Examples | None = None) -> Iterator[Score]:
@@ -123,31 +123,27 @@ class Scorecard:
                     term, reading, case, case.label if is_whole else among.origin(case, row)
                 )
 
-    def with_nan(self) -> Examples:
-        """The examples for which the original gives NaN."""
+    def with_nan(self, *, throughout: bool = False) -> Examples:
+        """The examples for which the original gives NaN, or in some output nothing else."""
 
-        def has_nan(case: Case, rows: Array) -> Array:
+        def is_spoilt(case: Case, rows: Array) -> Array:
             found = np.zeros(len(rows), bool)
             for output in self.outputs.values():
-                found |= _rows_with(output.results(case, output.expected[case]), np.isnan)
+                if output.meaning.kind != "unused" and has_nan(output.expected[case][output.name]):
+                    table = output.results(case, output.expected[case]).table()
+                    is_nan, real = np.isnan(table.expected), table.real[..., None]
+                    found |= (
+                        (is_nan | ~real).all((1, 2)) if throughout else (is_nan & real).any((1, 2))
+                    )
             return found
 
-        return self.examples.where(has_nan)
+        return self.examples.where(is_spoilt)
 
     def nan_notes(self) -> Iterator[str]:
-        if spoilt := self.with_nan():
-            origins = [
-                spoilt.origin(case, row) for case, rows in spoilt.rows.items() for row in rows
-            ]
-            yield f"The original gives NaN for {list_names(origins)}; those results were left out."
-
-
-def _rows_with(results: Results, test: np.ufunc) -> Array:
-    values = as_tensor(results.expected)
-    if not is_float(values.dtype) or not test(values).any():
-        return np.zeros(1, bool)
-    table = results.table()
-    return np.asarray((test(table.expected).any(axis=2) & table.real).any(axis=1))
+        for case, rows in islice((spoilt := self.with_nan()).rows.items(), 1):
+            more = f" and {len(spoilt) - 1:,} more" if len(spoilt) > 1 else ""
+            first = spoilt.origin(case, rows[0])
+            yield f"The original gives NaN for {first}{more}, which counts for nothing."
 
 
 def _flaw(name: str, case: Case, results: Results) -> Flaw | None:

@@ -28,7 +28,7 @@ def count_needed(least: float) -> int:
 def share_reading(
     hits: float, count: float, likely_misses: float, least: float | None, wording: str, worst: int
 ) -> Reading:
-    """`wording` has the fields {share} and {count}."""
+    """`wording` has the fields {share} and {count}, and {s} for a plural."""
     share, lower = float(min(hits / count, 1)), float(max(wilson_bound(hits, count, -SURE), 0))
     used = strain = 0.0
     if least is not None:
@@ -37,9 +37,13 @@ def share_reading(
         used = share_of(1 - share, 1 - least)
         # A count of misses is partly luck, and an estimate partly wrong.
         strain = float((1 - share + likely_misses / count) / 2 / allowed)
-    wording = wording.replace("{share}", percent(share)).replace(
-        "{count}", f"{round(count) or 1:,}"
-    )
+    whole = round(count) or 1
+    for field, text in (
+        ("share", percent(share)),
+        ("count", f"{whole:,}"),
+        ("s", "s" * (whole > 1)),
+    ):
+        wording = wording.replace(f"{{{field}}}", text)
     if least is not None and used <= 1:
         wording += f", at least {percent(lower, 0 if lower < 0.99 else 1)} at 95% confidence"
     return Reading(share, wording, worst, used, strain, float(count), lower)

@@ -41,9 +41,10 @@ class Decisions(Agreement):
         self.watched = [f"column {columns[number]}" for number in self._watched]
         self.is_map = output.position_axes(self._axis) > 1 and not meaning.columns
         at = " and ".join(f"{each:g}" for each in meaning.thresholds)
-        self.wording = f"{{share}} of {{count}} decisions at {at} agree"
+        boxes = ", with their boxes" if meaning.columns or output.originals[0].boxes else ""
+        self.wording = f"{{share}} of {{count}} decision{{s}} at {at} agree{boxes}"
         if self.is_map:
-            self.wording = f"{{share}} of the decisions at {at} agree in {{count}} examples"
+            self.wording = f"{{share}} of the decisions at {at} agree in {{count}} example{{s}}"
 
     def _scores(self, results: Results) -> tuple[Array, Array, Array]:
         """With which of them count."""
@@ -58,11 +59,20 @@ class Decisions(Agreement):
         want, got, real = self._scores(results)
         want, got = (want > threshold) & real, (got > threshold) & real
         both = want & got
-        if (columns := self.output.meaning.columns) and (found := both.any(axis=2)).any():
-            table = results.table(self._axis)
-            boxes = (np.delete(each[found], columns, 1) for each in (table.expected, table.actual))
-            both[found] &= boxes_agree(*boxes)[:, None]
+        if (found := both.any(axis=2)).any() and (boxes := self._boxes(results)):
+            both[found] &= boxes_agree(*(each[found] for each in boxes))[:, None]
         return want, got, both, real
+
+    def _boxes(self, results: Results) -> list[Array]:
+        """Those of both models, by example and position."""
+        table = results.table(self._axis)
+        if columns := self.output.meaning.columns:
+            return [np.delete(each, columns, 2) for each in (table.expected, table.actual)]
+        if results.boxes is None or self._is_one_column:
+            return []
+        return [
+            each.reshape(-1, table.real.shape[1], 4)[: results.examples] for each in results.boxes
+        ]
 
     def counts(self, results: Results) -> tuple[Array, Array, Array]:
         counts = []
@@ -78,7 +88,7 @@ class Decisions(Agreement):
     def kept_of_watched(self, results: Results) -> tuple[Array, Array]:
         found = self._decisions(results, self.output.meaning.thresholds[-1])
         want, got, both = (each[..., self._watched] for each in found[:3])
-        return np.asarray(want.any(axis=1)), both.sum(axis=1) / np.maximum(
+        return np.asarray((want | got).any(axis=1)), both.sum(axis=1) / np.maximum(
             (want | got).sum(axis=1), 1
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnxfuse.data.case import Case
 from onnxfuse.data.examples import Examples
 from onnxfuse.data.original import Original
-from onnxfuse.metrics.budget import LIMITS, Budget, flag_of
+from onnxfuse.metrics.budget import LIMITS, Budget
 from onnxfuse.metrics.results import Results
 from onnxfuse.metrics.scorecard import Flaw, Marks, Score, Scorecard
 from onnxfuse.parity.baseline import Baseline
@@ -88,7 +88,7 @@ def as_figure(score: Score, runtime: str | None = None) -> Figure:
         float(reading.value),
         reading.wording,
         score.origin,
-        flag=term.budget and f"{flag_of(term.budget)} {term.limit:g}",
+        flag=term.flag,
         is_default=bool(term.budget) and not term.is_given,
         is_guard=metric.is_guard,
         budget_used=float(reading.used),
@@ -200,7 +200,7 @@ class _Judging:
             )
             found.miss = Miss(flaw.case, flaw.output, f"{flaw.problem} on {where}")
         elif worst and worst.reading.used > 1:
-            wording = f"{_shortfall(as_figure(worst))}; it is worst on {worst.origin}"
+            wording = f"{_shortfall(as_figure(worst))}; the worst example is {worst.origin}"
             found.miss = Miss(worst.case, worst.term.metric.output.name, wording)
         elif self._differences and not self._criterion.is_opened:
             found.notes += self._interaction()

@@ -29,7 +29,7 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         notes=[
             *evidence.notes,
             *_blind_notes(evidence),
-            *_nan_notes(nan_shares),
+            *_nan_notes(nan_shares if evidence.criterion.is_exact else {}),
             *_allowance_notes(evidence.findings),
         ],
         runtimes=evidence.runtimes,

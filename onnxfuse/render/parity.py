@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 
 from onnxfuse.render.budgets import budget_entries, figure_sections
@@ -19,7 +20,13 @@ def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
     entries = _entries(parity)
     if has_budget(parity):
-        return _document(parity, original, candidate, [Section("", Entries(entries))])
+        document = _document(parity, original, candidate, [Section("", Entries(entries))])
+        # The figures stand above it already.
+        is_told = parity.status == "passed" or any(key == "Missed" for key, _ in entries)
+        short = (
+            "Passed: within the budget" if parity.status == "passed" else "Failed: over the budget"
+        )
+        return replace(document, verdict=short) if is_told else document
     if hidden := len(parity.outputs) - len(shown):
         entries.append(("Note", f"--report lists the other {plural(hidden, 'output')}"))
     table = _output_table(shown).without("rtol", "atol")  # to fit 80 columns

@@ -87,6 +87,10 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name  # bfloat16 and float8 are not of numpy's kind "f"
 
 
+def has_nan(value: Any) -> bool:
+    return is_float((values := flatten(value)).dtype) and bool(np.isnan(values).any())
+
+
 def has_rows(value: object) -> bool:
     return isinstance(value, np.ndarray) and is_float(value.dtype) and value.shape[-1:] > (1,)
 

@@ -135,7 +135,7 @@ class _Run:
         if not self._split.given and any(node.op_type.count("Conv") for node in self._model.graph):
             self._notes.append("Convolutions stay in float, since they need real --inputs.")
         for mode in auto.mixes(
-            self._open, calibrates=self._split.given, is_sure=not self._terms.needed
+            self._open, calibrates=self._split.given, is_sure=self._judges.are_enough
         ):
             try:
                 results += [self._searched(mode)] if mode.items else []

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Array, Feed, Outputs, as_tensor, distance
+from onnxfuse.signature.axis_names import names_a_batch, names_a_length
 from onnxfuse.signature.inputs import Input
 
 Run = Callable[[Feed], Outputs | Failure]
@@ -49,7 +50,14 @@ def possible_batches(inputs: Sequence[Input], feeds: Sequence[Feed]) -> Iterator
         return (*(item.port.shape or ()), *[None] * (axis + 1))[axis]
 
     leads = [(i, axis) for axis in (0, 1) for i in fed if all(sizes(i, axis)) and i.port.required]
-    leads.sort(key=lambda lead: "batch" not in str(name(*lead)).lower())
+
+    def doubt(lead: tuple[Input, int]) -> tuple[bool, bool]:
+        """A fixed axis of several rows is less likely the batch than an open one behind it."""
+        dim = name(*lead)
+        is_open = not isinstance(dim, int) and not (lead[1] and names_a_length(dim))
+        return not names_a_batch(dim), not (is_open or (dim, lead[1]) == (1, 0))
+
+    leads.sort(key=doubt)
     seen = []
     for lead, own in leads:
         wanted, axes = sizes(lead, own), dict[str, int]()

@@ -51,6 +51,7 @@ class Labelling:
 
     counts: frozenset[int] = frozenset()  # of its labels, and of its vocabulary
     are_independent: bool = False  # Several labels may hold at once.
+    is_regression: bool = False
 
 
 def read_labelling(home: Path | None) -> Labelling:
@@ -67,4 +68,8 @@ def read_labelling(home: Path | None) -> Labelling:
     )
     counts = {len(names) or 2} if is_meant and problem != "regression" else set()
     counts |= {n for n in [config.get("vocab_size")] if type(n) is int}
-    return Labelling(frozenset(n for n in counts if n > 1), problem == "multi_label_classification")
+    return Labelling(
+        frozenset(n for n in counts if n > 1),
+        problem == "multi_label_classification",
+        problem == "regression",
+    )

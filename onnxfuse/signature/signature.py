@@ -15,9 +15,11 @@ from onnxfuse.signature.cache import cache_pairs
 from onnxfuse.signature.config import Labelling
 from onnxfuse.signature.decisions import find_decisions
 from onnxfuse.signature.inputs import Input, read_inputs
-from onnxfuse.signature.kinds import Meaning, Observed, find_meaning, stated_kinds
+from onnxfuse.signature.kinds import Meaning, stated_kinds
 from onnxfuse.signature.known import Known
 from onnxfuse.signature.masks import Mask, guessed_mask, try_mask
+from onnxfuse.signature.meanings import find_meaning
+from onnxfuse.signature.observed import Observed
 from onnxfuse.signature.outputs import OutputTraits, survey_outputs
 
 
@@ -77,7 +79,9 @@ class Signature:
                 continue
             values = [each for _, result in runs if (each := as_tensor(result[name])).size]
             axes = batch.outputs.get(name) if batch else None, token_axes.get(name)
-            observed = Observed(name, traits, values, *axes)
+            observed = Observed(
+                name, traits, values, *axes, bool(renewed) and name in self.token_scores[:1]
+            )
             kinds[name] = find_meaning(observed, stated, labelling, vocabularies)
         return replace(found, batch=batch, kinds=kinds)
 

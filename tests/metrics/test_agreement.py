@@ -202,3 +202,39 @@ def test_where_it_has_no_meaning_the_budget_that_has_is_named(shape, tail, offer
     old = RNG.normal(size=shape)
     with pytest.raises(InputError, match=f"--min-top1: no output .* use {offer}"):
         judged(old, old, tail, min_top1=0.9)
+
+
+def test_a_rare_class_that_loses_a_third_fails_beside_a_common_one():
+    old = np.repeat([0, 1, 2], [2900, 1000, 100])
+    new = np.where(np.arange(4000) >= 3970, 0, old)
+    assert "label 2 agrees in only 70%" in labelled(old, new, 3).message
+
+
+def test_logits_beside_boxes_in_pixels_are_no_classes():
+    old = head(in_pixels=True)
+    old[:, 4:] = np.log(old[:, 4:] / (1 - old[:, 4:]))
+    lower = old - 4 * (np.arange(7) >= 4)[:, None]
+    assert judged(old, lower, output="logits", min_top1=0.95).status == "failed"
+    assert judged(old, 1.001 * old, output="logits", min_top1=0.95).status == "passed"
+
+
+def test_boxes_in_an_output_of_their_own_must_overlap():
+    def model(shift):
+        text = """(float[N,50,7] x) => (float[N,50,4] boxes, float[N,50,3] scores) {
+            b, s = Split<axis = 2>(x, widths) scores = Sigmoid(s) boxes = Add(b, shift) }"""
+        return parse(text, widths=[4, 3], shift=np.array([shift, 0, 0, 0], float))
+
+    columns = (
+        RNG.uniform(*ends, (8, 50, n)) for *ends, n in ((300, 600, 2), (9, 20, 2), (-9, 1, 3))
+    )
+    given = {"inputs": {"x": np.concatenate(list(columns), 2, dtype="f")}, "min_top1": 0.95}
+    statuses = [verify(model(0), model(shift), **given).status for shift in (0.1, 6)]
+    assert statuses == ["passed", "failed"]
+
+
+def test_a_mask_that_is_cast_to_floats_holds_labels():
+    old, tail = (
+        RNG.normal(size=(6, 16, 16)) - 2,
+        "z = Sub(h, h) g = Greater(h, z) y = Cast<to = 1>(g)",
+    )
+    assert judged(old, old - 0.5, tail, min_top1=0.95).outputs[0].top1 < 0.5

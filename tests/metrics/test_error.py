@@ -78,3 +78,14 @@ def test_rows_that_depend_on_their_batch_are_said_to():
     shared = "q, step, zero = DynamicQuantizeLinear(h) y = DequantizeLinear(q, step, zero)"
     notes = (judged(ROWS, 1.01 * ROWS, tail, max_error=0.1).notes for tail in (shared, ""))
     assert [any("other rows of its batch" in n for n in each) for each in notes] == [True, False]
+
+
+def test_a_few_rows_among_many_that_are_nan_prove_nothing():
+    holed = np.where(np.arange(64)[:, None] < 60, np.nan, ROWS)
+    assert "only NaN for 60 of the 64" in judged(holed, 1.01 * holed, max_error=0.05).message
+
+
+def test_pooled_features_have_a_cosine_along_their_one_long_axis():
+    old = ROWS[..., None, None]
+    assert judged(old, 2 * old, min_cosine=0.99).status == "passed"
+    assert judged(old, old + 1, min_cosine=0.99).status == "failed"

@@ -26,7 +26,7 @@ def test_the_best_few_cannot_be_spoilt(spoil):
     new[-20:] = 9 + spoil(new[-20:])
     parity = judged(SCORES, new, min_order=0.95)
     assert parity.status == "failed"
-    assert "best examples" in parity.message
+    assert "ranks highest" in parity.message
 
 
 def test_two_classes_are_ranked_by_the_lead_of_the_second():

@@ -82,7 +82,7 @@ def test_with_too_few_examples_the_values_must_stay_near_too():
 
 def test_with_too_few_examples_auto_does_not_go_to_four_bits(speeds):
     speeds(1.0, 1.8)
-    for count, is_tried in ((13, False), (120, True)):
+    for count, is_tried in ((1, False), (13, False), (120, True)):
         steps, proto = [], ending_in("y = Softmax(h)")
         onnxfuse.optimize(proto, precision="auto", inputs=examples(1, count), progress=steps.append)
         assert ("Preparing int4" in steps) == is_tried
@@ -127,7 +127,7 @@ def test_one_nan_row_is_named_and_stops_nothing(precision, row):
     report = onnxfuse.optimize(proto, precision=precision, inputs={"x": x}).report
     assert report.shrink.narrowed == 1
     assert any("1 of 1 layers" in note for note in report.notes)
-    assert any(f"NaN for input 1, row {row};" in note for note in report.parity.notes)
+    assert any(f"NaN for input 1, row {row}," in note for note in report.parity.notes)
 
 
 @pytest.mark.parametrize("limit", [{"min_top1": 0}, {"min_top1": 95}, {"min_cosine": float("nan")}])

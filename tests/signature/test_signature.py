@@ -43,7 +43,7 @@ LABELS = {"id2label": {str(n): f"class {n}" for n in range(20)}}
         (head("Identity(h)"), None, "numbers", "guess"),
         (head("Identity(h)", "logits"), None, "classes", "guess"),
         (head("Identity(h)"), LABELS, "classes", "config"),
-        (head("Identity(h)"), LABELS | {"problem_type": "regression"}, "numbers", "guess"),
+        (head("Identity(h)"), LABELS | {"problem_type": "regression"}, "numbers", "config"),
         (head("Identity(h)", width=3), LABELS, "numbers", "guess"),
         (
             head("Identity(h)", width=2),
@@ -94,6 +94,9 @@ def test_a_bad_kind_names_its_cause(stated, cause):
         ("5,4", "y = Tanh(x)", (5, 4), (0, 0)),
         ("N,4", "y = Transpose(x)", (4, 4), (0, 1)),
         ("T,N,4", "y = CumSum(x, zero)", (5, 3, 4), (1, 1)),
+        ("5,N,4", "y = Tanh(x)", (5, 3, 4), (1, 1)),
+        ("5,time,4", "y = Tanh(x)", (5, 3, 4), (0, 0)),
+        ("1,N,4", "y = Tanh(x)", (1, 3, 4), None),
         ("N,2,4", "y = Flatten<axis = 2>(x)", (5, 2, 4), (0, 0)),
         ("N", "y = CumSum(x, zero)", (5,), None),
     ],

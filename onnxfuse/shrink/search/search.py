@@ -175,7 +175,7 @@ class Search:
         return (
             f"{head}: the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
             f"{self._mode.unit}s narrow, {'leaves no margin to' if figure.passed else 'misses'} "
-            f"{figure.flag} in {figure.output}, with {figure.wording}, and is worst on "
+            f"{figure.flag} in {figure.output}, with {figure.wording}, and the worst example is "
             f"{figure.worst}; loosen that budget, or try a wider --precision"
         )
 
