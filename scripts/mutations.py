@@ -118,9 +118,9 @@ def count_alarms(subject: Subject, folder: Path, seeds: int) -> Counter[str]:
     return tally
 
 
-def count_verdicts(subject: trials.Subject, seed: int, state_kinds: bool) -> Counter[str]:
+def count_verdicts(subject: trials.Subject, seed: int) -> Counter[str]:
     tally: Counter[str] = Counter()
-    for trial in subject.trials(state_kinds=state_kinds):
+    for trial in subject.trials():
         state = "broken" if trial.is_broken else "harmless"
         tally.update([state, *([f"{state}, misjudged"] if trial.is_misjudged else [])])
         if trial.is_misjudged:
@@ -141,8 +141,8 @@ def judge_budgets(seeds: int, only: str, state_kinds: bool) -> bool:
     total: Counter[str] = Counter()
     for task, seed in product(trials.TASKS, range(seeds)):
         if only in task.name:
-            subject = trials.Subject(task, seed)
-            tally = count_verdicts(subject, seed, state_kinds)
+            subject = trials.Subject(task, seed, state_kinds=state_kinds)
+            tally = count_verdicts(subject, seed)
             print(f"{task.name} (score {subject.score:.3f}): {figures(tally)}", flush=True)
             total += tally
     if not total:

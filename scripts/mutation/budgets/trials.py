@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ import onnx
 
 import onnxfuse
 from scripts.mutation.budgets import pictures, rows, sequences
-from scripts.mutation.budgets.damage import OF_ANY_MODEL, overflow
+from scripts.mutation.budgets.damage import OF_ANY_MODEL
 from scripts.mutation.budgets.network import Feed, Network, fit
 from scripts.mutation.budgets.task import ALLOWANCE, Task
 
@@ -52,8 +52,9 @@ class Trial:
 class Subject:
     """A task's fitted model, with examples for `verify` and a test set that it never sees."""
 
-    def __init__(self, kind: type[Task], seed: int = 0) -> None:
-        self._seed = seed
+    def __init__(self, kind: type[Task], seed: int = 0, *, state_kinds: bool = False) -> None:
+        self._seed, self._state_kinds = seed, state_kinds
+        self._damages = OF_ANY_MODEL | kind.damages
         rng = np.random.default_rng([seed, *kind.name.encode()])
         self.task = task = kind(rng)
         training = task.draw(6 * task.examples, rng)
@@ -64,24 +65,24 @@ class Subject:
         self.score = task.score(self._original, self._test.truth)
         assert self.score >= LEAST_SCORE, f"the {task.name} scores only {self.score:.2f}"
 
-    def trials(
-        self, degrees: Sequence[float] = DEGREES, *, state_kinds: bool = False
-    ) -> Iterator[Trial]:
-        """Those that are broken or harmless. Either verdict is right for the ones between."""
+    def trials(self) -> Iterator[Trial]:
+        tried = (self.trial(name, degree) for name in self._damages for degree in DEGREES)
+        return filter(None, tried)
+
+    def trial(self, name: str, degree: float) -> Trial | None:
+        """None if the model is neither broken nor harmless, since then either verdict is right."""
+        network = self._damages[name](self._fitted, degree, np.random.default_rng(self._seed))
+        answers = self._answers(network)
+        lost = 1 - self.task.score(answers, self._test.truth) / self.score
+        # No NaN is harmless, however rare it is.
+        if lost <= BROKEN and (name == "overflow" or not self._is_harmless(answers, lost)):
+            return None
         with TemporaryDirectory() as folder:
             paths = Path(folder, "original.onnx"), Path(folder, "damaged.onnx")
-            onnx.save(self._fitted.network.model(), paths[0])
-            for name, damage in (OF_ANY_MODEL | self.task.damages).items():
-                for degree in degrees:
-                    network = damage(self._fitted, degree, np.random.default_rng(self._seed))
-                    answers = self._answers(network)
-                    lost = 1 - self.task.score(answers, self._test.truth) / self.score
-                    # No NaN is harmless, however rare it is.
-                    may_be_harmless = damage is not overflow
-                    if lost > BROKEN or (may_be_harmless and self._is_harmless(answers, lost)):
-                        onnx.save(network.model(), paths[1])
-                        verdict = self._verdict(paths, state_kinds)
-                        yield Trial(name, degree, lost, lost > BROKEN, *verdict)
+            for path, each in zip(paths, (self._fitted.network, network), strict=True):
+                onnx.save(each.model(), path)
+            verdict = self._verdict(paths, self._state_kinds)
+        return Trial(name, degree, lost, lost > BROKEN, *verdict)
 
     def _answers(self, network: Network) -> Any:
         return self.task.answers(network.run(self._test.feeds), self._test.feeds)
