@@ -19,6 +19,7 @@ class Case:
     after: Case | None = None
     # Where each row was read from. Any further rows only fill a batch of a fixed size.
     origins: tuple[str, ...] = ()
+    is_given: bool = False  # by the user, or made from what the user gave
 
 
 class Mark(NamedTuple):

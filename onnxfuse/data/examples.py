@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,14 +23,13 @@ class Examples:
 
     rows: Mapping[Case, Array]
     batch: BatchAxes | None
-    are_real: bool = True  # the user's, and not invented
 
     @classmethod
-    def of(cls, cases: Iterable[Case], batch: BatchAxes | None, *, are_real: bool) -> Examples:
+    def of(cls, cases: Iterable[Case], batch: BatchAxes | None) -> Examples:
         def count(case: Case) -> int:
             return (len(case.origins) or batch.size(case.feed)) if batch else 1
 
-        return cls({case: np.arange(count(case)) for case in cases}, batch, are_real)
+        return cls({case: np.arange(count(case)) for case in cases}, batch)
 
     def __len__(self) -> int:
         return sum(map(len, self.rows.values()))
@@ -42,6 +42,11 @@ class Examples:
     @property
     def cases(self) -> list[Case]:
         return list(self.rows)
+
+    @cached_property
+    def are_real(self) -> bool:
+        """Whether they are all the user's, and none is invented."""
+        return all(case.is_given for case in self.rows)
 
     def origin(self, case: Case, row: int) -> str:
         """The file, and the line or the row in it."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse.data.case import Case
-from onnxfuse.data.invented.inventor import Trial
+from onnxfuse.data.invented.inventor import CaseResult
 from onnxfuse.data.stepping import next_cache
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Array, Feed, Outputs, has_rows, is_float
@@ -36,7 +36,9 @@ class Generation:
         masks = (i for i in inputs if i.role.kind == "mask" and len(i.shape or ()) == 2)
         self._masks = [i.name for i in masks if (i.shape or ())[1] not in others - {None}]
 
-    def trials(self, start: Case, execute: Callable[[Feed], Outputs | Failure]) -> Iterator[Trial]:
+    def trials(
+        self, start: Case, execute: Callable[[Feed], Outputs | Failure]
+    ) -> Iterator[CaseResult]:
         """Nothing, if the model is no such decoder. It ends where the model refuses a step."""
         if not (self._pairs and self._tokens and self._scores):
             return
@@ -52,7 +54,8 @@ class Generation:
             if not (has_rows(scores := result[self._scores[0]]) and scores.size):
                 return
             label = f"step {step} of generating" if step else "a prompt"
-            before = Case(f"{label} from {start.label}", feed, after=before, cache=self._pairs)
+            label = f"{label} from {start.label}"
+            before = Case(label, feed, after=before, cache=self._pairs, is_given=start.is_given)
             yield before, result
             if step < STEPS:
                 best = _best_tokens(scores)

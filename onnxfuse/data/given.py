@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,10 @@ def given_cases(
     masks = {mask.name: mask for each in signature.masks if (mask := each.shown)}
     named = (Path(each) if each else None for each in (options.tokenizer, options.preprocessor))
     read = partial(read_examples, recipient=Recipient(sized, masks, home, *named))
-    for case in read_cases(options.inputs, interface.inputs, "input", read):
+    sources: Sequence[Any] = options.inputs
+    # An edit of the interface hands on the cases that it has made fit, with their origins.
+    is_handed_on = any(isinstance(each, Case) for each in sources)
+    for case in sources if is_handed_on else read_cases(sources, interface.inputs, "input", read):
         feed = {}
         for name, value in case.feed.items():
             port = _port(interface, name, case.label)
@@ -51,7 +54,7 @@ def given_cases(
                 raise InputError(
                     f"{case.label} has {dim}={size}, but it is fixed at {fixed_dims[dim]}"
                 )
-        yield replace(case, feed=feed)
+        yield replace(case, feed=feed, is_given=case.is_given or not is_handed_on)
 
 
 def with_right_masks(

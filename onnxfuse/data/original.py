@@ -16,7 +16,7 @@ from onnxfuse.data.generation import Generation
 from onnxfuse.data.given import given_cases, is_complete, with_right_masks
 from onnxfuse.data.information import blind_outputs
 from onnxfuse.data.invented.branches import has_branches, mark_branches
-from onnxfuse.data.invented.inventor import Inventor, Trial
+from onnxfuse.data.invented.inventor import CaseResult, Inventor
 from onnxfuse.data.invented.landmarks import find_landmarks, unequal_rows
 from onnxfuse.data.invented.probes import length_probes, row_probes, search_recipes, value_probes
 from onnxfuse.data.invented.survey import survey_inputs
@@ -122,9 +122,6 @@ class Original:
         """The user's inputs."""
         return with_right_masks(self._as_read, self.signature, self._run_completed, self._read)
 
-    def are_given(self, cases: Sequence[Case]) -> bool:
-        return bool(self.given) and {*cases} <= {*self.accepted.cases}
-
     @cached_property
     def confirmed(self) -> Signature:
         """With what experiments on the accepted inputs add."""
@@ -166,7 +163,7 @@ class Original:
 
     def example(
         self, recipe: Recipe, like: Feed | None = None, anew: Container[str] = ()
-    ) -> Trial | None:
+    ) -> CaseResult | None:
         """One more invented input, if it runs. It is `like` but for the values of those `anew`."""
         sizes = {
             axis_key(name, axis): size
@@ -186,7 +183,7 @@ class Original:
         )
         return inventor.follow(recipe)
 
-    def _generate(self, start: Case, found: Accepted) -> list[Trial]:
+    def _generate(self, start: Case, found: Accepted) -> list[CaseResult]:
         def execute(feed: Feed) -> Outputs | Failure:
             sizes = (bound_dims([port], feed) for port in self.interface.inputs.values())
             if any(self._fixed_dims.get(dim, n) != n for own in sizes for dim, n in own.items()):
@@ -271,10 +268,10 @@ class Original:
             survey, options, self._execute, given=given, stream=stream, settings=settings
         )
 
-    def _search(self, trials: list[Trial]) -> list[Trial]:
+    def _search(self, trials: list[CaseResult]) -> list[CaseResult]:
         """Further inputs that take another branch, or move an output that has not moved."""
         inventor, usual = self._main_inventor, [result for _, result in trials]
-        taken, found, moving = self._branches.taken(usual), list[Trial](), 0
+        taken, found, moving = self._branches.taken(usual), list[CaseResult](), 0
         blind = {name: self.outputs[name] for name in blind_outputs(self.outputs, usual)}
         if inventor.costly:  # Opening its decisions is the surer way, and the cheaper.
             blind = {name: output for name, output in blind.items() if not output.decided}
@@ -295,7 +292,7 @@ class Original:
                     taken, moving = taken | self._branches.taken([trial[1]]), moving + moves
         return found
 
-    def _invent(self, found: Accepted) -> list[Trial]:
+    def _invent(self, found: Accepted) -> list[CaseResult]:
         inventor = self._main_inventor
         trials = inventor.invent()
         trials += self._search(trials) if trials else []
@@ -319,8 +316,8 @@ class Original:
     def _run_completed(self, feed: Feed) -> Outputs | Failure:
         return self._completed(feed)[1]
 
-    def _run_given(self, found: Accepted) -> list[Trial]:
-        trials: list[Trial] = []
+    def _run_given(self, found: Accepted) -> list[CaseResult]:
+        trials: list[CaseResult] = []
         held = 0
         for number, case in enumerate(self.given):
             if held > MOST_HELD_BYTES:

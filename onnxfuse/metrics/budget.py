@@ -15,7 +15,7 @@ from onnxfuse.metrics.labels import label_metrics
 from onnxfuse.metrics.metric import Metric
 from onnxfuse.metrics.order import order_metrics
 from onnxfuse.metrics.results import Output
-from onnxfuse.metrics.thresholds import Decisions
+from onnxfuse.metrics.thresholds import ThresholdDecisions
 from onnxfuse.options import BudgetOptions
 from onnxfuse.signature.kinds import Kind
 from onnxfuse.signature.outputs import OutputTraits
@@ -26,7 +26,7 @@ def agreements(output: Output, least: float | None) -> Iterator[Agreement]:
     if kind in ("classes", "labels"):
         yield from label_metrics(output, least)
     elif kind == "thresholds":
-        yield Decisions(output, least)
+        yield ThresholdDecisions(output, least)
     elif kind == "detections" and any(each.pairing for each in output.originals):
         yield Detections(output, least)
 
@@ -36,7 +36,8 @@ def _top1_metrics(output: Output, least: float) -> Iterator[Metric]:
         yield each
         yield from [EachAnswer(each)] if each.watched else []
     if output.meaning.kind == "thresholds":
-        yield OverallError(output, max(round(2 - 2 * least, 9), LIMITS["max_error"].default))
+        guard = OverallError(output, max(round(2 - 2 * least, 9), LIMITS["max_error"].default))
+        yield from [guard] if guard.parts else []
 
 
 @dataclass(frozen=True)

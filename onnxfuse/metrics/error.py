@@ -115,16 +115,19 @@ class OverallError(Metric):
 
     def __init__(self, output: Output, limit: float | None) -> None:
         super().__init__(output, limit)
-        self._parts = _parts_of(output) if output.meaning.columns else [WHOLE]
+        parts = _parts_of(output) if output.meaning.columns else [WHOLE]
+        self.parts = dict(zip(("scores", "boxes"), parts, strict=False))
+        if len(output.meaning.thresholds) == 1:  # It is known, so the decisions say all.
+            del self.parts["scores"]
 
     def marks(self, results: Results) -> Array:
-        tables = (results.table(part=part) for part in self._parts)
+        tables = (results.table(part=part) for part in self.parts.values())
         return np.stack([_squares(each, t.real) for t in tables for each in _counted(t)], axis=1)
 
     def read(self, marks: Array) -> Reading | None:
         power, missed = marks.sum(axis=0).reshape(-1, 2).T
         errors = np.sqrt(np.divide(missed, power, np.zeros_like(power), where=power > 0))
-        error, what = errors[part := int(errors.argmax())], ("scores", "boxes")[part]
+        error, what = errors[part := int(errors.argmax())], [*self.parts][part]
         wording = (
             f"the {what} have a relative L2 error of {error:.3g}, against a limit of {self.limit:g}"
         )

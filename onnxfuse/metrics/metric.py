@@ -22,7 +22,7 @@ class Reading:
     wording: str  # such as "97% of 240 examples agree"
     worst: int  # the number of the example that does most harm
     used: float  # the share of the limit; above 1 fails
-    # As `used`, but smooth, growing as noise does, and with a margin for unseen examples.
+    # As `used`, but without steps, growing as noise does, and with a margin for unseen examples.
     strain: float
     count: float | None = None  # what a share is taken of
     lower_bound: float | None = None  # of a share, at 95% confidence

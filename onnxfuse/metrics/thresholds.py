@@ -10,7 +10,7 @@ from onnxfuse.metrics.results import Output, Results
 from onnxfuse.run.values import Array
 
 
-class Decisions(Agreement):
+class ThresholdDecisions(Agreement):
     """In each column the usual side of the threshold is the background.
 
     Where the threshold is not known, the counts are the mean over the usual ones. A score that

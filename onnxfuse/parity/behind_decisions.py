@@ -15,8 +15,8 @@ from onnxfuse.data.case import Case
 from onnxfuse.data.information import blind_outputs
 from onnxfuse.data.stepping import run_cases
 from onnxfuse.parity.comparison import Comparison
+from onnxfuse.parity.decision_pairs import Decisions, Pair, pair_decisions
 from onnxfuse.parity.evidence import Evidence
-from onnxfuse.parity.pairing import Decisions, Pair, pair_decisions
 from onnxfuse.parity.score_forms import Form, cap_is_idle, form_of_scores
 from onnxfuse.parity.tolerating import clearest_miss
 from onnxfuse.parity.variants.decisions import TURN, TURNS, Opening, Taps, open_chosen, show_results

@@ -117,8 +117,7 @@ def _scorecard(
         signature = replace(
             signature, masks=[Known(padding.as_mask, "experiment"), *signature.masks]
         )
-    are_real = not is_opened and original.are_given(baseline.usual)
-    examples = Examples.of(baseline.usual, signature.batch, are_real=are_real)
+    examples = Examples.of(baseline.usual, signature.batch)
     signature = replace(signature, outputs={**signature.outputs, **baseline.outputs})
     return Scorecard(signature, examples, baseline.results, names, budget)
 

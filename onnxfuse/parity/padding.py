@@ -27,7 +27,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _PaddedRun:
     """What the original gives for a case, and with its padded or its real tokens changed."""
 
     case: Case
@@ -56,7 +56,7 @@ def confirm_padding(original: Original, runner: Runner, padding: Padding) -> lis
         feeds = (_changed(case, at, padding, lookups) for at in (real & ~real, ~real, real))
         results = list(map(session.run, feeds))
         ran = [each for each in results if not isinstance(each, Failure)]
-        trials += [_Trial(case, real, *ran)] if len(ran) == len(results) else []
+        trials += [_PaddedRun(case, real, *ran)] if len(ran) == len(results) else []
         cause = next((each.message for each in results if isinstance(each, Failure)), cause)
     if not trials:
         raise _refusal(padding, f"the original does not run on a padded input: {cause}")
@@ -77,7 +77,7 @@ def _refusal(padding: Padding, cause: str) -> InputError:
     return InputError(f"--skip-padding cannot confirm that {padding} marks padding: {cause}")
 
 
-def _objection(name: str, trials: list[_Trial]) -> str | None:
+def _objection(name: str, trials: list[_PaddedRun]) -> str | None:
     if any(np.shape(each.plain[name])[:2] != each.real.shape for each in trials):
         return f"'{name}' does not have a row for each token"
     if any(_moves(name, each, each.other_padding, each.real) for each in trials):
@@ -90,7 +90,7 @@ def _objection(name: str, trials: list[_Trial]) -> str | None:
     return f"the rows of '{name}' do not follow the padded tokens"
 
 
-def _moves(name: str, trial: _Trial, changed: Outputs, where: Array) -> bool:
+def _moves(name: str, trial: _PaddedRun, changed: Outputs, where: Array) -> bool:
     before, after = trial.plain[name][where], changed[name][where]
     return not compare(before, after, rtol=_ROUNDING, atol=_ROUNDING * scale_of(before)).passed
 

@@ -17,8 +17,8 @@ import numpy as np
 from onnxfuse.data.case import Case
 from onnxfuse.parity.comparison import Comparison
 from onnxfuse.parity.criterion import Run
+from onnxfuse.parity.decision_pairs import Decisions, pair_decisions
 from onnxfuse.parity.finding import Finding
-from onnxfuse.parity.pairing import Decisions, pair_decisions
 from onnxfuse.parity.tolerance import for_any_output
 from onnxfuse.parity.tolerating import Tolerances
 from onnxfuse.parity.variants.decisions import FED, feed_operands, operand_names, show_operands

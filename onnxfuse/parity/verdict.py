@@ -147,7 +147,7 @@ def _nan_shares(evidence: Evidence) -> dict[str, float]:
 def _nan_notes(nan_shares: Mapping[str, float]) -> Iterator[str]:
     said = [f"{100 * share:.3g}% of {name}" for name, share in nan_shares.items() if share < 1]
     if said:
-        yield f"The original gives NaN in {list_names(said)}, where only that was compared."
+        yield f"The original gives NaN in {list_names(said)}, so no number was compared there."
 
 
 def _allowance_notes(findings: Sequence[Finding]) -> Iterator[str]:

@@ -82,7 +82,7 @@ class SearchStep:
     error: float
     top1: float | None
     least_cosine: float | None
-    budget_used: float  # with top-1 agreement as its smooth estimate has it
+    budget_used: float  # with the margin that the search keeps
     passed: bool
     kept: bool
     speedup: float | None  # over the original

@@ -45,7 +45,7 @@ class Narrowed:
                 if measured != path:
                     parity = max(judge(measured), parity, key=_severity)
         unseen, count = len(split.held_out), len(split.searched | split.held_out)
-        parity.notes.append(f"The search did not use {unseen:,} of these {count:,} examples.")
+        parity.notes.append(f"{unseen:,} of the {count:,} examples were held out, to judge by.")
         return self._recorded(parity)
 
     def _recorded(self, parity: Parity) -> Parity:

@@ -9,7 +9,7 @@ from onnxfuse.signature.batch import BatchAxes
 def examples(batches, *, is_fixed=False):
     parts = enumerate(np.array_split(np.arange(36), batches))
     cases = [Case(f"file {n}", {"x": rows, "shared": np.zeros(2)}) for n, rows in parts]
-    return Examples.of(cases, BatchAxes({"x": 0}, is_fixed), are_real=True)
+    return Examples.of(cases, BatchAxes({"x": 0}, is_fixed))
 
 
 def rows(some):
@@ -31,5 +31,5 @@ def test_a_fixed_batch_is_filled_with_its_own_part():
 
 def test_rows_that_only_fill_a_batch_are_no_examples():
     case = Case("lines 1 to 2", {"x": np.array([7, 8, 7, 8])}, origins=("line 1", "line 2"))
-    found = Examples.of([case], BatchAxes({"x": 0}, is_fixed=True), are_real=True)
+    found = Examples.of([case], BatchAxes({"x": 0}, is_fixed=True))
     assert (len(found), found.origin(case, 1)) == (2, "line 2")

@@ -115,7 +115,7 @@ def test_rows_quantize_alike_from_one_file_and_from_several():
     )
     assert ops(one.model) == ops(several.model) and ops(one.model)["QuantizeLinear"]
     assert one.report.shrink.error == pytest.approx(several.report.shrink.error, rel=0.2)
-    assert "The search did not use 20 of these 60 examples." in one.report.parity.notes
+    assert "20 of the 60 examples were held out, to judge by." in one.report.parity.notes
 
 
 @pytest.mark.parametrize("precision", ["int8-dynamic", "int8-static"])
@@ -128,6 +128,15 @@ def test_one_nan_row_is_named_and_stops_nothing(precision, row):
     assert report.shrink.narrowed == 1
     assert any("1 of 1 layers" in note for note in report.notes)
     assert any(f"NaN for input 1, row {row}," in note for note in report.parity.notes)
+
+
+def test_examples_keep_their_origins_and_noise_stays_noise_after_an_edit(tmp_path):
+    np.savez(rows := tmp_path / "rows.npz", x=normal(90, 64))
+    proto, given = ending_in("n = Neg(h)  p = MatMul(n, w)  y = Softmax(p)"), {"precision": "int4"}
+    real = onnxfuse.optimize(proto, renames={"y": "z"}, inputs=rows, **given).report.parity
+    assert all("rows.npz, row" in each.worst for each in real.figures)
+    noise = onnxfuse.optimize(proto, start_at="n", **given).report
+    assert (noise.shrink.max_error, noise.shrink.min_top1) == (0.05, None)
 
 
 @pytest.mark.parametrize("limit", [{"min_top1": 0}, {"min_top1": 95}, {"min_cosine": float("nan")}])

@@ -107,7 +107,7 @@ def test_a_failing_input_joins_the_search_while_another_stays_out(tmp_path):
     with searched(routed(), tmp_path, precision="fp16", inputs=inputs) as (narrowed, parity):
         assert parity.status == "passed"
         assert set(narrowed.record.kept_wide) == {"plus", "minus"}
-        assert "The search did not use 8 of these 36 examples." in parity.notes
+        assert "8 of the 36 examples were held out, to judge by." in parity.notes
 
 
 def test_weights_that_decide_a_shape_stay_wide_in_a_model_with_noise(tmp_path):

@@ -31,7 +31,7 @@ from onnxfuse.run.failure import Failure
 from onnxfuse.run.values import Feed, Outputs, compare, flatten, is_float
 
 Execute = Callable[[Feed], Outputs | Failure]
-Trial = tuple[Case, Outputs]
+CaseResult = tuple[Case, Outputs]
 
 # Tried in turn when short inputs are refused: usual sizes of images, then of audio.
 COMMON_SIZES = (32, 64, 224, 256, 512, 4000, 16000)
@@ -74,14 +74,14 @@ class Inventor:
         self._hints = configured_dims(dict(settings or {}), survey.inputs)
         self._fits: Fits = {}
         self._style: Style = STYLES[0]  # of the first input that was accepted
-        self._probed: dict[Recipe, Trial | None] = {}
+        self._probed: dict[Recipe, CaseResult | None] = {}
         self._sizes = self._size_ladder((settings or {}).get("image_size"))
         self._refusals = self._crashes = 0
         self._gave_up = False
         self._kept = 0
 
-    def invent(self, recipes: Sequence[Recipe] = PARITY_RECIPES) -> list[Trial]:
-        found: dict[Recipe, Trial | None] = {}
+    def invent(self, recipes: Sequence[Recipe] = PARITY_RECIPES) -> list[CaseResult]:
+        found: dict[Recipe, CaseResult | None] = {}
         for _ in range(MOST_SOLUTIONS + 1):
             for recipe in recipes:
                 if not found.get(recipe) and (fitting := self._affordable(recipe)):
@@ -130,9 +130,9 @@ class Inventor:
             self._hints = {}
         return fits is not None
 
-    def _unequal(self) -> list[Trial]:
+    def _unequal(self) -> list[CaseResult]:
         """A name does not make two axes equally long. Most models rightly refuse these."""
-        recipe, trials = PARITY_RECIPES[1], list[Trial]()
+        recipe, trials = PARITY_RECIPES[1], list[CaseResult]()
         _, shapes, style = next(self._readings(recipe))
         # A Reshape around attention would take a whole multiple of its batch for longer rows.
         step = 1 if self._survey.landmarks.has_softmax else None
@@ -151,7 +151,7 @@ class Inventor:
                 )
         return trials
 
-    def probe(self, recipes: Sequence[Recipe]) -> Trial | None:
+    def probe(self, recipes: Sequence[Recipe]) -> CaseResult | None:
         """The first of these that the model accepts in the style of the usual inputs."""
         for recipe in recipes:
             if recipe not in self._probed:
@@ -160,7 +160,7 @@ class Inventor:
                 return trial
         return None
 
-    def _probe(self, recipe: Recipe) -> Trial | None:
+    def _probe(self, recipe: Recipe) -> CaseResult | None:
         plain = replace(recipe, scale=1.0, shift=0.0, planted=(), rows=(), reach=0, long=None)
         plain = replace(plain, marks=(), padding="no")
         readings = (each for each in self._readings(recipe) if each[2] == self._style)
@@ -183,7 +183,7 @@ class Inventor:
             self._crashes += MOST_CRASHES if result.cause == "timeout" else result.cause == "crash"
         return None
 
-    def follow(self, recipe: Recipe) -> Trial | None:
+    def follow(self, recipe: Recipe) -> CaseResult | None:
         """The first reading of the recipe that the model accepts."""
         fallback = None
         for size, shapes, style in self._readings(recipe):
@@ -202,7 +202,7 @@ class Inventor:
             fallback = fallback or (case, shapes, result)
         return self._keep(fallback[0], fallback[2]) if fallback else None
 
-    def _keep(self, case: Case, outputs: Outputs) -> Trial:
+    def _keep(self, case: Case, outputs: Outputs) -> CaseResult:
         if not self._kept:
             fed = [item.name for item in self._survey.inputs if not item.cache_axis]
             elements = sum(flatten(case.feed.get(name)).size for name in fed)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -115,7 +116,8 @@ def confirm_edits(
                 exact = replace(own, inputs=[case.feed for case in feeds], expect=kept)
                 expected, result = held_to_expected(whole, exact, home), replace(result, expect=())
         if own.inputs or own.expect or (is_cut and not result.inputs):
-            result = replace(result, inputs=list(feeds.values()))
+            cases: list[Any] = [replace(case, feed=feed, cache={}) for case, feed in feeds.items()]
+            result = replace(result, inputs=cases)
     return ConfirmedEdits(result, expected=expected)
 
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from onnxfuse.data.case import PARITY_RECIPES, Case
 from onnxfuse.data.invented.branches import forced, ways_to
-from onnxfuse.data.invented.inventor import Trial
+from onnxfuse.data.invented.inventor import CaseResult
 from onnxfuse.graph.dataflow import SHAPE_READERS, data_values, made_from, sources_of
 from onnxfuse.graph.nodes import attribute
 from onnxfuse.parity.comparison import Comparison
@@ -66,7 +66,7 @@ class RowsAlone:
         self.failure: Failure | None = None
 
     @cached_property
-    def groups(self) -> list[list[Trial]]:
+    def groups(self) -> list[list[CaseResult]]:
         """In each, the runs differ only in the values of the inputs that have the batch."""
         with self._experimenter.opened(self._observable(self._model)) as original:
             cases = [case for case in original.accepted.cases if not case.after]
@@ -83,10 +83,10 @@ class RowsAlone:
         return groups
 
     def _chosen(
-        self, trials: list[Trial], missing: Callable[[list[Case]], int]
-    ) -> list[list[Trial]]:
+        self, trials: list[CaseResult], missing: Callable[[list[Case]], int]
+    ) -> list[list[CaseResult]]:
         """A few of the runs, and each further one that takes another branch."""
-        groups: list[list[Trial]] = []
+        groups: list[list[CaseResult]] = []
         for trial in trials:
             seen = [case for group in groups for case, _ in group]
             is_new = missing([*seen, trial[0]]) < missing(seen)
@@ -188,7 +188,7 @@ class RowsAlone:
         name = disturbed(*runs) if len(runs) == len(feeds) else None
         return name and f"{name} changes for a quiet row when another row is loud"
 
-    def _plans(self) -> Iterator[tuple[list[Trial], list[int]]]:
+    def _plans(self) -> Iterator[tuple[list[CaseResult], list[int]]]:
         """Which rows of a group's runs each batch holds."""
         old, new = self._batch.old, self._batch.new
         for number, group in enumerate(self.groups):

@@ -68,7 +68,7 @@ class Probe:
     def _by_metric(self, case: Case, wide: Outputs, narrow: Outputs) -> float | None:
         if self._missed is None or (output := self._missed.output).name not in wide:
             return None
-        examples = Examples.of([case], output.examples.batch, are_real=False)
+        examples = Examples.of([case], output.examples.batch)
         results = replace(output, examples=examples, expected={case: wide}).results(case, narrow)
         return (
             math.inf

@@ -18,16 +18,16 @@ class Split:
         usual = [case for case in original.accepted.cases if not case.probe]
         # They have too few rows to guide the search, but every file is judged on them too.
         self.generated = [case for case in usual if case.cache]
-        self.given = bool(original.given)
+        self.given = any(case.is_given for case in usual)
 
         def examples(cases: list[Case]) -> Examples:
-            return Examples.of(cases, original.confirmed.batch, are_real=self.given)
+            return Examples.of(cases, original.confirmed.batch)
 
         own = examples([case for case in usual if not case.cache])
         # Invented inputs are unlike real ones, so they judge only beside a single real example.
         self.invented = not self.given or len(own) < 2
-        further = original.held_out if self.invented else []
-        if not self.invented:
+        further = [] if original.given and len(own) > 1 else original.held_out
+        if original.given and len(own) > 1:
             self.searched, self.held_out = own.split()
         elif self.given:
             self.searched, self.held_out = own | examples(further[1::2]), examples(further[::2])
