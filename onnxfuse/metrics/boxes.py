@@ -10,18 +10,18 @@ _LEAST_OVERLAP = 0.7
 _A_PIXEL = 1e-3  # of the largest coordinate; a tiny box may move by that much
 
 
-def boxes_agree(want: Array, got: Array) -> Array:
-    """For rows that hold a box among other columns. Where none shows, they all agree.
+def box_columns(rows: Array) -> slice | None:
+    """Four columns are corners if the last two always lie beyond the first two."""
+    windows = (slice(start, start + 4) for start in range(min(rows.shape[1] - 3, 4)))
+    return next((w for w in windows if (rows[:, w][:, 2:] > rows[:, w][:, :2]).all()), None)
 
-    Four columns are corners if the last two always lie beyond the first two. Otherwise the first
-    four may be a middle and a size.
-    """
+
+def boxes_agree(want: Array, got: Array) -> Array:
+    """For rows that hold corners, or start with a middle and a size. Any others agree."""
     want, got = want.astype(np.float64), got.astype(np.float64)
-    windows = [slice(start, start + 4) for start in range(min(want.shape[1] - 3, 4))]
-    for window in windows:
-        if (want[:, window][:, 2:] > want[:, window][:, :2]).all():
-            return _agree(want[:, window], got[:, window])
-    if windows and (want[:, 2:4] > 0).all():
+    if corners := box_columns(want):
+        return _agree(want[:, corners], got[:, corners])
+    if want.shape[1] >= 4 and (want[:, 2:4] > 0).all():
         return _agree(_corners(want), _corners(got))
     return np.ones(len(want), bool)
 

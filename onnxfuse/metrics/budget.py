@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from onnxfuse.errors import InputError
 from onnxfuse.metrics.agreement import Agreement, EachAnswer
 from onnxfuse.metrics.cosine import cosine_metrics
-from onnxfuse.metrics.detections import Detections
+from onnxfuse.metrics.detections import Confidences, Detections
 from onnxfuse.metrics.error import OverallError, error_metrics
 from onnxfuse.metrics.labels import label_metrics
 from onnxfuse.metrics.metric import Metric
@@ -32,12 +32,14 @@ def agreements(output: Output, least: float | None) -> Iterator[Agreement]:
 
 
 def _top1_metrics(output: Output, least: float) -> Iterator[Metric]:
+    error = max(round(2 - 2 * least, 9), LIMITS["max_error"].default)
     for each in agreements(output, least):
         yield each
         yield from [EachAnswer(each)] if each.watched else []
-    if output.meaning.kind == "thresholds":
-        guard = OverallError(output, max(round(2 - 2 * least, 9), LIMITS["max_error"].default))
-        yield from [guard] if guard.parts else []
+        if isinstance(each, Detections) and each.needs_its_scores:
+            yield Confidences(each, error)
+    if output.meaning.kind == "thresholds" and (guard := OverallError(output, error)).parts:
+        yield guard
 
 
 @dataclass(frozen=True)

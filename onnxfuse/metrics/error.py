@@ -125,14 +125,23 @@ class OverallError(Metric):
         return np.stack([_squares(each, t.real) for t in tables for each in _counted(t)], axis=1)
 
     def read(self, marks: Array) -> Reading | None:
-        power, missed = marks.sum(axis=0).reshape(-1, 2).T
-        errors = np.sqrt(np.divide(missed, power, np.zeros_like(power), where=power > 0))
-        error, what = errors[part := int(errors.argmax())], [*self.parts][part]
-        wording = (
-            f"the {what} have a relative L2 error of {error:.3g}, against a limit of {self.limit:g}"
+        sums, worst = marks.sum(axis=0).reshape(-1, 2), marks[:, 1::2].argmax(axis=0)
+        readings = (
+            overall_reading(what, power, missed, self.limit, int(example))
+            for what, (power, missed), example in zip(self.parts, sums, worst, strict=True)
         )
-        used = share_of(error, self.limit)
-        return Reading(error, wording, int(marks[:, 2 * part + 1].argmax()), used, used)
+        return max(readings, key=lambda each: each.value)
+
+
+def overall_reading(
+    what: str, power: float, missed: float, limit: float | None, worst: int
+) -> Reading:
+    """From the sums of the squares of the original's numbers, and of their errors."""
+    used = share_of(error := math.sqrt(missed / power) if power else 0.0, limit)
+    wording = f"the {what} have a relative L2 error of {error:.3g}, against a limit of {limit:g}"
+    if what == "scores" and used > 1:
+        wording += " (--output-kind NAME=thresholds:NUMBER judges only the decisions)"
+    return Reading(error, wording, worst, used, used)
 
 
 def _examples(count: int) -> str:

@@ -12,7 +12,6 @@ from onnxfuse.signature.outputs import OutputTraits
 
 WIDTHS = range(4, 129)  # a box, and perhaps a score, classes or key points
 MOST_ROWS = 4096
-NEAR = 0.1  # of each column's scale, for two rows to be the same detection
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,6 @@ class Pairing:
     expected: Outputs
     actual: Outputs
     boxes: str  # the output that holds them
-    near: Array  # for each row, whether its partner is the same detection
 
 
 def pair_rows(
@@ -51,13 +49,12 @@ def pair_rows(
         {name: _padded(run[name], len(want) - 1, length) for name in names}
         for run in (expected, actual)
     )
-    near = np.zeros((*want[:-1], length), bool)
     for image in np.ndindex(want[:-1]):
-        left, right = (_table([run[name][image] for name in names]) for run in (old, new))
-        order, near[image] = _partners(left[: want[-1]], right[: got[-1]], length)
+        left, right = (columns_of([run[name][image] for name in names], 1) for run in (old, new))
+        order = _partners(left[: want[-1]], right[: got[-1]], length)
         for name in names:
             new[name][image] = new[name][image][order]
-    return Pairing(old, new, boxes, near)
+    return Pairing(old, new, boxes)
 
 
 def _holds_boxes(output: OutputTraits, value: Array) -> bool:
@@ -71,24 +68,28 @@ def _padded(value: Array, axis: int, length: int) -> Array:
     return np.pad(value, widths)
 
 
-def _table(columns: list[Array]) -> Array:
-    flat = [each.reshape(len(each), int(np.prod(each.shape[1:]))) for each in columns]
+def columns_of(values: list[Array], leading: int) -> Array:
+    """The numbers of each row side by side. The first `leading` axes tell the rows apart."""
+    flat = [v.reshape(*v.shape[:leading], int(np.prod(v.shape[leading:]))) for v in values]
     # Large items, such as masks, follow their rows and do not pick them.
-    narrow = [each.astype(np.float64) for each in flat if each.shape[1] <= WIDTHS[-1]]
-    return np.nan_to_num(np.concatenate(narrow, axis=1), posinf=1e30, neginf=-1e30)
+    narrow = [each.astype(np.float64) for each in flat if each.shape[-1] <= WIDTHS[-1]]
+    return np.nan_to_num(np.concatenate(narrow, axis=-1), posinf=1e30, neginf=-1e30)
 
 
-def _partners(left: Array, right: Array, length: int) -> tuple[Array, Array]:
-    """For each place the row of `right` that goes there, nearest pairs first, and if it is near."""
-    order, near = np.full(length, -1), np.zeros(length, bool)
+def column_scales(rows: Array) -> Array:
+    """A column of whole numbers holds classes, and neighbouring classes are not alike."""
+    scales = np.sqrt(np.square(rows).sum(axis=0) / max(len(rows), 1))
+    return np.where((rows == np.rint(rows)).all(axis=0), 1.0, scales)
+
+
+def _partners(left: Array, right: Array, length: int) -> Array:
+    """For each place the row of `right` that goes there, nearest pairs first."""
+    order = np.full(length, -1)
     if len(left) and len(right):
-        scale = np.sqrt(np.mean(np.square(left), axis=0))
-        # A column of whole numbers holds classes, and neighbouring classes are not alike.
-        is_class = (left == np.rint(left)).all(axis=0) & (right == np.rint(right)).all(axis=0)
-        scale = np.where(is_class | (scale == 0), 1, scale)
+        scale = column_scales(np.concatenate([left, right]))
         distance = np.zeros((len(left), len(right)), np.float32)
         for own, other in zip((left / scale).T, (right / scale).T, strict=True):
-            np.maximum(distance, np.abs(own[:, None] - other), out=distance, casting="unsafe")
+            distance += np.abs(own[:, None] - other).astype(np.float32)
         rows, columns = np.arange(len(left)), np.arange(len(right))
         while len(rows) and len(columns):
             rest = distance[np.ix_(rows, columns)]
@@ -101,7 +102,6 @@ def _partners(left: Array, right: Array, length: int) -> tuple[Array, Array]:
             ).size > mutual.sum():
                 choice[equal], mutual = equal, np.isin(np.arange(len(rows)), equal)
             order[rows[mutual]] = columns[choice[mutual]]
-            near[rows[mutual]] = rest[mutual, choice[mutual]] <= NEAR
             rows, columns = rows[~mutual], np.delete(columns, choice[mutual])
     order[order < 0] = np.setdiff1d(np.arange(length), order)
-    return order, near
+    return order

@@ -64,11 +64,18 @@ class Scorecard:
         self.examples = examples
         first = expected[examples.cases[0]]
         pairing = pair_rows(signature.outputs, first, first)
+        paired = pairing.expected.keys() if pairing else ()
+        stated = (
+            each.value
+            for n, each in signature.kinds.items()
+            if n in paired and each.source == "user"
+        )
+        threshold = next((each.thresholds[:1] for each in stated if each.kind == "thresholds"), ())
         self.outputs: dict[str, Output] = {}
         for name in names:
             known = signature.kinds.get(name, Known(Meaning(), "guess"))
-            if pairing and name in pairing.expected and known.value.kind != "unused":
-                known = Known(Meaning("detections"), "graph")
+            if name in paired and known.value.kind != "unused":
+                known = Known(Meaning("detections", thresholds=threshold), "graph")
             is_guess = known.shown is None
             self.outputs[name] = Output(name, known.value, signature, examples, expected, is_guess)
         scores = (name for name in names if name in signature.token_scores)

@@ -305,6 +305,18 @@ def test_a_budget_counts_the_detections_that_are_matched():
     assert verify(detector(prior=0.0), detector(0.1, 0.0), min_top1=0.99).status == "passed"
 
 
+@pytest.mark.parametrize(
+    ("factor", "kinds", "status"),
+    [(0.99, {}, "passed"), (0.7, {}, "failed"), (0.7, {"y": "thresholds:0.3"}, "passed")],
+)
+def test_confidences_count_unless_the_threshold_is_known(factor, kinds, status):
+    weaker = detector(prior=0.0, tail="y = Mul(rows, factors)")
+    weaker.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.float32([1, 1, 1, 1, factor]), "factors")
+    )
+    assert verify(detector(prior=0.0), weaker, min_top1=0.95, output_kinds=kinds).status == status
+
+
 def test_a_choice_between_scores_that_are_equal_up_to_rounding_is_a_tie():
     def chooser(second):
         return parse(
