@@ -134,7 +134,7 @@ class Detector(DetectorHead):
     """With NonMaxSuppression in the graph: one picture in, and a list of any length out."""
 
     name = "detector"
-    kinds: ClassVar = {}
+    kinds: ClassVar = {"confidences": f"thresholds:{THRESHOLD}"}
     signature = (
         f"(float[1,{PICTURE}] images) => (float[k,4] boxes, float[k] confidences, int64[k] labels)"
     )
