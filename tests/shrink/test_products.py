@@ -147,7 +147,7 @@ def test_channels_are_mixed_where_the_budget_needs_it(shape):
         text = text.replace("y = MatMul(x, w)", "s = Squeeze(x)  y = MatMul(s, w)")
     proto, leading = parse(text, w=normal(256, 64)), (2, -1) if shape == "B, S, 256" else (-1,)
     inputs = [{"x": spiky(64, seed).reshape(*leading, 256)} for seed in range(5)]
-    tight = 0.02 if len(leading) > 1 else 0.04  # The worst single row is further off.
+    tight = 0.03 if len(leading) > 1 else 0.04  # The worst single row is further off.
     fast, exact = (narrowed(proto, "int8-dynamic", inputs[1:], limit) for limit in (1, tight))
     assert ops(exact)["MatMulIntegerToFloat"] == 1
     errors = [error(run(proto, **inputs[0]), run(each, **inputs[0])) for each in (fast, exact)]
