@@ -29,6 +29,14 @@ def here():
     python.close()
 
 
+def corrected(wanted, right):
+    """The right values, unless the release has its own shape: 1.16 keeps an empty axis in a sum."""
+    return {
+        name: right[name] if right[name].shape == array.shape else array
+        for name, array in wanted.items()
+    }
+
+
 def outcomes(g, outputs, sizes, feeds, there, folder, judge=None, **options):
     """The results of the original and of its output, for each feed that the original runs."""
     onnx.save(g.model(*outputs, sizes=[sizes]), source := folder / "in.onnx")
@@ -36,7 +44,7 @@ def outcomes(g, outputs, sizes, feeds, there, folder, judge=None, **options):
     onnxfuse.optimize(source, result := folder / "out.onnx", verify=False, **release, **options)
     runs = [(feed, there.run(source, feed), there.run(result, feed)) for feed in feeds]
     return [
-        (judge.run(source, feed) if judge else wanted, found)
+        (corrected(wanted, judge.run(source, feed)) if judge else wanted, found)
         for feed, wanted, found in runs
         if not isinstance(wanted, str)
     ]
