@@ -14,7 +14,7 @@ from onnxfuse.engine.recording import record
 from onnxfuse.engine.rule import Rule
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import tensor_of
-from onnxfuse.graph.nodes import kind, label, made_by, operands, subgraphs
+from onnxfuse.graph.nodes import kind, label, made_by, operands, subgraphs, walk
 from onnxfuse.ops import RANDOM, DeclinedError
 from onnxfuse.runtimes.features import Feature
 
@@ -57,6 +57,8 @@ def commit(
     build.graph.insert_before(root, build.nodes)
     for node in build.nodes:
         workspace.owners.update(dict.fromkeys(subgraphs(node), node))
+    # A new If may read the value that it replaces from inside a branch.
+    spared = fresh.union(*(walk(graph) for node in fresh for graph in subgraphs(node)))
     moved: dict[ir.Value, ir.Value] = {}
     for old, new in replaced.items():
         if (
@@ -68,7 +70,7 @@ def commit(
             moved[new] = old
             touched += links.readers(old)
         else:
-            touched += links.redirect(old, moved.get(new, new), sparing=fresh)
+            touched += links.redirect(old, moved.get(new, new), sparing=spared)
             if old.is_initializer() and new.producer() in fresh and not links.is_used(old):
                 _pass_name(old, new)
 

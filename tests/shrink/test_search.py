@@ -125,3 +125,18 @@ def test_weights_that_decide_a_shape_stay_wide_in_a_model_with_noise(tmp_path):
     with searched(proto, tmp_path, precision="int8") as (narrowed, parity):
         assert narrowed.record.kept_wide == {"durations": "float32"}
         assert parity.status == "passed"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_one_node_may_read_two_large_weights(precision, tmp_path):
+    big = normal(64, 1024, seed=1)
+    proto = parse(
+        """g (float[N, 64] x) => (float[N, 1024] y) {
+            a = Gemm(x, plus, bias)  b = MatMul(x, minus)  y = Sub(a, b) }""",
+        plus=big + normal(64, 1024, seed=2, scale=0.001),
+        minus=big,
+        bias=normal(1024, seed=3, scale=0.001),
+    )
+    with searched(proto, tmp_path, precision=precision, max_error=0.002) as (narrowed, parity):
+        assert narrowed.record.kept_wide == {"plus": "float32", "minus": "float32"}
+        assert parity.status == "passed"

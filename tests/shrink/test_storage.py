@@ -129,3 +129,12 @@ def test_wrong_combinations(options, provider, opset, message):
     model = to_ir(parse(PRODUCT, opset=opset, w=normal(64, 64)))
     with pytest.raises(InputError, match=message):
         narrow(model, Options(**options), None, target_for(model, provider, opset=opset))
+
+
+@pytest.mark.parametrize("faint", [1e-20, 1e-24, 1e-27, 1e-40])
+def test_a_column_that_training_let_die_stays_finite(faint):
+    w = normal(64, 64)
+    w[:, 3] *= faint
+    proto = parse(PRODUCT, w=w)
+    result = to_proto(unmeasured(proto, "int8").model)
+    assert 0 < error(run(proto, x=X), run(result, x=X)) < 1e-2

@@ -61,7 +61,8 @@ class Blocks:
         width = math.prod(self._row_dims)
         self._block = width if whole_rows else _block_size(width)
         matrix = self._matrix()
-        spread = np.sqrt(np.einsum("ij,ij->j", matrix, matrix) / len(matrix))
+        # The squares of a dead channel are zero in float32, and its scale would then overflow.
+        spread = np.sqrt(np.einsum("ij,ij->j", matrix, matrix, dtype=np.float64) / len(matrix))
         spread = spread if len(matrix) >= _MANY_ROWS else spread.max()
         self._factors = (np.maximum(spread, 1e-30) / _HEADROOM).astype(np.float32)
         blocks = self._blocks(matrix)
