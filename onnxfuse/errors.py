@@ -53,3 +53,7 @@ class GateError(OnnxFuseError):
     """The result is right, but misses a requirement that the caller set."""
 
     exit_code = 4
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

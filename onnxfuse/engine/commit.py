@@ -55,10 +55,11 @@ def commit(
     for node in producers:
         node.name = label(node)  # An unnamed node goes by its output, which it is about to lose.
     build.graph.insert_before(root, build.nodes)
+    spared = set(fresh)
     for node in build.nodes:
-        workspace.owners.update(dict.fromkeys(subgraphs(node), node))
-    # A new If may read the value that it replaces from inside a branch.
-    spared = fresh.union(*(walk(graph) for node in fresh for graph in subgraphs(node)))
+        for graph in subgraphs(node):
+            workspace.owners[graph] = node
+            spared.update(walk(graph))  # A new If may read the value that it replaces.
     moved: dict[ir.Value, ir.Value] = {}
     for old, new in replaced.items():
         if (

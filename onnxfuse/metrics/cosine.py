@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxfuse.errors import plural
 from onnxfuse.metrics.error import Variation
 from onnxfuse.metrics.metric import MARGIN, Metric, Reading, share_of
 from onnxfuse.metrics.results import Output, Results, Table
@@ -45,7 +46,7 @@ class Cosine(Metric):
         least = float(marks[worst := int(marks[:, 0].argmin()), 0])
         # People copy this figure into their budgets.
         shown = math.floor(round(least * 1e6, 3)) / 1e6
-        wording = f"a least cosine of {shown:.6f} in {count:,} example{'s' * (count != 1)}"
+        wording = f"a least cosine of {shown:.6f} in {plural(count, 'example')}"
         used = share_of(1 - least, None if self.limit is None else 1 - self.limit)
         return Reading(least, wording, worst, used, math.sqrt(used) / MARGIN)
 

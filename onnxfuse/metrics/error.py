@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from onnxfuse.errors import plural
 from onnxfuse.metrics.metric import MARGIN, Metric, Reading, share_of
 from onnxfuse.metrics.parts import SAMPLED_CASES, WHOLE, Part, budgeted_parts, find_parts
 from onnxfuse.metrics.results import Output, Results, Table
@@ -103,7 +104,8 @@ class Error(Metric):
     def read(self, marks: Array) -> Reading:
         error, part = marks[worst := int(marks[:, 0].argmax())]
         where = f" at {self._parts[int(part)]}" if part else ""
-        wording = f"a relative L2 error of up to {error:.3g}{where} in {_examples(len(marks))}"
+        examples = plural(len(marks), "example")
+        wording = f"a relative L2 error of up to {error:.3g}{where} in {examples}"
         used = share_of(error, self.limit)
         return Reading(float(error), wording, worst, used, used / MARGIN)
 
@@ -142,10 +144,6 @@ def overall_reading(
     if what == "scores" and used > 1:
         wording += " (--output-kind NAME=thresholds:NUMBER judges only the decisions)"
     return Reading(error, wording, worst, used, used)
-
-
-def _examples(count: int) -> str:
-    return f"{count:,} example{'s' * (count != 1)}"
 
 
 def _parts_of(output: Output) -> list[Part]:

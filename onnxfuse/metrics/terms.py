@@ -153,9 +153,9 @@ def _is_like_classes(output: Output) -> bool:
 
 def _offer(output: Output) -> Iterator[str]:
     if _is_like_classes(output):
-        yield f"--min-top1 0.95, if {output.name} holds scores of classes."
+        yield f"--min-top1 {LIMITS[_TOP1].default:g}, if {output.name} holds scores of classes."
     elif output.meaning.kind == "embedding":
-        yield f"--min-cosine 0.99, if {output.name} holds embeddings."
+        yield f"--min-cosine {LIMITS['min_cosine'].default:g}, if {output.name} holds embeddings."
 
 
 def _refusal(name: str, outputs: Sequence[Output]) -> str:

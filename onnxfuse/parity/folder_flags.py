@@ -100,9 +100,10 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
             own = [key for key in given if path in meant[key]]
             is_table = isinstance(given, Mapping)
             changes[path][name] = ({k: given[k] for k in own} or _empty(name)) if is_table else own  # type: ignore[index]
-    for name, limit in LIMITS.items():
-        asked = models if getattr(options, name, None) else ()
-        fitting = [p for p in asked if any(map(limit.suits, _signature(p).outputs.values()))]
+    limits = {name: limit for name, limit in LIMITS.items() if getattr(options, name, None)}
+    traits = {path: _signature(path).outputs.values() for path in models} if limits else {}
+    for name, limit in limits.items():
+        fitting = [path for path in models if any(map(limit.suits, traits[path]))]
         for path in (each for each in models if fitting and each not in fitting):
             changes[path][name] = None
     found = {path: replace(options, **changes[path]) for path in models}

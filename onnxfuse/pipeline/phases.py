@@ -16,6 +16,7 @@ from onnxfuse.engine.regions import Recorder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.graph.nodes import PRIVATE, kind, kind_of, label, walk
+from onnxfuse.metrics.budget import flag_of
 from onnxfuse.ops import FUNCTIONS
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.options import PROVIDERS, BudgetOptions, Options, RewriteOptions, StrPath
@@ -68,8 +69,7 @@ def make_plan(options: Options, home: Path | None = None) -> Plan:
     if options.precision is not None:
         shrink.check_request(options)
     elif limits := BudgetOptions.given_in(options):
-        flag = limits[0].replace("_", "-")
-        raise InputError(f"--{flag} is the budget of --precision, which was not given")
+        raise InputError(f"{flag_of(limits[0])} is the budget of --precision, which was not given")
     extensions = load_extensions(options.patterns)
     known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):

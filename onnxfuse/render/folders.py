@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from onnxfuse.errors import plural
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
 from onnxfuse.render.inspection import inspection_report
@@ -14,7 +15,7 @@ from onnxfuse.render.optimization import (
     tone_of,
 )
 from onnxfuse.render.parity import TONES, parity_entries, parity_report
-from onnxfuse.render.wording import plural, size, tally, whole
+from onnxfuse.render.wording import size, tally, whole
 from onnxfuse.report.folders import FolderReport
 from onnxfuse.report.inspection import Inspection
 from onnxfuse.report.optimization import Report

@@ -6,10 +6,11 @@ import html
 from collections.abc import Sequence
 from importlib.resources import files
 
+from onnxfuse.errors import plural
 from onnxfuse.render.document import Block, Chart, Document, Entries, Plot, Table
 from onnxfuse.render.plot import plot_svg
 from onnxfuse.render.svg import to_svg
-from onnxfuse.render.wording import one_line, plural, printable
+from onnxfuse.render.wording import one_line, printable
 from onnxfuse.report.optimization import Drawing, Example
 from onnxfuse.version import __version__
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from onnxfuse.errors import plural
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Section, Table
 from onnxfuse.render.runtimes import runs_on_entries
-from onnxfuse.render.wording import chart_rows, plural, scaled, size, tally, whole
+from onnxfuse.render.wording import chart_rows, scaled, size, tally, whole
 from onnxfuse.report.inspection import Cost, Inspection, TensorInfo
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from onnxfuse.errors import plural
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
@@ -14,7 +15,6 @@ from onnxfuse.render.wording import (
     duration,
     first_few,
     largest_first,
-    plural,
     size,
     tally,
     whole,

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 
+from onnxfuse.errors import plural
 from onnxfuse.render.budgets import budget_entries, figure_sections
 from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
-from onnxfuse.render.wording import amount, figure, first_few, plural, share
+from onnxfuse.render.wording import amount, figure, first_few, share
 from onnxfuse.report.parity import Coverage, OutputParity, Parity
 
 TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "unchecked": "unproven"}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from onnxfuse.errors import plural
 from onnxfuse.render.document import Chart, Document, Entries, Section, Table
-from onnxfuse.render.wording import chart_rows, duration, plural, whole
+from onnxfuse.render.wording import chart_rows, duration, whole
 from onnxfuse.report.timing import Benchmark, CaseTiming, Timing
 
 OPS_IN_SUMMARY = 10

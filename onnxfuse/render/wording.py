@@ -60,10 +60,6 @@ def share(fraction: float) -> str:
     return "under 1%" if 0 < fraction < 0.01 else f"{math.ceil(100 * fraction)}%"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def largest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 

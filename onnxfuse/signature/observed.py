@@ -51,8 +51,12 @@ class Observed:
     @property
     def feature_axis(self) -> int | None:
         """The last one that is longer than 1, as in pooled features of the shape [N, C, 1, 1]."""
-        long = (a for a in range(self.rank) if any(v.shape[a:][:1] > (1,) for v in self.values))
-        return max((axis for axis in long if axis != self.batch_axis), default=None)
+        return max(self._long_axes(), default=None)
+
+    def _long_axes(self) -> list[int]:
+        """Those beside the batch that are longer than 1 in some result."""
+        axes = (axis for axis in range(self.rank) if axis != self.batch_axis)
+        return [a for a in axes if any(v.shape[a:][:1] > (1,) for v in self.values)]
 
     def column_axes(self) -> tuple[int, ...]:
         """The axis of the last product's channels, or else all that could be it."""
@@ -66,8 +70,7 @@ class Observed:
         if fitting := [axis for axis, size in sizes.items() if size == ending.channels]:
             return tuple(fitting)
         # A span in a text is found by the best of its tokens, however many there are.
-        varying = (a for a in range(self.rank) if any(v.shape[a:][:1] > (1,) for v in self.values))
-        rest = [axis for axis in varying if axis != self.batch_axis]
+        rest = self._long_axes()
         return tuple(rest if len(rest) == 1 else sizes)
 
     def sums_to_one(self, axis: int) -> bool:

@@ -13,9 +13,9 @@ from scripts.mutation.budgets.trials import Subject
         (rows.Topics, "weaker scores", 0.7),
         (rows.Reranker, "top shuffled", 0.35),
         (rows.Regressor, "small column lost", 0.1),
-        (sequences.Tagger, "O preferred", 0.35),
-        (sequences.Recogniser, "one character lost", 0.5),
-        (pictures.Segmenter, "small class lost", 0.5),
+        (sequences.Tagger, "background preferred", 0.35),
+        (sequences.Recogniser, "one label lost", 0.5),
+        (pictures.Segmenter, "one label lost", 0.5),
         (pictures.DetectorHead, "weaker scores", 1.0),
     ],
 )

@@ -26,8 +26,9 @@ class Split:
         own = examples([case for case in usual if not case.cache])
         # Invented inputs are unlike real ones, so they judge only beside a single real example.
         self.invented = not self.given or len(own) < 2
-        further = [] if original.given and len(own) > 1 else original.held_out
-        if original.given and len(own) > 1:
+        can_split = bool(original.given) and len(own) > 1
+        further = [] if can_split else original.held_out
+        if can_split:
             self.searched, self.held_out = own.split()
         elif self.given:
             self.searched, self.held_out = own | examples(further[1::2]), examples(further[::2])

@@ -8,7 +8,7 @@ import numpy as np
 
 from scripts.mutation.budgets import damage, scores
 from scripts.mutation.budgets.network import Feed, Network, Outputs
-from scripts.mutation.budgets.task import SURE, Labelled, Task, noisy
+from scripts.mutation.budgets.task import SURE, Labelled, Task, damages_of_labels, noisy
 
 SIDE = 16
 CELL, CELLS = 8, 4  # a detector's picture has CELLS × CELLS cells, and an anchor for each
@@ -23,14 +23,7 @@ class Segmenter(Task):
 
     name, examples = "segmenter", 60
     kinds: ClassVar = {"logits": "classes:1"}
-    damages: ClassVar = {
-        "background preferred": damage.shifted(0, 2 * SURE),
-        "background avoided": damage.shifted(0, -SURE),
-        "small class lost": damage.shifted(3, -2 * SURE),
-        "two classes confused": damage.confused(1, 2),
-        "flatter scores": damage.scaled(slice(None), 0.2),
-        "blind at the right": damage.blind_at_the_end(SIDE, 0, 3 * SURE),
-    }
+    damages: ClassVar = damages_of_labels(SIDE, lost=3, confused=(1, 2))
 
     def __init__(self, rng: np.random.Generator) -> None:
         near = np.stack([np.outer([0, 1, 0], [0, 1, 0]), np.full((3, 3), 1 / 9)])

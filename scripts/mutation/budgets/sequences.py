@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from scripts.mutation.budgets import damage, scores
+from scripts.mutation.budgets import scores
 from scripts.mutation.budgets.network import Feed, Network, Outputs
-from scripts.mutation.budgets.task import SURE, Labelled, Task, directions, noisy
+from scripts.mutation.budgets.task import SURE, Labelled, Task, damages_of_labels, directions, noisy
 
 LENGTH = 32
 
@@ -18,14 +18,7 @@ class Tagger(Task):
 
     name, examples = "tagger", 300
     kinds: ClassVar = {"logits": "classes:2"}
-    damages: ClassVar = {
-        "O preferred": damage.shifted(0, 2 * SURE),
-        "O avoided": damage.shifted(0, -SURE),
-        "one tag lost": damage.shifted(4, -2 * SURE),
-        "two tags confused": damage.confused(1, 3),
-        "flatter scores": damage.scaled(slice(None), 0.2),
-        "blind at the end": damage.blind_at_the_end(LENGTH, 0, 3 * SURE),
-    }
+    damages: ClassVar = damages_of_labels(LENGTH, lost=4, confused=(1, 3))
     words = 500  # of each kind: plain words, people and places
 
     def __init__(self, rng: np.random.Generator) -> None:
@@ -65,14 +58,7 @@ class Recogniser(Task):
 
     name, examples = "recogniser", 300
     kinds: ClassVar = {"probabilities": "classes:2"}
-    damages: ClassVar = {
-        "blank preferred": damage.shifted(0, 2 * SURE),
-        "blank avoided": damage.shifted(0, -SURE),
-        "one character lost": damage.shifted(11, -2 * SURE),
-        "two characters confused": damage.confused(1, 2),
-        "flatter scores": damage.scaled(slice(None), 0.2),
-        "blind at the end": damage.blind_at_the_end(LENGTH, 0, 3 * SURE),
-    }
+    damages: ClassVar = damages_of_labels(LENGTH, lost=11, confused=(1, 2))
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._glyphs = directions(12, 16, rng).reshape(12, 4, 4)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from scripts.mutation.budgets import damage
 from scripts.mutation.budgets.damage import Damage
 from scripts.mutation.budgets.network import Feed, Network, Outputs
 
@@ -48,6 +49,18 @@ class Task(ABC):
     def likeness(self, answers: Any, original: Any) -> float:
         """1 if the answers are the original's. Errors that cancel in `score` show here."""
         return self.score(answers, original)
+
+
+def damages_of_labels(positions: int, lost: int, confused: tuple[int, int]) -> dict[str, Damage]:
+    """For a label at each position, where label 0 is the background."""
+    return {
+        "background preferred": damage.shifted(0, 2 * SURE),
+        "background avoided": damage.shifted(0, -SURE),
+        "one label lost": damage.shifted(lost, -2 * SURE),
+        "two labels confused": damage.confused(*confused),
+        "flatter scores": damage.scaled(slice(None), 0.2),
+        "blind at the end": damage.blind_at_the_end(positions, 0, 3 * SURE),
+    }
 
 
 def noisy(clean: np.ndarray, spread: float, rng: np.random.Generator) -> np.ndarray:
