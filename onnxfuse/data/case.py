@@ -20,6 +20,7 @@ class Case:
     # Where each row was read from. Any further rows only fill a batch of a fixed size.
     origins: tuple[str, ...] = ()
     is_given: bool = False  # by the user, or made from what the user gave
+    unused: tuple[str, ...] = ()  # the arrays of its file that are for no input
 
 
 class Mark(NamedTuple):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from onnxfuse.data.case import Case
-from onnxfuse.data.files.arrays import holds_outputs, read_cases
+from onnxfuse.data.files.data_sets import find_data_sets
+from onnxfuse.data.files.readers import read_outputs
 from onnxfuse.data.given import is_complete
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import Interface, Port, list_names
@@ -49,7 +50,7 @@ def unused_outputs(options: RunOptions) -> list[str]:
     return [
         f"The outputs in {path} were not used; --expect {path} compares with them."
         for path in paths
-        if not options.expect and holds_outputs(path)
+        if not options.expect and find_data_sets(path, "output")
     ]
 
 
@@ -74,10 +75,9 @@ def from_function(
 
 
 def from_files(sources: Sequence[Any], cases: Sequence[Case], interface: Interface) -> Expected:
-    if len(interface.outputs) == 1:
-        (name,) = interface.outputs
-        sources = [f"{name}={each}" if _is_lone_array(each) else each for each in sources]
-    stored = list(read_cases(sources, interface.outputs, "output"))
+    stored = list(read_outputs(sources, interface.outputs))
+    if len(stored) < len(cases):
+        stored = _batched_like(cases, stored) or stored
     if len(stored) != len(cases):
         raise InputError(f"--expect gives {len(stored)} sets of outputs for {len(cases)} of inputs")
     expected = Expected()
@@ -91,9 +91,25 @@ def from_files(sources: Sequence[Any], cases: Sequence[Case], interface: Interfa
     return _with_subset_note(expected, interface)
 
 
-def _is_lone_array(source: Any) -> bool:
-    is_path = isinstance(source, str | os.PathLike)
-    return is_path and Path(source).suffix == ".npy" and Path(source).is_file()
+def _batched_like(cases: Sequence[Case], stored: Sequence[Case]) -> list[Case]:
+    """A file of examples is read in batches, so the rows of its outputs are divided likewise."""
+    parts, left = [], iter(cases)
+    for outputs in stored:
+        counts = {
+            each.shape[:1] if hasattr(each, "shape") else () for each in outputs.feed.values()
+        }
+        count, start = sum(counts.pop()) if len(counts) == 1 else 0, 0
+        while start < count and (case := next(left, None)):
+            own = np.arange(start, start := start + len(case.origins))
+            if not len(own) or start > count:
+                return []
+            # Rows that only fill a fixed batch repeat the first ones.
+            sizes = (len(each) for each in case.feed.values() if np.ndim(each))
+            rows = np.resize(own, min((n for n in sizes if n >= len(own)), default=len(own)))
+            parts.append(Case(outputs.label, {n: each[rows] for n, each in outputs.feed.items()}))
+        if not count or start < count:
+            return []
+    return parts
 
 
 def _add(expected: Expected, case: Case, result: Any, interface: Interface, label: str) -> None:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxfuse.data.adapting import adapted
 from onnxfuse.data.case import Case
-from onnxfuse.data.files.arrays import read_cases
 from onnxfuse.data.files.common import Recipient
-from onnxfuse.data.files.readers import read_examples
+from onnxfuse.data.files.readers import read_inputs
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import Interface, Port, axis_key, bound_dims, dtype_name, list_names
 from onnxfuse.options import RunOptions
@@ -40,21 +39,21 @@ def given_cases(
     ]
     masks = {mask.name: mask for each in signature.masks if (mask := each.shown)}
     named = (Path(each) if each else None for each in (options.tokenizer, options.preprocessor))
-    read = partial(read_examples, recipient=Recipient(sized, masks, home, *named))
-    sources: Sequence[Any] = options.inputs
-    # An edit of the interface hands on the cases that it has made fit, with their origins.
-    is_handed_on = any(isinstance(each, Case) for each in sources)
-    for case in sources if is_handed_on else read_cases(sources, interface.inputs, "input", read):
-        feed = {}
-        for name, value in case.feed.items():
-            port = _port(interface, name, case.label)
-            feed[name] = _conform(value, port, port.containers, case.label)
-        for dim, size in bound_dims(interface.inputs.values(), feed).items():
-            if fixed_dims.get(dim, size) != size:
-                raise InputError(
-                    f"{case.label} has {dim}={size}, but it is fixed at {fixed_dims[dim]}"
-                )
-        yield replace(case, feed=feed, is_given=case.is_given or not is_handed_on)
+    recipient = Recipient(sized, masks, home, *named)
+    # These were made for this model already, by an edit of its interface or by another model.
+    handed_on: set[Any] = {each for each in options.inputs if isinstance(each, Case)}
+    for found in read_inputs(options.inputs, recipient):
+        for case in [found] if found in handed_on else adapted(found, sized):
+            feed = {}
+            for name, value in case.feed.items():
+                port = _port(interface, name, case.label)
+                feed[name] = _conform(value, port, port.containers, case.label)
+            for dim, size in bound_dims(interface.inputs.values(), feed).items():
+                if fixed_dims.get(dim, size) != size:
+                    raise InputError(
+                        f"{case.label} has {dim}={size}, but it is fixed at {fixed_dims[dim]}"
+                    )
+            yield replace(case, feed=feed, is_given=case.is_given or found not in handed_on)
 
 
 def with_right_masks(

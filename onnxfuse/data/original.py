@@ -24,7 +24,7 @@ from onnxfuse.data.seeding import seed_random_ops
 from onnxfuse.data.stepping import run_cases
 from onnxfuse.files import load_model, runnable, stage_model
 from onnxfuse.graph.dataflow import inline_functions
-from onnxfuse.graph.interface import axis_key, bound_dims, matching, read_interface
+from onnxfuse.graph.interface import axis_key, bound_dims, list_names, matching, read_interface
 from onnxfuse.options import RunOptions
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
@@ -319,6 +319,11 @@ class Original:
     def _run_given(self, found: Accepted) -> list[CaseResult]:
         trials: list[CaseResult] = []
         held = 0
+        if unused := dict.fromkeys(name for case in self.given for name in case.unused):
+            found.notes.append(
+                f"The model has no input for {list_names(list(unused))} of --inputs, so that was "
+                "left out."
+            )
         for number, case in enumerate(self.given):
             if held > MOST_HELD_BYTES:
                 found.notes.append(

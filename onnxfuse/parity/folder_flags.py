@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from onnxfuse.data.given import given_cases
+from onnxfuse.data.folder_inputs import inputs_by_model
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
@@ -107,29 +107,11 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
         for path in (each for each in models if fitting and each not in fitting):
             changes[path][name] = None
     found = {path: replace(options, **changes[path]) for path in models}
-    return _with_fitting_inputs(found, options.inputs) if options.inputs else found
+    if not options.inputs:
+        return found
+    shares = inputs_by_model(found, {path: _signature(path) for path in models})
+    return {path: replace(own, inputs=shares[path]) for path, own in found.items()}
 
 
 def _empty(name: str) -> dict[str, Any] | None:
     return None if name in ("rtol", "atol") else {}
-
-
-def _with_fitting_inputs(flags: dict[Path, Flags], sources: Sequence[Any]) -> dict[Path, Flags]:
-    refusals: dict[int, InputError] = {}
-    fitting = {path: _fitting(path, options, refusals) for path, options in flags.items()}
-    for index, refusal in refusals.items():
-        if not any(index in own for own in fitting.values()):
-            raise InputError(f"no model in the folder takes these --inputs: {refusal}")
-    return {p: replace(flags[p], inputs=[sources[i] for i in own]) for p, own in fitting.items()}
-
-
-def _fitting(path: Path, options: RunOptions, refusals: dict[int, InputError]) -> list[int]:
-    signature, fitting = _signature(path), []
-    for index, source in enumerate(options.inputs):
-        try:
-            next(given_cases(replace(options, inputs=[source]), signature, {}, path.parent), None)
-        except InputError as refusal:
-            refusals.setdefault(index, refusal)
-        else:
-            fitting.append(index)
-    return fitting

@@ -54,7 +54,7 @@ def test_missing_inputs_are_invented_to_fit(tmp_path):
         ({"inputs": ["bare.npy"]}, "give it as NAME=bare.npy"),
         ({"inputs": ["pickled.npz"]}, "holds pickled objects"),
         ({"inputs": ["x=bare.npy", "x=bare.npy"]}, "x is given twice"),
-        ({"inputs": ["."]}, "holds no input_0.pb"),
+        ({"inputs": ["empty"]}, "holds no input_0.pb"),
         ({"dims": {"M": 1}}, "--dim M: the model's dynamic dimensions are: N"),
         ({"dims": {"N": -1}}, "cannot be negative"),
         ({"dims": {"N": 10**12}}, "too large"),
@@ -71,6 +71,7 @@ def test_missing_inputs_are_invented_to_fit(tmp_path):
 def test_bad_input_is_named(options, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.npz").write_text("not an archive")
+    (tmp_path / "empty").mkdir()
     np.save("bare.npy", X)
     np.savez("pickled.npz", x=np.array([{}]))
     with pytest.raises(InputError) as raised:

@@ -1,29 +1,29 @@
-"""Inputs and expected outputs as files: .npz, NAME=FILE.npy, and ONNX's test_data_set folders."""
+"""Inputs and expected outputs as numpy's files: .npz, .npy, and folders of them."""
 
 from __future__ import annotations
 
 import io
-import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
 from onnxfuse.data.case import Case
+from onnxfuse.data.files.common import Allowance, find_files
 from onnxfuse.errors import InputError
 from onnxfuse.files import Guard, SideFile
-from onnxfuse.graph.interface import Port
+from onnxfuse.graph.interface import Port, list_names
 from onnxfuse.options import RunOptions, StrPath
 
+UNNAMED = "arr_0"  # as np.savez calls an array that it is given no name for
 # An .npz file holds arrays only, so item 0 of a sequence "x" is stored as "x[0]", and a map as
 # "x[keys]" and "x[values]". "x[]" stands for an empty sequence.
 _PART = re.compile(r"(.+)\[(\d*|keys|values)\]")
@@ -32,40 +32,49 @@ _SIGNATURE = b"onnxfuse: a failing input"
 Flags = TypeVar("Flags", bound=RunOptions)
 
 
-def read_cases(
-    sources: Sequence[StrPath | Mapping[str, Any]],
-    ports: Mapping[str, Port],
-    side: Literal["input", "output"],
-    read_other: Callable[[Path], Iterator[Case] | None] = lambda _path: None,
-) -> Iterator[Case]:
-    """A case for each source. All the NAME=FILE.npy sources together make one.
+def find_arrays(source: Path) -> list[Path]:
+    return find_files(source, {".npz", ".npy"})
 
-    `read_other` gives the cases of a file or folder in another form, and None for these forms.
-    """
-    single_arrays: dict[str, Any] = {}
-    single_labels = []
-    for number, source in enumerate(sources, 1):
-        if isinstance(source, Mapping):
-            yield Case(f"{side} {number}", source)
-            continue
-        text = os.fspath(source)
-        is_named = "=" in text and not Path(text).exists()
-        is_data = is_named or _data_sets(Path(text), side)
-        if not is_data and (other := read_other(Path(text))):
-            yield from other
-        elif Path(text).is_dir():
-            sets = sorted(Path(text).glob("test_data_set_*")) or [Path(text)]
-            yield from (Case(str(each), _read_data_set(each, ports, side)) for each in sets)
-        elif is_named:
-            name, _, file = text.partition("=")
-            if name in single_arrays:
-                raise InputError(f"{text}: {name} is given twice; use one .npz file for each case")
-            single_arrays[name] = _read_npy(Path(file))
-            single_labels.append(text)
-        else:
-            yield Case(text, _read_npz(Path(text), ports))
-    if single_arrays:
-        yield Case(" ".join(single_labels), single_arrays)
+
+def model_folders(source: Path) -> list[Path]:
+    """The subfolders that are named after a model, as `--save-inputs` writes them for a folder."""
+    homes = {path.parent for path in find_arrays(source)} if source.is_dir() else set()
+    return sorted(each for each in homes - {source} if each.suffix.lower() == ".onnx")
+
+
+def array_cases(source: Path, ports: Mapping[str, Port]) -> Iterator[Case]:
+    """A case for each file. Where .npy files are named after ports, their folder makes one."""
+    if not source.is_dir():
+        yield Case(str(source), _read_file(source, ports))
+        return
+    if len(folders := model_folders(source)) > 1:
+        raise InputError(
+            f"{source} holds the inputs of several models; give one of "
+            f"{list_names([str(each) for each in folders])}"
+        )
+    paths = sorted(find_arrays(source), key=lambda path: path.parent)
+    allowance = Allowance(source, len(paths), "files")
+    for folder, group in groupby(paths, lambda path: path.parent):
+        files = list(group)
+        named = [path for path in files if is_lone_array(path)]
+        if any(path.stem in ports for path in named):
+            feed = {path.stem: read_npy(path) for path in named}
+            allowance.spend(feed.values())
+            yield Case(str(folder), feed)
+            files = [path for path in files if not is_lone_array(path)]
+        for path in files:
+            allowance.spend((feed := _read_file(path, ports)).values())
+            yield Case(str(path), feed)
+
+
+def is_lone_array(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _read_file(path: Path, ports: Mapping[str, Port]) -> dict[str, Any]:
+    if is_lone_array(path):
+        return {path.stem if path.stem in ports else UNNAMED: read_npy(path)}
+    return _read_npz(path, ports)
 
 
 def with_guarded_saving(options: Flags, guard: Guard) -> Flags:
@@ -111,7 +120,7 @@ def save_case(case: Case, path: StrPath) -> None:
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -123,16 +132,16 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path} is not {kind}") from error
 
 
-def _read_npy(path: Path) -> Any:
-    with _reading(path, "a .npy file"), path.open("rb") as file:
+def read_npy(path: Path) -> Any:
+    with reading(path, "a .npy file"), path.open("rb") as file:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def _read_npz(path: Path, ports: Mapping[str, Port]) -> dict[str, Any]:
-    with _reading(path, "an .npz file"), path.open("rb") as file:
+    with reading(path, "an .npz file"), path.open("rb") as file:
         archive = np.load(file, allow_pickle=False)
         if isinstance(archive, np.ndarray):
-            raise InputError(f"{path} holds one array without a name; give it as NAME={path}")
+            return {UNNAMED: archive}
         arrays = dict(archive)
     if not arrays and any(p.required for p in ports.values()):
         raise InputError(f"{path} holds no arrays")
@@ -149,49 +158,3 @@ def _read_npz(path: Path, ports: Mapping[str, Port]) -> dict[str, Any]:
         else:
             feed[name] = [found[key] for key in sorted(filter(str.isdigit, found), key=int)]
     return feed
-
-
-def holds_outputs(folder: Path) -> bool:
-    return bool(_data_sets(folder, "output"))
-
-
-def _data_sets(folder: Path, side: str) -> list[Path]:
-    return [*folder.glob(f"{side}_0.pb"), *folder.glob(f"test_data_set_*/{side}_0.pb")]
-
-
-def _read_data_set(folder: Path, by_name: Mapping[str, Port], side: str) -> dict[str, Any]:
-    ports = sorted(by_name.values(), key=lambda port: port.has_default)
-    feed = {}
-    index = 0
-    while (path := folder / f"{side}_{index}.pb").exists():
-        if index == len(ports):
-            raise InputError(f"{folder} holds more {side}s than the model's {len(ports)}")
-        with _reading(path, f"an ONNX value of type {ports[index].type_name}"):
-            name, value = _parse_value(path.read_bytes(), ports[index])
-        feed[name if name in by_name else ports[index].name] = value
-        index += 1
-    if not feed and ports:
-        images = ", no image" if side == "input" else ""
-        raise InputError(f"{folder} holds no {side}_0.pb{images} and no test_data_set_* folder")
-    return feed
-
-
-def _parse_value(data: bytes, port: Port) -> tuple[str, Any]:
-    match port.containers[:1]:
-        case ("sequence",):
-            sequence = onnx.SequenceProto.FromString(data)
-            return sequence.name, numpy_helper.to_list(sequence)
-        case ("optional",):
-            optional = onnx.OptionalProto.FromString(data)
-            return optional.name, numpy_helper.to_optional(optional)
-        case ("map",):
-            mapping = onnx.MapProto.FromString(data)
-            entries = numpy_helper.to_dict(mapping).items()
-            return mapping.name, {
-                key.decode() if isinstance(key, bytes) else key: value.item()
-                for key, value in entries
-            }
-    tensor = onnx.TensorProto.FromString(data)
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise ValueError("its data is in another file")
-    return tensor.name, numpy_helper.to_array(tensor)

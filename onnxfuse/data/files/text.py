@@ -22,8 +22,8 @@ _MOST_SEGMENTS = 16
 Line = tuple[int, str]
 
 
-def is_text(path: Path) -> bool:
-    return path.suffix.lower() == ".txt" and not path.is_dir()
+def find_text(path: Path) -> list[Path]:
+    return [path] if path.suffix.lower() == ".txt" and not path.is_dir() else []
 
 
 def text_cases(path: Path, recipient: Recipient) -> Iterator[Case]:
