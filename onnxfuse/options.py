@@ -19,6 +19,7 @@ CPU = "cpu"
 # Those that have a profile, so that a file can be written for them where they are not installed.
 PROVIDERS = (CPU, "cuda", "tensorrt", "dml", "openvino", "coreml", "webgpu")
 IO_TYPES = ("float16", "float32", "float64", "int32", "int64", "uint8")
+CHANNEL_ORDERS = ("rgb", "bgr")
 PRECISIONS = ("auto", "fp16", "int8", "int8-dynamic", "int8-static", "int4", "mixed-fp16")
 
 
@@ -58,11 +59,25 @@ class RuntimeOptions(_Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExampleOptions(_Part):
+class ImageOptions(_Part):
+    """How images are prepared. Each takes the place of that setting of a configuration."""
+
+    image_size: int | Sequence[int] | None = None  # one side, or the height and the width
+    image_scale: float | None = None  # what values from 0 to 255 are multiplied by
+    # After the scale: one number, or one for each channel in the model's order.
+    image_mean: float | Sequence[float] | None = None
+    image_std: float | Sequence[float] | None = None
+    channel_order: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExampleOptions(ImageOptions):
     """What models are fed."""
 
-    # Each is a feed, FILE.npz, NAME=FILE.npy, a test_data_set folder, FILE.txt or images.
+    # Each is a feed, NAME=FILE.npy, or a file or folder of arrays, rows, texts or images.
     inputs: Sequence[StrPath | Mapping[str, Any]] = ()
+    # Of a table: each is a column's name, or a mapping from inputs to their columns.
+    columns: Sequence[str | Mapping[str, str | Sequence[str]]] = ()
     # Without these, the files beside the model or one folder up are used.
     tokenizer: StrPath | None = None
     preprocessor: StrPath | None = None

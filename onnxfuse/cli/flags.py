@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from onnxfuse.cli import values
-from onnxfuse.options import PROVIDERS, RUNTIMES, TARGETS, Options
+from onnxfuse.options import CHANNEL_ORDERS, PROVIDERS, RUNTIMES, TARGETS, Options
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -112,13 +112,36 @@ provider = flag(
 dims = flag(
     RUNNING, "--dim NAME=N ...", "The length of a dynamic dimension.", values.lengths, field="dims"
 )
+_images = together(
+    flag(RUNNING, "--image-size HxW", "The size that images are stretched to.", values.sides),
+    flag(
+        RUNNING,
+        "--image-scale X",
+        "What pixels from 0 to 255 are multiplied by, such as 1/255 or 1.",
+        values.fraction,
+    ),
+    flag(RUNNING, "--image-mean A,B,C", "Subtracted from the scaled pixels.", values.numbers),
+    flag(RUNNING, "--image-std A,B,C", "What the pixels are then divided by.", values.numbers),
+    flag(
+        RUNNING,
+        f"--channel-order {'|'.join(CHANNEL_ORDERS)}",
+        "The order of the colours that the model takes; rgb by default.",
+        type=click.Choice(CHANNEL_ORDERS, case_sensitive=False),
+    ),
+)
 running = together(
     flag(
         RUNNING,
         "--inputs SOURCE ...",
-        "Real inputs: FILE.npz, NAME=FILE.npy, a test_data_set folder, FILE.txt with one example "
-        "a line, or a folder of images.",
+        "Real inputs: a .npz, .npy, .csv, .tsv, .jsonl or .txt file, NAME=FILE.npy, or a folder of "
+        "images, arrays or test data sets.",
         type=FILE,
+    ),
+    flag(
+        RUNNING,
+        "--columns [INPUT=]A,B ...",
+        "The columns of a table to use, where their names and contents do not tell.",
+        values.columns,
     ),
     flag(
         RUNNING, "--tokenizer FILE", "The tokenizer.json, if it is not beside the model.", type=FILE
@@ -129,6 +152,7 @@ running = together(
         "The preprocessor_config.json for images, if it is not beside the model.",
         type=FILE,
     ),
+    _images,
     dims,
     flag(
         RUNNING,

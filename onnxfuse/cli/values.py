@@ -41,6 +41,29 @@ def names(texts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def columns(texts: Sequence[str]) -> list[str | dict[str, list[str]]]:
+    found: list[str | dict[str, list[str]]] = []
+    for name, _, listed in (text.rpartition("=") for text in texts):
+        found += [{name.strip(): names([listed])}] if name else names([listed])
+    return found
+
+
+def fraction(text: str) -> float:
+    above, *below = text.split("/", 1)
+    return positive(above) / math.prod(map(positive, below))
+
+
+def numbers(text: str) -> list[float]:
+    return [_number(each) for each in text.split(",")]
+
+
+def sides(text: str) -> list[int]:
+    found = [_count(each) for each in re.split("[x,]", text.lower())]
+    if len(found) > 2 or 0 in found:
+        raise ValueError(f"{text!r} is not a size such as 224 or 48x320")
+    return found
+
+
 def lengths(texts: Sequence[str]) -> dict[str, int]:
     return {name: _count(value) for name, value in (_pair(text, "NAME=N") for text in texts)}
 

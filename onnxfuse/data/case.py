@@ -21,6 +21,9 @@ class Case:
     origins: tuple[str, ...] = ()
     is_given: bool = False  # by the user, or made from what the user gave
     unused: tuple[str, ...] = ()  # the arrays of its file that are for no input
+    note: str = ""  # on how it was read, for the report
+    # From the outputs of another model. Names link the two, so invented inputs are checked too.
+    is_derived: bool = False
 
 
 class Mark(NamedTuple):

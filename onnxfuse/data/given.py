@@ -38,8 +38,7 @@ def given_cases(
         for item in signature.inputs
     ]
     masks = {mask.name: mask for each in signature.masks if (mask := each.shown)}
-    named = (Path(each) if each else None for each in (options.tokenizer, options.preprocessor))
-    recipient = Recipient(sized, masks, home, *named)
+    recipient = Recipient(sized, interface.outputs.values(), masks, home, options)
     # These were made for this model already, by an edit of its interface or by another model.
     handed_on: set[Any] = {each for each in options.inputs if isinstance(each, Case)}
     for found in read_inputs(options.inputs, recipient):

@@ -122,6 +122,10 @@ class Original:
         """The user's inputs."""
         return with_right_masks(self._as_read, self.signature, self._run_completed, self._read)
 
+    @property
+    def _is_derived(self) -> bool:
+        return bool(self.given) and all(case.is_derived for case in self.given)
+
     @cached_property
     def confirmed(self) -> Signature:
         """With what experiments on the accepted inputs add."""
@@ -132,7 +136,7 @@ class Original:
         usual = [case for case in cases if not (case.probe or case.cache)]
         results = zip(usual, map(self._results.get, usual), strict=True)
         runs = [(case.feed, each) for case, each in results if isinstance(each, dict)]
-        return signature.confirmed(runs, self._execute, read_labelling(self._home))
+        return signature.confirmed(runs, self.run, read_labelling(self._home))
 
     @cached_property
     def accepted(self) -> Accepted:
@@ -141,6 +145,8 @@ class Original:
             return Accepted(failure=failure)
         found = Accepted()
         trials = self._run_given(found) if self.given else self._invent(found)
+        if self._is_derived:
+            trials += [(replace(c, probe=True), each) for c, each in self._invent(Accepted())]
         trials += self._generate(trials[0][0], found) if trials else []
         found.cases = [case for case, _ in trials]
         self._results.update(trials)
@@ -176,7 +182,7 @@ class Original:
         inventor = Inventor(
             self._survey,
             options,
-            self._execute,
+            self.run,
             given=given,
             stream=EXAMPLE_STREAM,
             settings=self._settings,
@@ -188,7 +194,7 @@ class Original:
             sizes = (bound_dims([port], feed) for port in self.interface.inputs.values())
             if any(self._fixed_dims.get(dim, n) != n for own in sizes for dim, n in own.items()):
                 return Failure("run", "error", "a dimension is fixed")
-            return self._execute(feed)
+            return self.run(feed)
 
         generation = Generation(self.signature)
         trials = [] if self.random_ops else list(generation.trials(start, execute))
@@ -201,7 +207,7 @@ class Original:
 
     def probes(self, candidate: ir.Model) -> list[Case]:
         """Inputs past the constants of both models. The user's own inputs leave none."""
-        if self.given or not self.accepted.cases:
+        if (self.given and not self._is_derived) or not self.accepted.cases:
             return []
         own, other = self._survey.landmarks, find_landmarks(candidate.graph)
         if window := self._settings.get("sliding_window"):
@@ -259,14 +265,13 @@ class Original:
         session = replace(self._session) if self.random_ops else self._session
         return list(run_cases(session, cases))
 
-    def _execute(self, feed: Feed) -> Outputs | Failure:
+    def run(self, feed: Feed) -> Outputs | Failure:
+        """Unlike `results`, it keeps nothing."""
         return self._session.run(feed)
 
     def _inventor(self, *, given: Feed | None = None, stream: int = 0) -> Inventor:
         survey, options, settings = self._survey, self._options, self._settings
-        return Inventor(
-            survey, options, self._execute, given=given, stream=stream, settings=settings
-        )
+        return Inventor(survey, options, self.run, given=given, stream=stream, settings=settings)
 
     def _search(self, trials: list[CaseResult]) -> list[CaseResult]:
         """Further inputs that take another branch, or move an output that has not moved."""
@@ -307,7 +312,7 @@ class Original:
     def _completed(self, feed: Feed) -> tuple[Feed, Outputs | Failure]:
         """With the inputs invented that it lacks."""
         if is_complete(feed, self.interface):
-            return feed, self._execute(feed)
+            return feed, self.run(feed)
         inventor = self._inventor(given=feed)
         if trial := inventor.follow(PARITY_RECIPES[0]):
             return trial[0].feed, trial[1]
@@ -319,6 +324,7 @@ class Original:
     def _run_given(self, found: Accepted) -> list[CaseResult]:
         trials: list[CaseResult] = []
         held = 0
+        found.notes += dict.fromkeys(case.note for case in self.given if case.note)
         if unused := dict.fromkeys(name for case in self.given for name in case.unused):
             found.notes.append(
                 f"The model has no input for {list_names(list(unused))} of --inputs, so that was "

@@ -34,7 +34,10 @@ _BESIDE = (
     "genai_config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer_config.json",
 )
 
 

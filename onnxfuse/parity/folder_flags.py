@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnxfuse.data.chaining import chained_inputs
 from onnxfuse.data.folder_inputs import inputs_by_model
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
@@ -109,8 +110,13 @@ def flags_by_model(models: Collection[Path], options: Flags) -> dict[Path, Flags
     found = {path: replace(options, **changes[path]) for path in models}
     if not options.inputs:
         return found
-    shares = inputs_by_model(found, {path: _signature(path) for path in models})
-    return {path: replace(own, inputs=shares[path]) for path, own in found.items()}
+    signatures = {path: _signature(path) for path in models}
+    shares = inputs_by_model(found, signatures)
+    found = {path: replace(own, inputs=shares[path]) for path, own in found.items()}
+    if not (getattr(options, "verify", True) or getattr(options, "precision", None)):
+        return found  # No model is run.
+    chained = chained_inputs(found, signatures)
+    return {path: replace(own, inputs=chained.get(path, own.inputs)) for path, own in found.items()}
 
 
 def _empty(name: str) -> dict[str, Any] | None:

@@ -28,14 +28,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def read_hints(home: Path | None, name: str) -> dict[str, Any]:
+    """A file beside the model that nobody asked for, so a broken one says nothing."""
+    try:
+        return read_json(path) if (path := find_beside(home, name)) else {}
+    except InputError:
+        return {}
+
+
 def read_settings(home: Path | None) -> dict[str, int]:
     """The sizes in the configuration. They are only hints, so a broken file gives none."""
     settings: dict[str, int] = {}
     for name in ("genai_config.json", "config.json"):
-        try:
-            tables = [read_json(path)] if (path := find_beside(home, name)) else []
-        except InputError:
-            continue
+        tables = [read_hints(home, name)]
         for table in tables:  # The outer ones win, and the list grows by the inner ones.
             tables += (each for each in table.values() if isinstance(each, dict))
             sizes = {key: n for key, n in table.items() if type(n) is int and 0 < n < 1 << 20}
@@ -55,11 +60,7 @@ class Labelling:
 
 
 def read_labelling(home: Path | None) -> Labelling:
-    """A broken file says nothing."""
-    try:
-        config = read_json(path) if (path := find_beside(home, "config.json")) else {}
-    except InputError:
-        return Labelling()
+    config = read_hints(home, "config.json")
     problem, labels = config.get("problem_type"), config.get("id2label")
     names = list(labels.values()) if isinstance(labels, dict) else []
     # transformers gives every model labels with these names, whatever it is for.

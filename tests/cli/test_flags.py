@@ -17,6 +17,8 @@ EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python 
     --min-order 0.9 --output-kind y=classes:1
     --strip --external-data --inputs x.npz --inputs ids=i.npy
     --tokenizer t.json --preprocessor p.json --expect y.npz
+    --columns a,b --columns x=c,d --image-size 48x320 --image-scale 1/4 --image-mean 1,2,3
+    --image-std 2 --channel-order BGR
     --dim past=0 --range x=-1:2.5 --seed 7 --provider cuda --custom-op-library ops.so --timeout 9
     --rtol 1e-3 --atol 1e-5 --atol a=b=0.1 --save-failing bad.npz --no-verify
     --require gelu --require attention=6 --max-size 50MB --min-speedup 1.1 --dry-run"""
@@ -62,6 +64,12 @@ def test_every_flag_reaches_its_field(options_of):
         inputs=("x.npz", "ids=i.npy"),
         tokenizer="t.json",
         preprocessor="p.json",
+        columns=["a", "b", {"x": ["c", "d"]}],
+        image_size=[48, 320],
+        image_scale=0.25,
+        image_mean=[1, 2, 3],
+        image_std=[2],
+        channel_order="bgr",
         expect=("y.npz",),
         dims={"past": 0},
         ranges={"x": (-1, 2.5)},
@@ -102,6 +110,7 @@ def test_sizes(text, count):
         *("--range x=1", "--range x=2:1", "--range x=0:inf", "--rtol nan", "--atol y=-1"),
         *("--max-size big", "--timeout 0", "--outputs a,,b", "--target gpu", "--opset 0"),
         *("--input-shape x:1,3", "--rename a", "--rename a=b --rename a=c", "--io-type int32"),
+        *("--image-size 0", "--image-scale 1/0", "--image-mean a", "--columns x="),
         "--no-such-flag",
     ],
 )

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from onnxfuse.errors import InputError
-from onnxfuse.graph.interface import Dim, Port
-from onnxfuse.signature.config import find_beside
+from onnxfuse.graph.interface import Port
+from onnxfuse.options import RunOptions
 from onnxfuse.signature.inputs import Input
 from onnxfuse.signature.masks import Mask
 
-Example = TypeVar("Example")
-
-BATCH = 8
 MOST_EXAMPLES, MOST_FILES, MOST_BYTES = 100_000, 10_000, 4e9
+AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff"})
 
 
 @dataclass(frozen=True)
 class Recipient:
-    """The model that examples are read for, and the files that say how."""
+    """The model that examples are read for, and the flags that say how."""
 
     inputs: Sequence[Input]
+    outputs: Collection[Port]
     masks: Mapping[str, Mask]  # those that an experiment has confirmed
     home: Path | None
-    tokenizer: Path | None = None
-    preprocessor: Path | None = None
+    options: RunOptions
 
     @property
     def ports(self) -> dict[str, Port]:
@@ -61,19 +58,10 @@ def find_files(source: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(shown)
 
 
-def named_or_beside(
-    named: Path | None, home: Path | None, name: str, flag: str, source: Path
-) -> Path:
-    if named and named.is_dir():
-        named = named / name
-    if named and not named.is_file():
-        raise InputError(f"{flag} {named}: no such file")
-    if (found := named or find_beside(home, name)) is None:
-        raise InputError(
-            f"{source} needs a {name}, and there is none beside the model or one folder up; "
-            f"name one with {flag}"
-        )
-    return found
+def named_file(path: Path, flag: str) -> Path:
+    if not path.is_file():
+        raise InputError(f"{flag} {path}: no such file")
+    return path
 
 
 def need_extra(module: str, extra: str) -> Any:
@@ -84,14 +72,3 @@ def need_extra(module: str, extra: str) -> Any:
         raise InputError(
             f"--inputs needs {package} for {extra}; run: pip install 'onnxfuse[{extra}]'"
         ) from error
-
-
-def in_batches(
-    examples: Sequence[Example], shape: tuple[Dim, ...] | None, *, can_batch: bool
-) -> Iterator[Sequence[Example]]:
-    """A batch of a fixed size is filled up with its own examples."""
-    fixed = shape[0] if shape and isinstance(shape[0], int) else None
-    size = fixed or (BATCH if can_batch else 1)
-    for start in range(0, len(examples), size):
-        batch = examples[start : start + size]
-        yield list(islice(cycle(batch), fixed or len(batch)))

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from onnxfuse.data.case import Case
-from onnxfuse.data.files import arrays, data_sets, images, text
-from onnxfuse.data.files.common import Recipient, find_files
+from onnxfuse.data.files import arrays, data_sets
+from onnxfuse.data.files.common import AUDIO, Recipient, find_files
+from onnxfuse.data.files.images.reader import find_images, image_cases
+from onnxfuse.data.files.tables.parsing import find_table
+from onnxfuse.data.files.tables.reader import table_cases
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import Port
 from onnxfuse.options import StrPath
 
 Source = StrPath | Mapping[str, Any] | Case
 
-_AUDIO = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff"})
+_OTHER_TABLES = frozenset({".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather"})
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ _DATA_SETS = Reader(
 _ARRAYS = Reader(arrays.find_arrays, lambda path, to: arrays.array_cases(path, to.ports))
 READERS = (
     _DATA_SETS,
-    Reader(text.find_text, text.text_cases),
-    Reader(images.find_images, images.image_cases),
+    Reader(find_table, table_cases),
+    Reader(find_images, image_cases),
     _ARRAYS,
-    Reader(partial(find_files, suffixes=_AUDIO), _refuse_audio),
+    Reader(partial(find_files, suffixes=AUDIO), _refuse_audio),
 )
 
 
@@ -58,6 +61,8 @@ def _reader_for(path: Path, recipient: Recipient) -> Reader:
     counts = {each: len(each.find(path)) for each in READERS}
     if counts[best := max(READERS, key=counts.__getitem__)]:
         return best
+    if path.suffix.lower() in _OTHER_TABLES:
+        raise InputError(f"{path}: {path.suffix} files are not read; save it as CSV in UTF-8")
     if not path.is_dir():
         return _ARRAYS  # An archive may have any name.
     if any(port.required for port in recipient.ports.values()):

@@ -1,0 +1,1 @@
+"""Turns image files into inputs, as transformers' image processors do."""
