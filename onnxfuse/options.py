@@ -171,6 +171,8 @@ class ShrinkOptions(CheckOptions, BudgetOptions):
     """The trade of accuracy for speed or size."""
 
     precision: str | None = None
+    # Patterns for the names of nodes, ops, results or weights that no precision touches.
+    keep_float: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,6 +60,11 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 @flag(PORTS, "--last-token", "Give a decoder's logits for the last position only.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
 @flags.budget(SIZE)
+@flag(
+    SIZE,
+    "--keep-float PATTERN ...",
+    "Leave these nodes, ops or weights as they are; * is any text.",
+)
 @flag(SIZE, "--strip", "Drop doc strings, inner shapes and other debugging metadata.")
 @flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
 @flags.running

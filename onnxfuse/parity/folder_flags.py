@@ -13,6 +13,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import Interface, has_dimension, matching, read_interface
+from onnxfuse.graph.layers import layer_names
 from onnxfuse.metrics.budget import LIMITS
 from onnxfuse.options import RunOptions
 from onnxfuse.signature.signature import Signature, read_signature
@@ -28,13 +29,15 @@ class _Names:
     inner: list[str]
     # The inner tensors that a cut makes inputs or outputs of.
     laid_open: list[str]
+    layers: Collection[str]
 
     @classmethod
     def of(cls, path: Path, options: RunOptions) -> _Names:
         model = load_model(path).model
         inner = [value.name for node in model.graph for value in node.outputs if value.name]
         cuts = (*getattr(options, "outputs", ()), *getattr(options, "start_at", ()))
-        return cls(read_interface(model), inner, [n for cut in cuts for n in matching(cut, inner)])
+        laid_open = [name for cut in cuts for name in matching(cut, inner)]
+        return cls(read_interface(model), inner, laid_open, layer_names(model))
 
     def has_input(self, name: str) -> bool:
         return name in self.interface.inputs or name in self.laid_open
@@ -54,6 +57,7 @@ class _Names:
 _NAMING: dict[str, tuple[str, str, Callable[[_Names, str], object]]] = {
     "outputs": ("--outputs", "an output", lambda own, name: matching(name, own.interface.outputs)),
     "start_at": ("--start-at", "a tensor", lambda own, name: matching(name, own.inner)),
+    "keep_float": ("--keep-float", "a layer", lambda own, name: matching(name, own.layers)),
     "input_shapes": ("--input-shape", "an input", _Names.has_input),
     "renames": ("--rename", "an input or output", _Names.has_port),
     "io_types": ("--io-type", "an input or output", _Names.has_port),

@@ -11,6 +11,7 @@ from onnxfuse import shrink
 from onnxfuse.engine.journal import Journal
 from onnxfuse.engine.regions import Recorder, Region, Side
 from onnxfuse.engine.workspace import Workspace
+from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
 from onnxfuse.parity.baseline import Padding
@@ -21,6 +22,7 @@ from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
 from onnxfuse.rules.simplify.grids import has_fixed_sizes
 from onnxfuse.runtimes.target import Target
+from onnxfuse.shrink.keeping import keep_float
 from onnxfuse.targets.finish import finish
 
 _MAX_BOXES = 24
@@ -61,6 +63,8 @@ def _target_notes(plan: Plan, target: Target) -> Iterator[str]:
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
     """`model` is the edited source where it is loaded already. It is changed in place."""
     options = plan.options
+    if options.keep_float and options.precision is None:
+        raise InputError("--keep-float spares layers from --precision, which was not given")
     model = model or reopened(source, plan)
     ops_before = model_stats(model, 0).ops
     adviser = Adviser(source, plan, model) if plan.budget is None else None
@@ -80,6 +84,8 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
             recorder, workspace.journal = Recorder(), Journal(declined=declines)
             gains_shapes = not options.strip and _inner_shapes(model) > _inner_shapes(original)
             model = model if gains_shapes else original
+    if options.keep_float:
+        keep_float(options.keep_float, load_model(source).model, model, workspace.journal.origins)
     if options.strip:
         workspace.journal.saved_bytes["metadata"] += shrink.strip(model)
     if adviser:

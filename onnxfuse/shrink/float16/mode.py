@@ -20,6 +20,7 @@ from onnxfuse.graph.facts import tensor_of
 from onnxfuse.graph.nodes import kind, label, operands, walk
 from onnxfuse.ops import MASK_INPUTS
 from onnxfuse.ops.definition import Results
+from onnxfuse.shrink import keeping
 from onnxfuse.shrink.float16 import rounding
 from onnxfuse.shrink.float16.audit import disagreements
 from onnxfuse.shrink.float16.convert import clamped, convert, narrow_nodes
@@ -50,6 +51,8 @@ class MixedHalf(Mode):
             peaks = {name: float(np.fmax(x, peaks.get(name, x))) for name, (x,) in seen.items()}
         self._policy = policy = Policy(model, facts, peaks)
         self.excluded = {label(n): "float32: outside float16's range" for n in policy.overflowing}
+        kept = filter(keeping.is_kept, walk(model.graph))
+        self.excluded |= {label(node): f"float32: {keeping.REASON}" for node in kept}
 
         narrow = narrow_nodes(policy, ())
         sizes = {node: _weight_bytes(node) for node in narrow if policy.roles[node] is Role.NARROW}

@@ -12,6 +12,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.facts import FLOATS, Facts, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, walk
 from onnxfuse.ops import MASK_INPUTS, NORMS, REDUCTIONS, Trait, having
+from onnxfuse.shrink.keeping import is_kept
 from onnxfuse.shrink.readers import is_quantized
 from onnxfuse.shrink.storage.encodings import FLOAT16_MAX, peak_of
 
@@ -69,6 +70,8 @@ class Policy:
             self._counted.update(node.outputs)
             return Role.WIDE
         if op not in PRODUCTS | ARITHMETIC | MOVEMENT or not operands or not self._can_narrow(node):
+            return Role.WIDE
+        if is_kept(node):
             return Role.WIDE
         values = [value for index, value in operands if index != MASK_INPUTS.get(op)]
         if any(map(self._overflows, (*values, *self.results(node)))):

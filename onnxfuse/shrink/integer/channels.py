@@ -20,6 +20,7 @@ from onnxfuse.graph import links
 from onnxfuse.graph.facts import Array, array_of, tensor_of
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 from onnxfuse.shrink.integer.feature_maps import FeatureMap, watch_maps
+from onnxfuse.shrink.keeping import is_kept
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.readers import is_quantized
 
@@ -41,6 +42,8 @@ class _Stretch:
 def is_stored_conv(node: ir.Node) -> bool:
     """A float32 convolution of the main graph, whose weights and bias are stored."""
     if kind(node) != "Conv" or is_quantized(node) or tensor_of(node.inputs[0]) is not None:
+        return False
+    if is_kept(node):
         return False
     weights, bias = tensor_of(node.inputs[1]), operand(node, 2)
     has_bias_at_hand = bias is None or tensor_of(bias) is not None
@@ -77,6 +80,9 @@ def _stretches(wide: Workspace) -> Iterator[_Stretch]:
         seen.update(stretch.values)
         shapes = {(len(w.shape), len(w)) for w in map(_weights, stretch.writers)}
         stretch.is_closed &= len(shapes) == 1
+        # Other factors for each of its readers would store a shared weight once for each.
+        convs = (node for node in (*stretch.writers, *stretch.readers) if kind(node) != _POOL)
+        stretch.is_closed &= all(links.use_count(operands(node)[1]) == 1 for node in convs)
         yield stretch
 
 

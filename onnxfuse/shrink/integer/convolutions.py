@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,11 +11,11 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
-from onnxfuse.graph import links
-from onnxfuse.graph.facts import Array, array_of, tensor_of
-from onnxfuse.graph.nodes import attribute, kind, operand, operands
+from onnxfuse.graph.facts import Array, array_of
+from onnxfuse.graph.nodes import attribute, kind, label, operand, operands
 from onnxfuse.ops import OPS
 from onnxfuse.ops.definition import Results, Trait
+from onnxfuse.shrink.integer.bridges import result_of, telling_range
 from onnxfuse.shrink.integer.encoding import Stored
 from onnxfuse.shrink.integer.feature_maps import FeatureMap, watch_maps
 from onnxfuse.shrink.integer.layer import Choice, Layer
@@ -29,23 +30,34 @@ _UNCANCELLED = 0.4
 
 
 class Convolution(Layer):
-    def __init__(self, node: ir.Node, maps: Mapping[str, FeatureMap]) -> None:
-        self.nodes, self.weight = [node], operands(node)[1]
-        self.name = f"{self.weight.name} (in {node.name or node.outputs[0].name})"
-        self.input, self.result = operands(node)[0], result_of(node)
-        self._map, after = maps[self.input.name or ""], maps[self.result.name or ""]
-        self.input_range = Range.of(self._map.low, self._map.high)
-        self.result_range = Range.of(after.low, after.high)
-        self._stored = Stored(self.weight.name or "")
-        self._groups = attribute(node, "group", 1)
+    """The nodes that apply one weight. They share its integers, and each has its own bias."""
+
+    def __init__(self, nodes: Sequence[ir.Node], maps: Mapping[str, FeatureMap]) -> None:
+        first, weight = nodes[0], operands(nodes[0])[1]
+        self.nodes, self.weight = nodes, weight
+        self.name = f"{weight.name} (in {label(first)})"
+        ends = [x for node in nodes for x in (operands(node)[0], result_of(node))]
+        self._maps = {x: maps[x.name or ""] for x in ends}
+        self.ranges = {
+            x: Range.spanning(float(each.low.min()), float(each.high.max()), telling_range(x))
+            for x, each in self._maps.items()
+        }
+        self._stored = Stored(weight.name or "")
+        self._groups = attribute(first, "group", 1)
         matrix = self._matrix()
-        self.work = matrix.size * after.positions
-        of_input = self.input_range.step**2 * np.square(matrix).sum(axis=0).mean()
-        of_weights = np.square(self._steps(matrix)).mean() * len(matrix) * self._map.power.mean()
+        self.work = matrix.size * sum(self._maps[result_of(node)].positions for node in nodes)
+        error = sum(self._error(node, matrix) for node in nodes)
+        self.choices = [Choice(INT8, _SAVING * self.work, 3 * matrix.size, error + 1e-12)]
+
+    def _error(self, node: ir.Node, matrix: Array) -> float:
+        x, result = operands(node)[0], result_of(node)
+        of_input = self.ranges[x].step ** 2 * np.square(matrix).sum(axis=0).mean()
+        power = len(matrix) * self._maps[x].power.mean()
+        of_weights = np.square(self._steps(matrix)).mean() * power
         # After an activation, the next convolution counts the rounding as that of its input.
-        of_result = self.result_range.step**2 * (self.result is node.outputs[0])
-        error = (of_input + _UNCANCELLED * of_weights + of_result) / 12 / after.power.mean()
-        self.choices = [Choice(INT8, _SAVING * self.work, 3 * matrix.size, float(error) + 1e-12)]
+        of_result = self.ranges[result].step ** 2 * (result is node.outputs[0])
+        total = of_input + _UNCANCELLED * of_weights + of_result
+        return float(total / 12 / self._maps[result].power.mean())
 
     @property
     def _weights(self) -> Array:
@@ -53,9 +65,8 @@ class Convolution(Layer):
         assert weights is not None
         return weights
 
-    @property
-    def _bias(self) -> Array:
-        bias = array_of(operand(self.nodes[0], 2))
+    def _bias(self, node: ir.Node) -> Array:
+        bias = array_of(operand(node, 2))
         return np.zeros(len(self._weights), np.float32) if bias is None else bias
 
     def _matrix(self) -> Array:
@@ -68,45 +79,48 @@ class Convolution(Layer):
         if channels % 2 and (channels > 1 or self._groups == 1):
             # Runtimes pair an odd number of channels in different ways, so any two must fit.
             steps = np.maximum(np.abs(matrix).max(axis=0) / 63, 1e-30)
-        for_bias = np.abs(self._bias) / (self.input_range.step * LARGEST_BIAS / 2)
-        return np.asarray(np.maximum(steps, for_bias), np.float32)
+        for node in self.nodes:
+            room = self.ranges[operands(node)[0]].step * LARGEST_BIAS / 2
+            steps = np.maximum(steps, np.abs(self._bias(node)) / room)
+        return np.asarray(steps, np.float32)
+
+    def _patches(self, node: ir.Node) -> Array | None:
+        kernel = self._weights.shape[2:]
+        dilations = list(attribute(node, "dilations", [1] * len(kernel)))
+        return self._maps[operands(node)[0]].patches(kernel, dilations)
 
     @cached_property
-    def _encoded(self) -> tuple[Array, Array, Array]:
-        """The integers, their steps, and the bias less the mean error that they cause."""
+    def _encoded(self) -> tuple[Array, Array, dict[ir.Node, Array]]:
+        """The integers, their steps, and each bias less the mean error that they cause."""
         matrix, (outputs, channels, *kernel) = self._matrix(), self._weights.shape
-        steps, bias = self._steps(matrix), self._bias
-        dilations = list(attribute(self.nodes[0], "dilations", [1] * len(kernel)))
-        patches = self._map.patches(tuple(kernel), dilations)
-        is_dense = patches is not None and self._groups == 1
-        integers = rounded_by_column(matrix, steps, Correlation(patches) if is_dense else None)  # type: ignore[arg-type]
-        if patches is not None:
-            means = patches.mean(axis=0).reshape(-1, self._groups, channels)
-            errors = (matrix - integers * steps).reshape(len(means), channels, self._groups, -1)
-            bias = bias + np.einsum("pgc,pcgo->go", means, errors).ravel()
-        return np.moveaxis(integers.T.reshape(outputs, *kernel, channels), -1, 1), steps, bias
+        steps, biases = self._steps(matrix), {node: self._bias(node) for node in self.nodes}
+        means, rows = {}, []
+        for node in self.nodes:
+            if (patches := self._patches(node)) is not None:
+                means[node] = patches.mean(axis=0).reshape(-1, self._groups, channels)
+                rows.append(patches[:: len(self.nodes)].copy())
+        correlation = Correlation(np.concatenate(rows)) if rows and self._groups == 1 else None
+        integers = rounded_by_column(matrix, steps, correlation)
+        for node, mean in means.items():
+            errors = (matrix - integers * steps).reshape(len(mean), channels, self._groups, -1)
+            biases[node] = biases[node] + np.einsum("pgc,pcgo->go", mean, errors).ravel()
+        return np.moveaxis(integers.T.reshape(outputs, *kernel, channels), -1, 1), steps, biases
 
-    def on(self, x: ir.Value, span: Range, node: ir.Node, build: Builder) -> ir.Value:
-        """A copy of its node, on an input that is rounded to this range."""
-        integers, steps, bias = self._encoded
+    def on(
+        self, node: ir.Node, x: ir.Value, span: Range, copy: ir.Node, build: Builder
+    ) -> ir.Value:
+        """One of its nodes, in place of its copy, on an input that is rounded to this range."""
+        integers, steps, biases = self._encoded
+        sums = integers.reshape(len(integers), -1).sum(axis=1) * steps
+        bias = integer_bias(biases[node] + span.shortfall * sums, span.step * steps, build)
         stored = self._stored(integers, "int8", build), self._stored(steps, "scales", build)
-        inputs = [x, dequantized(*stored, 0, build), integer_bias(bias, span.step * steps, build)]
-        return build.copy(node, inputs).outputs[0]
+        return build.copy(copy, [x, dequantized(*stored, 0, build), bias]).outputs[0]
 
     def rewritten(self, choice: str, node: ir.Node, build: Builder) -> Results:
-        x = self.input_range.rounded(operands(node)[0], build)
-        y = self.on(x, self.input_range, node, build)
-        is_activated = self.result is not self.nodes[0].outputs[0]
-        return y if is_activated else self.result_range.rounded(y, build)
-
-
-def result_of(node: ir.Node) -> ir.Value:
-    """Its output after a Relu or a Clip, which the range of uint8 then stands in for."""
-    reader = links.only_reader(node.outputs[0])
-    if reader is None or reader.graph is not node.graph or kind(reader) not in ("Relu", "Clip"):
-        return node.outputs[0]
-    is_fixed = all(tensor_of(bound) is not None for bound in operands(reader)[1:])
-    return reader.outputs[0] if is_fixed else node.outputs[0]
+        own = next(each for each in self.nodes if each.outputs[0].name == node.outputs[0].name)
+        span, result = self.ranges[operands(own)[0]], result_of(own)
+        y = self.on(own, span.rounded(operands(node)[0], build), span, node, build)
+        return self.ranges[result].rounded(y, build) if result is own.outputs[0] else y
 
 
 def heads(graph: ir.Graph) -> set[ir.Node]:
@@ -129,4 +143,7 @@ def find_convolutions(
     ends = {node: (operands(node)[0].name or "", result_of(node).name or "") for node in nodes}
     ranks = {name: len(wide.facts.shape(n.inputs[1]) or ()) for n in nodes for name in ends[n]}
     maps = watch_maps(wide, ranks, {first for first, _ in ends.values()}, observer)
-    return (Convolution(node, maps) for node in nodes if maps.keys() >= {*ends[node]})
+    by_weight = defaultdict(list)
+    for node in (node for node in nodes if maps.keys() >= {*ends[node]}):
+        by_weight[node.inputs[1], attribute(node, "group", 1)].append(node)
+    return (Convolution(own, maps) for own in by_weight.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,26 @@ def watch_maps(
         if is_measurable(*ends) and np.isfinite(power).all():
             maps[name] = FeatureMap(*ends, power.mean(axis=0), float(positions.mean()), crops[name])
     return maps
+
+
+def watch_ends(
+    wide: Workspace, values: Iterable[ir.Value], observer: Observer
+) -> dict[ir.Value, tuple[float, float]]:
+    """The least and the greatest number in each value, whatever its shape."""
+
+    def summary(build: Builder, x: ir.Value) -> list[ir.Value]:
+        return [build.op(op, x, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
+
+    by_name, seen = {value.name or "": value for value in values}, defaultdict(list)
+    for _case, result in observer.summaries(wide, by_name, summary):
+        for name, ends in result.items():
+            seen[by_name[name]].append(ends)
+    found = {
+        x: (np.min(own, 0, initial=0)[0], np.max(own, 0, initial=0)[1]) for x, own in seen.items()
+    }
+    return {
+        x: (float(low), float(high)) for x, (low, high) in found.items() if is_measurable(low, high)
+    }
 
 
 def _middle(x: ir.Value, rank: int, build: Builder) -> ir.Value:

@@ -29,6 +29,10 @@ class Layer(ABC):
     work: float  # its multiplications in one run
     choices: Sequence[Choice]  # from the most exact on
 
+    @property
+    def weights(self) -> Sequence[ir.Value]:
+        return [self.weight]
+
     @abstractmethod
     def rewritten(self, choice: str, node: ir.Node, build: Builder) -> Results:
         """What takes the place of a copy of one of its nodes."""

@@ -11,7 +11,7 @@ from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 from onnxfuse.ops.products import EPILOGUES, LINEAR_FUNCTIONS, Linear
 from onnxfuse.shrink.readers import is_quantized
 
-_PRODUCTS = {"MatMul", "Gemm", "ms.FusedGemm"} | LINEAR_FUNCTIONS
+PRODUCTS = {"MatMul", "Gemm", "ms.FusedGemm"} | LINEAR_FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,24 @@ class Matrix:
 
 def weight_matrix(node: ir.Node) -> Matrix | None:
     """The float32 matrix that this node multiplies its first input by."""
-    if kind(node) not in _PRODUCTS or is_quantized(node):
+    if kind(node) not in PRODUCTS or is_quantized(node):
         return None
     linear = Linear.of(node)
     if linear.settings.keys() - {"transB"} or linear.activation not in ("", *EPILOGUES):
         return None
-    return _stored(linear.b, bool(linear.transposed_b)) if tensor_of(linear.a) is None else None
+    if tensor_of(linear.a) is not None:
+        return None
+    return stored_matrix(linear.b, bool(linear.transposed_b))
 
 
 def looked_up_matrix(node: ir.Node, facts: Facts) -> Matrix | None:
     """The float32 matrix whose columns this node picks, as a product tied to it would see it."""
     if kind(node) != "Gather" or is_quantized(node) or facts.rank(node.inputs[1]) is None:
         return None
-    return _stored(operands(node)[0], True) if attribute(node, "axis", 0) in (0, -2) else None
+    return stored_matrix(operands(node)[0], True) if attribute(node, "axis", 0) in (0, -2) else None
 
 
-def _stored(value: ir.Value, transposed: bool) -> Matrix | None:
+def stored_matrix(value: ir.Value, transposed: bool) -> Matrix | None:
     if (swap := made_by(value, "Transpose")) and list(attribute(swap, "perm", [1, 0])) == [1, 0]:
         value, transposed = operands(swap)[0], not transposed
     tensor = tensor_of(value)

@@ -14,6 +14,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import dims_of
 from onnxfuse.graph.nodes import kind
+from onnxfuse.shrink import keeping
 from onnxfuse.shrink.items import Copies, Form, Item, Selection
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.readers import may_be_computed, own_weights
@@ -57,6 +58,9 @@ class Storage(Mode):
         if not narrowable or tensor.size < MIN_ELEMENTS or not may_be_computed(value):
             return None
         wide, peak = tensor.dtype.numpy().name, peak_of(tensor.numpy())
+        if keeping.is_kept_weight(value):
+            self.excluded[name] = f"{wide}: {keeping.REASON}"
+            return None
         if not peak <= FLOAT16_MAX:
             self.excluded[name] = f"{wide}: outside float16's range"
             return None
