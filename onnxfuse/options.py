@@ -103,7 +103,18 @@ class ComparisonOptions(_Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(RuntimeOptions, ExampleOptions, ComparisonOptions):
+class ProgramOptions(_Part):
+    """The user's own program, which supplies inputs and judges."""
+
+    # A command, or its words. {model} in it stands for the path of the model or the folder.
+    run: str | Sequence[StrPath] | None = None
+    # Or a function from that path to a score, or to a list of answers.
+    evaluate: Callable[[str], Any] | None = None
+    save_inputs: StrPath | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(RuntimeOptions, ExampleOptions, ProgramOptions, ComparisonOptions):
     """What every check needs: how models are fed, run and compared."""
 
 
@@ -115,6 +126,15 @@ class BudgetOptions(_Part):
     min_top1: float | None = None
     min_cosine: float | None = None
     min_order: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramBudget(_Part):
+    """How much what the program prints may change."""
+
+    min_same: float | None = None
+    max_drop: float | None = None
+    max_rise: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,13 +214,19 @@ class SaveOptions(_Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifyOptions(RunOptions, BudgetOptions):
+class VerifyOptions(RunOptions, BudgetOptions, ProgramBudget):
     """Everything that `verify` takes."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(
-    DeploymentOptions, RewriteOptions, InterfaceOptions, ShrinkOptions, GateOptions, SaveOptions
+    DeploymentOptions,
+    RewriteOptions,
+    InterfaceOptions,
+    ShrinkOptions,
+    GateOptions,
+    SaveOptions,
+    VerifyOptions,
 ):
     """Everything that `optimize` takes."""
 

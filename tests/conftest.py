@@ -7,7 +7,9 @@ from onnxfuse import rules
 from onnxfuse.options import RunOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
+from onnxfuse.report.timing import Timing
 from onnxfuse.run import runner
+from onnxfuse.shrink import narrowing
 from tests.support import networks
 from tests.support.children import Children
 from tests.support.quick import Quick
@@ -99,3 +101,18 @@ def reference_of(tmp_path_factory):
     yield get
     for reference in references.values():
         reference.__exit__()
+
+
+@pytest.fixture
+def speeds(monkeypatch):
+    """Sets the speed of the exact output and of each result, in place of the clock."""
+
+    def fix(exact, narrow, spread=0.01):
+        def timings(models, _options, feeds, _pace):
+            found = [1.0, exact, *[narrow] * (len(models) - 2)]
+            timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
+            return [timed] * len(feeds())
+
+        monkeypatch.setattr(narrowing, "race", timings)
+
+    return fix

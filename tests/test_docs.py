@@ -5,6 +5,7 @@ A command must exit with 0, unless it ends in a comment such as `# exit 2`.
 """
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -25,6 +26,7 @@ from onnxfuse.cli import main
 from onnxfuse.ops import OPS
 from onnxfuse.options import Options
 from onnxfuse.report import inspection, optimization, parity, timing
+from onnxfuse.report.program import ProgramResult
 from tests.support.networks import TOKENIZER
 
 ROOT = Path(__file__).parents[1]
@@ -74,6 +76,24 @@ def detector(path):
     onnx.save(model, path)
 
 
+PROGRAM = """import pathlib, sys, numpy, onnxruntime
+path = pathlib.Path(sys.argv[1])
+session = onnxruntime.InferenceSession(path / "model.onnx" if path.is_dir() else path)
+ids = numpy.random.default_rng(0).integers(1, 256, (40, 6))
+states = session.run(None, {"input_ids": ids, "attention_mask": numpy.sign(ids)})[0]
+print(*states[:, 1].argmax(1), f"{states.std():.4f}", sep="\\n")
+"""
+
+
+def program(path):
+    path.write_text(PROGRAM, encoding="utf-8")
+
+
+def folder_of_one(path):
+    path.mkdir()
+    shutil.copy(ROOT / "models/tiny_bert.onnx", path / "model.onnx")
+
+
 # What takes the place of each file that an example expects its reader to have.
 STAND_INS = {
     "in.onnx": copy_of("models/tiny_bert.onnx"),
@@ -91,6 +111,9 @@ STAND_INS = {
     "tokenizer.json": lambda path: path.write_text(json.dumps(TOKENIZER), encoding="utf-8"),
     "photos": photos,
     "t5": lambda path: shutil.copytree(ROOT / "models", path),
+    "rec.onnx": copy_of("models/tiny_bert.onnx"),
+    "whisper": folder_of_one,
+    **dict.fromkeys(["evaluate.py", "read_lines.py", "transcribe.py"], program),
     "deploy/bin/python": this_interpreter,
 }
 
@@ -128,10 +151,11 @@ def examples(page):
 
 
 def files_read(arguments):
-    models = [each for each in arguments if each.endswith((".onnx", ".onnxtxt")) or each == "t5"]
+    models = [each for each in arguments if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper", each)]
+    scripts = re.findall(r"python (\w+\.py)", " ".join(arguments))
     flagged = [arguments[index + 1] for index, each in enumerate(arguments) if each in READS]
     given = [each.rpartition("=")[2] for each in flagged]
-    return (models[:1] if arguments[0] == "optimize" else models) + given
+    return (models[:1] if arguments[0] == "optimize" else models) + given + scripts
 
 
 def run(command):
@@ -151,6 +175,7 @@ def run(command):
 def in_a_clone(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "models", tmp_path / "models")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     with patch.dict(OPS):  # The tutorial defines an op.
         yield
 
@@ -235,7 +260,7 @@ def test_the_api_page_lists_every_name_and_keyword():
 def test_the_commands_page_lists_every_report_field():
     records = (
         *(optimization.Report, optimization.ModelStats, optimization.RunsOn, optimization.Shrink),
-        *(parity.Parity, parity.OutputParity, parity.Divergence),
+        *(parity.Parity, parity.OutputParity, parity.Divergence, ProgramResult),
         *(timing.Benchmark, timing.CaseTiming, timing.Timing),
         *(inspection.Inspection, inspection.Cost),
     )

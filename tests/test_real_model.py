@@ -11,8 +11,6 @@ import onnx.parser
 import pytest
 
 import onnxfuse
-from onnxfuse.report.timing import Timing
-from onnxfuse.shrink import narrowing
 from tests.support.runtime import run
 
 pytestmark = pytest.mark.skipif(
@@ -97,13 +95,8 @@ def precision_at_r(embeddings, topics):
 
 
 @pytest.mark.slow
-def test_auto_keeps_the_score_of_a_search_on_unseen_lines(tmp_path, monkeypatch):
-    def narrow_is_faster(models, _options, feeds, _pace):
-        speedups = [1, 1, *[2] * (len(models) - 2)]
-        return [[Timing("", 15, 1, 1, s, s, s, 0, []) for s in speedups]] * len(feeds())
-
-    # A busy machine would keep the exact output, and leave nothing to judge.
-    monkeypatch.setattr(narrowing, "race", narrow_is_faster)
+def test_auto_keeps_the_score_of_a_search_on_unseen_lines(tmp_path, speeds):
+    speeds(1, 2)  # A busy machine would keep the exact output, and leave nothing to judge.
     rows = [line.split("\t") for line in REQUESTS.read_text("utf-8").splitlines()]
     (given := tmp_path / "given.txt").write_text("\n".join(line for _, line in rows[::2]), "utf-8")
     topics, unseen = map(list, zip(*rows[1::2], strict=True))

@@ -29,6 +29,7 @@ TIMING = "Timing"
 )
 @flag(TIMING, "--profile", "Show the time by op too.")
 @flags.running
+@flags.program
 @flags.reporting
 def bench_command(
     models: tuple[str, ...], threads: int | None, seconds: float, profile: bool, **fields: Any

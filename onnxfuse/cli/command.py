@@ -88,4 +88,4 @@ def _tell(outcome: Outcome, *, quiet: bool) -> None:
     if summary:
         print_document(summary)
     if outcome.error and not (summary and share_one_destination()):
-        print_error(outcome.error)
+        print_error(outcome.error, outcome.last_words)

@@ -16,6 +16,7 @@ Decorator = Callable[[Function], Function]
 # The library says what is wrong with a file, so click checks nothing.
 FILE = click.Path(readable=False)
 RULES, RUNNING, PARITY, REPORTING = "Rewriting", "Running the models", "Parity", "Reporting"
+PROGRAM = "Your own program"
 
 
 class Flag(click.Option):
@@ -190,6 +191,29 @@ running = together(
         values.positive,
         default=str(Options.timeout),
     ),
+)
+program = together(
+    flag(
+        PROGRAM,
+        "--run COMMAND",
+        "Your program, whose calls of the model become the inputs, and whose printed results "
+        "judge. It runs without a shell and several times, so it writes its files several times "
+        "too. {model} stands for the path of the model or the folder.",
+    ),
+    flag(PROGRAM, "--save-inputs DIR", "Keep the recorded calls, for --inputs.", type=FILE),
+)
+program_budget = together(
+    flag(
+        PROGRAM,
+        "--min-same SHARE",
+        "The least share of its printed results that stay the same; 0.95 by default for a lossy "
+        "model.",
+        values.positive,
+    ),
+    flag(
+        PROGRAM, "--max-drop X", "How far the last number that it prints may fall.", values.amount
+    ),
+    flag(PROGRAM, "--max-rise X", "How far that number may rise, as an error rate.", values.amount),
 )
 comparing = together(
     flag(

@@ -9,7 +9,7 @@ import click
 from onnxfuse.cli import flags, values
 from onnxfuse.cli.command import ModelCommand
 from onnxfuse.cli.flags import FILE, PARITY, REPORTING, RULES, flag
-from onnxfuse.cli.outcome import Outcome
+from onnxfuse.cli.outcome import Outcome, last_words
 from onnxfuse.cli.values import is_folder
 from onnxfuse.errors import OnnxFuseError
 from onnxfuse.options import IO_TYPES, PRECISIONS, Options
@@ -68,6 +68,8 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 @flag(SIZE, "--strip", "Drop doc strings, inner shapes and other debugging metadata.")
 @flag(SIZE, "--external-data", "Save weights in a file beside OUT, even under 2 GB.")
 @flags.running
+@flags.program
+@flags.program_budget
 @flags.comparing
 @flag(PARITY, "--no-verify", "Save without checking the result.")
 @flag(GATES, "--require RULE[=N] ...", "RULE must apply, at least N times.", values.requirements)
@@ -92,13 +94,13 @@ def optimize_command(
 
     from onnxfuse.pipeline.optimize import optimize_file
 
-    message = None
+    message, quoted = None, Outcome.last_words
     try:
         report = optimize_file(source, output, options)
     except OnnxFuseError as error:
         if error.report is None:
             raise
-        report, message = error.report, str(error)
+        report, message, quoted = error.report, str(error), last_words(error)
     summary = optimization_summary(report, explain=explain)
     return Outcome(
         optimization_report(report),
@@ -106,6 +108,7 @@ def optimize_command(
         report.to_dict(),
         report.exit_code,
         message,
+        quoted,
     )
 
 
@@ -113,12 +116,12 @@ def _on_folder(source: str, output: str | None, options: Options, *, explain: bo
     from onnxfuse.pipeline.folder import optimize_folder
     from onnxfuse.render.folders import folder_documents
 
-    message = None
+    message, quoted = None, Outcome.last_words
     try:
         report = optimize_folder(source, output, **vars(options))
     except OnnxFuseError as error:
         assert error.folder_report is not None
-        report, message = error.folder_report, str(error)
+        report, message, quoted = error.folder_report, str(error), last_words(error)
     whole, summary = folder_documents(report, explain=explain)
     shown = summary if report.models else None
-    return Outcome(whole, shown, report.to_dict(), report.exit_code, message)
+    return Outcome(whole, shown, report.to_dict(), report.exit_code, message, quoted)

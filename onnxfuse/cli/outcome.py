@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnxfuse.cli.failures import diagnose
+from onnxfuse.errors import OnnxFuseError
 from onnxfuse.render.document import Document
 
 
@@ -17,8 +18,14 @@ class Outcome:
     fields: Mapping[str, Any] = field(default_factory=dict)  # of the JSON report
     exit_code: int = 0
     error: str | None = None  # the line for standard error
+    last_words: Sequence[str] = ()  # of the user's program, which no report may hold
 
     @classmethod
     def of_failure(cls, command: str, error: BaseException) -> Outcome:
         exit_code, message = diagnose(error)
-        return cls(Document(command, (), message, "bad"), exit_code=exit_code, error=message)
+        report = Document(command, (), message, "bad")
+        return cls(report, exit_code=exit_code, error=message, last_words=last_words(error))
+
+
+def last_words(error: BaseException | None) -> Sequence[str]:
+    return getattr(error, "__notes__", ()) if isinstance(error, OnnxFuseError) else ()

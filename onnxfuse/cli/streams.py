@@ -6,13 +6,13 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
 from onnxfuse.options import Progress
 from onnxfuse.render.document import Document
-from onnxfuse.render.wording import one_line
+from onnxfuse.render.wording import one_line, printable
 
 PLAIN_SIGNS = {"→": "->", "×": "x", "…": "...", "·": "*", "−": "-", "√": "sqrt"}
 
@@ -24,8 +24,9 @@ def print_document(document: Document) -> None:
     _write(sys.stdout, to_terminal(document, width=width, colour=_takes_styles(sys.stdout)))
 
 
-def print_error(message: str) -> None:
-    _write(sys.stderr, f"onnxfuse: {one_line(message)}\n")
+def print_error(message: str, last_words: Sequence[str] = ()) -> None:
+    quoted = "".join(f"  | {printable(line)}\n" for line in last_words)
+    _write(sys.stderr, f"onnxfuse: {one_line(message)}\n{quoted}")
 
 
 def share_one_destination() -> bool:

@@ -27,6 +27,8 @@ EXIT_CODES = {
 @click.argument("original", type=flags.FILE)
 @click.argument("candidate", type=flags.FILE, required=False)
 @flags.running
+@flags.program
+@flags.program_budget
 @flags.comparing
 @flags.budget("Budget, in place of tolerances")
 @flag(PARITY, "--last-token", "The candidate gives logits for the last position only.")
@@ -63,11 +65,11 @@ def verify_command(original: str, candidate: str | None, **fields: Any) -> Outco
 
 
 def _on_folders(original: str, candidate: str, fields: dict[str, Any]) -> Outcome:
-    from onnxfuse.parity.folders import overall, verify_folders
+    from onnxfuse.parity.folders import verify_folders
     from onnxfuse.render.folders import parity_documents
 
-    found = verify_folders(original, candidate, VerifyOptions(**fields))
-    parity, models = overall(found), {name: asdict(each) for name, each in found.items()}
+    parity, found = verify_folders(original, candidate, VerifyOptions(**fields))
+    models = {name: asdict(each) for name, each in found.items()}
     exit_code = EXIT_CODES[parity.status]
     return Outcome(
         *parity_documents(found, parity, original, candidate),

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -24,6 +26,17 @@ class Case:
     note: str = ""  # on how it was read, for the report
     # From the outputs of another model. Names link the two, so invented inputs are checked too.
     is_derived: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.feed.values() if isinstance(each, np.ndarray))
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Case):
+    """What the user's program fed the model once."""
+
+    is_given: bool = True
 
 
 class Mark(NamedTuple):

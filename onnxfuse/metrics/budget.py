@@ -96,6 +96,8 @@ class Budget:
     limits: Mapping[str, float] = field(default_factory=dict)
     # Where no limit is given: an error that every output is held to, beside its kind's limits.
     default_error: float | None = None
+    # The user's program judges, so no output gets a default.
+    by_program: bool = False
 
     @classmethod
     def given_in(cls, options: BudgetOptions) -> Budget | None:

@@ -61,7 +61,7 @@ class Scorecard:
         names: Sequence[str],
         budget: Budget | None,
     ) -> None:
-        self.examples = examples
+        self.examples, self._is_by_program = examples, bool(budget and budget.by_program)
         first = expected[examples.cases[0]]
         pairing = pair_rows(signature.outputs, first, first)
         paired = pairing.expected.keys() if pairing else ()
@@ -106,7 +106,7 @@ class Scorecard:
 
     def why_unproven(self) -> str | None:
         """Why a pass would mean nothing."""
-        if not any(each.budget for each in self.terms):
+        if not (self._is_by_program or any(each.budget for each in self.terms)):
             return "no output is held to a budget; --output-kind says what they hold"
         if 2 * (void := len(self.with_nan(throughout=True))) > (count := len(self.examples)):
             return f"the original gives only NaN for {void:,} of the {count:,} examples"

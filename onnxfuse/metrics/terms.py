@@ -49,8 +49,9 @@ class Terms:
         for name, limit in budget.limits.items() if budget else ():
             self._add_given(used, name, limit)
         for output in used:
-            if budget:
+            if budget and not budget.by_program:
                 self._add_defaults(output, budget)
+            if budget:
                 self._stand_in_for_blind(output)
             self._inform(output, of_error=bool(budget))
 

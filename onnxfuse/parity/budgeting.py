@@ -45,15 +45,17 @@ class WithinBudget:
     def tally(self, run: Run) -> Tally:
         return _Judging(run, self.scorecard(run.original, run.baseline, run.names), self)
 
-    def behind_decisions(self) -> WithinBudget:
+    def behind_decisions(self) -> WithinBudget | None:
         """Opened labels follow a pattern, and would always agree."""
         error = self.budget.limits.get("max_error", self.budget.default_error)
+        if self.budget.by_program and not self.budget.limits:
+            return None
         budget = Budget(default_error=error or LIMITS["max_error"].default)
         return replace(self, budget=budget, is_opened=True)
 
     def describe_pass(self, parity: Parity, findings: Sequence[Finding]) -> str:
         said = (f"{each.wording}, within {each.flag}" for each in headline(parity.figures))
-        return "; ".join(said) or "no output is held to a budget"
+        return "; ".join(said) or "it runs on the program's inputs"
 
 
 def informative_tally(run: Run) -> Tally:

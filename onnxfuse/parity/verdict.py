@@ -36,6 +36,7 @@ def conclude(evidence: Evidence, runtime_version: str, coverage: Coverage | None
         coverage=coverage,
         generated=evidence.generated,
         figures=evidence.figures,
+        is_lossy=not evidence.criterion.is_exact,
     )
     if evidence.unrounded and not evidence.miss:
         parity.notes.append(

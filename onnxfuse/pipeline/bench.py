@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from onnxfuse.data.case import BENCH_RECIPE, PARITY_RECIPES, Case
+from onnxfuse.data.case import BENCH_RECIPE, PARITY_RECIPES, Call, Case
 from onnxfuse.data.given import given_cases, is_complete, with_right_masks
 from onnxfuse.data.invented.inventor import Inventor
 from onnxfuse.data.invented.survey import survey_inputs
-from onnxfuse.errors import InputError
-from onnxfuse.files import load_model
+from onnxfuse.errors import InputError, plural
+from onnxfuse.files import Guard, load_model
 from onnxfuse.graph.dataflow import inline_functions
 from onnxfuse.graph.interface import read_interface
 from onnxfuse.options import RunOptions
+from onnxfuse.program.program import Program
+from onnxfuse.program.record import has_program, record, unseen, with_calls, with_stderr
+from onnxfuse.program.view import Subject
 from onnxfuse.report.timing import Benchmark
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.session import Session
@@ -39,8 +43,21 @@ def bench(
     if threads is not None and threads < 1:
         raise InputError(f"--threads must be at least 1, not {threads}")
     pace = Pace(seconds, threads=threads, profile=profile)
+    notes = []
+    if has_program(options):
+        for path in paths:
+            load_model(path)  # A broken file is refused before the program runs.
+        program = Program(options, Subject.of(paths[0]))
+        run = record(program, options, Guard(paths, vars(options)), paths)
+        options = with_calls(options, run, "")
+        if not (use := run.uses.get("")) or not use.calls:
+            raise with_stderr(InputError(f"{unseen(program, run)}; give --inputs instead"), run)
+        notes.append(
+            f"The program made {plural(use.count, 'call')}. Of those recorded, the smallest, the "
+            "middle and the largest were timed."
+        )
     feeds = partial(timed_feeds, options, home or paths[0].absolute().parent)
-    return time_models(paths, options, feeds, pace)
+    return replace(time_models(paths, options, feeds, pace), notes=notes)
 
 
 def timed_feeds(
@@ -74,5 +91,9 @@ def timed_feeds(
 
     read = partial(given_cases, options, fixed_dims={}, home=home)
     given = with_right_masks(list(read(signature)), signature, execute, read)
+    calls = sorted((case for case in given if isinstance(case, Call)), key=lambda case: case.size)
+    typical = [calls[at] for at in (0, (len(calls) - 1) // 2, -1) if calls]
+    given = [case for case in given if not isinstance(case, Call)]
+    given += {case.size: case for case in typical}.values()
     cases = [case if is_complete(case.feed, interface) else invent(case) for case in given]
     return [(case.label, case.feed) for case in cases or [invent(None)]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,18 @@ from typing import Any
 from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError, NotApplicableError, OnnxFuseError
 from onnxfuse.files import Folder, Guard, Mirror, Published, read_folder, stage_folder
-from onnxfuse.options import Options, StrPath, about
+from onnxfuse.options import BudgetOptions, Options, StrPath, about
 from onnxfuse.parity.folder_flags import flags_by_model
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
-from onnxfuse.pipeline.optimize import optimize_file, verdict
+from onnxfuse.pipeline.optimize import verdict
 from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.program_search import first_allowances, judging, settle
+from onnxfuse.pipeline.work import Work, blank_report
+from onnxfuse.program.judge import Judge
+from onnxfuse.program.record import has_program
+from onnxfuse.program.view import Subject
 from onnxfuse.report.folders import FolderReport
-from onnxfuse.report.optimization import Gate, Report
+from onnxfuse.report.optimization import Gate
 
 # Past this, an exporter wrote a file for each tensor, and no loader knows their names.
 _MOST_WEIGHTS_FILES = 16
@@ -47,6 +52,7 @@ class _FolderJob:
         self._output = None if report.output is None or options.dry_run else Path(report.output)
         # For each flag that some model has no use for, what each of those said.
         self._unused: dict[str, list[NotApplicableError]] = {}
+        self._notes: dict[str, list[str]] = {}
 
     def run(self) -> None:
         report, options = self._report, self._options
@@ -57,7 +63,13 @@ class _FolderJob:
         guard = Guard([report.input], vars(options), report.output)
         options = with_guarded_saving(options, guard)
         folder = read_folder(Path(report.input), [report.output] if report.output else [])
-        flags = flags_by_model([folder.root / name for name in folder.models], options)
+        shared = flags_by_model([folder.root / name for name in folder.models], options)
+        flags = {
+            name: replace(
+                shared[folder.root / name], require={}, max_size=None, progress=about(name, options)
+            )
+            for name in folder.models
+        }
         weights = self._weights_names(folder)
         report.copied = [name.as_posix() for name in folder.others]
         report.links = [name.as_posix() for name in folder.links]
@@ -67,17 +79,22 @@ class _FolderJob:
         with ExitStack() as stack:
             staging = stage_folder(folder, self._output, expected, guard) if self._output else None
             tree = stack.enter_context(staging) if staging else None
-            for name in folder.models:
-                own = replace(flags[folder.root / name], require={}, max_size=None)
-                self._optimize(name, replace(own, progress=about(name, options)), weights, tree)
-            for refusals in self._unused.values():
-                if len(refusals) == len(folder.models):
-                    raise refusals[0]
+            judge = None
+            if has_program(options):
+                subject = Subject.of(folder.root, list(folder.models))
+                by_name = {name.as_posix(): own for name, own in flags.items()}
+                judge = stack.enter_context(
+                    judging(subject, report.output, options, by_name, guard)
+                )
+            with self._reporting():
+                self._optimize(flags, weights, tree, judge)
             report.gates = list(self._gates())
             require_passed(report.gates)
             if tree:
                 options.progress("Copying the other files")
                 self._tell(tree.publish(made_from))
+            if tree and judge:
+                judge.keep()
 
     def _weights_names(self, folder: Folder) -> dict[Path, list[Path]]:
         """For each model, where its weights go, from its own folder."""
@@ -99,35 +116,87 @@ class _FolderJob:
         return names
 
     def _optimize(
-        self, name: Path, options: Options, weights: dict[Path, list[Path]], tree: Mirror | None
+        self,
+        flags: dict[Path, Options],
+        weights: dict[Path, list[Path]],
+        tree: Mirror | None,
+        judge: Judge | None,
     ) -> None:
-        source, notes = Path(self._report.input, name), list[str]()
+        """Without a program one model is in hand at a time. With one, all wait for its verdict."""
+        works: dict[str, Work] = {}
+        allowances = first_allowances(judge) if judge else {}
+        with ExitStack() as stack:
+            for path, options in flags.items():
+                name, output = path.as_posix(), tree.path / path if tree else None
+                own = self._own_flags(name, options, judge)
+                work = self._started(name, output, own, weights[path], allowances.get(name))
+                works[name] = work
+                stack.push(work)
+                if not judge:
+                    work.finish(work.attempt())
+                    works.clear()
+                    stack.close()
+            for refusals in self._unused.values():
+                if len(refusals) == len(flags):
+                    raise refusals[0]
+            for name, attempt in settle(judge, works, self._report).items() if judge else ():
+                works[name].finish(attempt)
+
+    def _own_flags(self, name: str, options: Options, judge: Judge | None) -> Options:
+        notes = self._notes[name] = []
+        options = judge.with_calls(name, options) if judge else options
         if self._options.inputs and not options.inputs:
             notes.append("None of --inputs fits this model, so its inputs were invented.")
+        if judge and options.precision and name not in judge.vouches_for:
+            is_budgeted = bool(BudgetOptions.given_in(self._options))
+            outcome = "only your other budgets hold" if is_budgeted else "it stays exact"
+            notes.append(f"What the program prints does not depend on this model, so {outcome}.")
+            options = options if is_budgeted else replace(options, precision=None)
+        return options
+
+    def _started(
+        self,
+        name: str,
+        output: Path | None,
+        options: Options,
+        weights: list[Path],
+        allowance: float | None,
+    ) -> Work:
+        """With its first result. An allowance is given if a program vouches for the model."""
+        source = Path(self._report.input, name)
         while True:
+            report = self._report.models[name] = blank_report(source, output, options)
+            guard = Guard([source], vars(options), output)
+            work = Work(source, output, options, guard, report, weights, bool(allowance))
             try:
-                report = optimize_file(
-                    source, tree.path / name if tree else None, options, weights[name]
-                )
+                with ExitStack() as stack:
+                    stack.enter_context(work).attempt(allowance or 1.0)
+                    stack.pop_all()
+                return work
             except NotApplicableError as refusal:
                 self._unused.setdefault(refusal.fields[0], []).append(refusal)
-                notes.append(f"Not applied: {refusal}.")
+                self._notes[name].append(f"Not applied: {refusal}.")
                 options = replace(options, **{k: getattr(Options, k) for k in refusal.fields})
-            except OnnxFuseError as error:
-                self._record(name, error.report, notes)
-                if str(source) not in str(error):
-                    error.args = (f"{source}: {error}",)
-                raise
-            else:
-                return self._record(name, report, notes)
 
-    def _record(self, name: Path, report: Report | None, notes: list[str]) -> None:
-        if report is not None:
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Completes each model's report, and names the one that an error is about."""
+        try:
+            yield
+        except OnnxFuseError as error:
+            if error.report and not isinstance(error, NotApplicableError):
+                error.report.exit_code, error.report.verdict = error.exit_code, str(error)
+                if error.report.input not in str(error):
+                    error.args = (f"{error.report.input}: {error}",)
+            raise
+        finally:
             output = self._report.output
-            report.output, report.written = output and os.fspath(Path(output, name)), False
-            report.verdict = report.verdict if report.exit_code else verdict(self._options, None)
-            report.notes[:0] = notes
-            self._report.models[name.as_posix()] = report
+            for name, report in self._report.models.items():
+                report.output, report.written = output and os.fspath(Path(output, name)), False
+                report.verdict = (
+                    report.verdict if report.exit_code else verdict(self._options, None)
+                )
+                report.notes[:0] = self._notes[name]
 
     def _gates(self) -> Iterator[Gate]:
         """Each model in which a rule applied must meet its count. A size is for all together."""

@@ -28,7 +28,7 @@ from onnxfuse.pipeline.candidate import Candidate, make_candidate
 from onnxfuse.pipeline.phases import Source
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met, untimed_runtimes
 from onnxfuse.pipeline.rewrite_checks import check_regions
-from onnxfuse.report.optimization import Report
+from onnxfuse.report.optimization import Report, RewriteChecks, RewriteFault
 from onnxfuse.report.parity import Parity
 from onnxfuse.runtimes.limits import runs_on
 
@@ -42,7 +42,16 @@ def require_expected(found: Parity, who: str, report: Report) -> None:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    staged: Staged
+    report: Report
+    spent: shrink.Spent
+
+
+@dataclass
 class Job:
+    """It can make several results, each for another allowance of a program's."""
+
     source: Source
     destination: Path | None
     external_data: bool
@@ -50,14 +59,22 @@ class Job:
     weights_names: Sequence[Path] = ()
     # The user's files, where `source` is an edited copy of them.
     sources: SourceFiles | None = None
+    by_program: bool = False
+    # The candidate whose rewrites passed their checks, and what was left out on the way to it.
+    _sound: tuple[Candidate, RewriteChecks | None, list[RewriteFault]] | None = None
+    _narrower: shrink.Narrower | None = None
 
     @contextmanager
-    def first_sound_result(self, candidate: Candidate, report: Report) -> Iterator[Staged]:
+    def first_sound_result(
+        self, candidate: Candidate, report: Report, allowance: float = 1.0
+    ) -> Iterator[Attempt]:
+        if self._sound:
+            candidate, report.rewrite_checks, report.left_out = self._sound
         blank = deepcopy(vars(report))
         for rounds_left in range(recovery.MAX_ROUNDS, -1, -1):
             with ExitStack() as stack:
                 try:
-                    staged = self._staged(candidate, report, stack)
+                    result = self._staged(candidate, report, stack, allowance)
                 except ParityError as error:
                     faults = report.rewrite_checks.faults if report.rewrite_checks else []
                     options = candidate.plan.options
@@ -74,18 +91,22 @@ class Job:
                     if candidate.padding != padding:  # Nor can --skip-padding.
                         raise
                     vars(report).update(deepcopy(blank), left_out=[*report.left_out, *faults])
+                    self._sound = self._narrower = None
                 else:
-                    yield staged
+                    self._sound = candidate, report.rewrite_checks, report.left_out
+                    yield result
                     return
 
-    def _staged(self, candidate: Candidate, report: Report, stack: ExitStack) -> Staged:
+    def _staged(
+        self, candidate: Candidate, report: Report, stack: ExitStack, allowance: float
+    ) -> Attempt:
         options, target, reference = (
             candidate.plan.options,
             candidate.workspace.target,
             self.reference,
         )
         candidate.describe(report)
-        if reference is not None:
+        if reference is not None and not self._sound:
             options.progress("Checking each rewrite")
             checks = check_regions(candidate.recorder, candidate.workspace, reference.runner)
             report.rewrite_checks = checks
@@ -95,7 +116,10 @@ class Job:
 
         model, narrowed = candidate.model, None
         if options.precision is not None:
-            narrowed = shrink.narrow(model, options, reference, target)
+            self._narrower = self._narrower or shrink.Narrower(
+                model, options, reference, target, by_program=self.by_program
+            )
+            narrowed = self._narrower.narrowed(allowance)
             wide, narrow = (
                 sum(model_stats(each, 0).weight_bytes.values()) for each in (model, narrowed.model)
             )
@@ -142,7 +166,7 @@ class Job:
                     reference.check_expected(staged.path, budget), "the result", report
                 )
             report.runs_on = runs_on(needs, parity.runtimes)
-        return staged
+        return Attempt(staged, report, narrowed.spent if narrowed else shrink.Spent())
 
     def _invalid(self, model: ir.Model, notes: list[str]) -> str | None:
         if full_check(model) is None or full_check(load_model(self.source).model) is not None:

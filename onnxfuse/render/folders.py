@@ -15,6 +15,7 @@ from onnxfuse.render.optimization import (
     tone_of,
 )
 from onnxfuse.render.parity import TONES, parity_entries, parity_report
+from onnxfuse.render.program import program_entries
 from onnxfuse.render.wording import size, tally, whole
 from onnxfuse.report.folders import FolderReport
 from onnxfuse.report.inspection import Inspection
@@ -53,14 +54,15 @@ def folder_documents(report: FolderReport, *, explain: bool) -> tuple[Document, 
     first = next(iter(lines.values()), [])
     shared = [e for e in first if e[0] in _REMARKS and all(e in each for each in lines.values())]
     summary = [table]
+    private, public = (program_entries(report.program, is_private=each) for each in (True, False))
     for name, entries in lines.items():
         summary.append(Section(name, Entries([each for each in entries if each not in shared])))
         if explain:
             summary.append(
                 Section(f"{name}: declined", decline_table(report.models[name].declines))
             )
-    summary.append(Section("All models", Entries([*own, *shared])))
-    whole_report = [table, Section("", Entries(own))]
+    summary.append(Section("All models", Entries([*private, *own, *shared])))
+    whole_report = [table, Section("", Entries([*public, *own]))]
     whole_report += _by_model({k: optimization_report(v) for k, v in report.models.items()})
     tones = {tone_of(each) for each in report.models.values()}
     tone: Tone = "unproven" if "unproven" in tones else "bad" if report.exit_code else "good"
@@ -103,9 +105,13 @@ def parity_documents(
         f"{candidate} against {original}",
         f"{overall.status.title()}: {overall.message}",
     )
+    private, public = (
+        Section("", Entries(list(program_entries(overall.program, is_private=each))))
+        for each in (True, False)
+    )
     return (
-        Document(subject, [table, *details], verdict, TONES[overall.status]),
-        Document(subject, [table, *missed], verdict, TONES[overall.status]),
+        Document(subject, [table, public, *details], verdict, TONES[overall.status]),
+        Document(subject, [table, private, *missed], verdict, TONES[overall.status]),
     )
 
 

@@ -8,6 +8,7 @@ from onnxfuse.errors import plural
 from onnxfuse.render.declines import decline_table
 from onnxfuse.render.document import Chart, Document, Entries, Entry, Gallery, Section, Table, Tone
 from onnxfuse.render.parity import parity_entries, parity_sections
+from onnxfuse.render.program import program_entries
 from onnxfuse.render.runtimes import runs_on_entries
 from onnxfuse.render.search import shrink_entries, shrink_sections, speed_entries
 from onnxfuse.render.wording import (
@@ -29,8 +30,11 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
         entries = [*(parity_entries(report.parity) if report.parity else ()), *faults]
     elif report.expected and report.expected.status == "failed":
         entries = list(parity_entries(report.expected))
+    elif report.program and not report.program.passed:
+        entries = []
     else:
         entries = list(_entries(report, in_full=explain))
+    entries[:0] = program_entries(report.program, is_private=True)
     sections = [Section("", Entries(entries))]
     if explain:
         sections.append(Section("Declined", decline_table(report.declines)))
@@ -39,7 +43,8 @@ def optimization_summary(report: Report, *, explain: bool = False) -> Document:
 
 
 def optimization_report(report: Report) -> Document:
-    sections = [Section("", Entries([*_fault_entries(report), *_entries(report, in_full=True)]))]
+    entries = [*program_entries(report.program, is_private=False), *_fault_entries(report)]
+    sections = [Section("", Entries([*entries, *_entries(report, in_full=True)]))]
     if report.before and report.after:
         sections += _charts(report.before, report.after)
     sections += [

@@ -9,6 +9,7 @@ from decimal import ROUND_CEILING, Context
 from onnxfuse.errors import plural
 from onnxfuse.render.budgets import budget_entries, figure_sections
 from onnxfuse.render.document import Document, Entries, Entry, Section, Table, Tone
+from onnxfuse.render.program import program_entries
 from onnxfuse.render.wording import amount, figure, first_few, share
 from onnxfuse.report.parity import Coverage, OutputParity, Parity
 
@@ -19,8 +20,8 @@ _AS_GOOD = 0.9999
 
 def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
     shown = _worst_first(parity)[:OUTPUTS_IN_SUMMARY]
-    entries = _entries(parity)
-    if has_budget(parity):
+    entries = [*program_entries(parity.program, is_private=True), *_entries(parity)]
+    if has_budget(parity) or parity.is_lossy:
         document = _document(parity, original, candidate, [Section("", Entries(entries))])
         # The figures stand above it already.
         is_told = parity.status == "passed" or any(key == "Missed" for key, _ in entries)
@@ -36,7 +37,8 @@ def parity_summary(parity: Parity, original: str, candidate: str) -> Document:
 
 
 def parity_report(parity: Parity, original: str, candidate: str) -> Document:
-    sections = [Section("", Entries(_entries(parity))), *parity_sections(parity)]
+    entries = [*program_entries(parity.program, is_private=False), *_entries(parity)]
+    sections = [Section("", Entries(entries)), *parity_sections(parity)]
     return _document(parity, original, candidate, sections)
 
 
@@ -51,7 +53,7 @@ def parity_entries(parity: Parity, *, in_full: bool = True) -> Iterator[Entry]:
         yield from budget_entries(parity.figures)
     elif parity.status == "failed":
         yield from _mismatch_entries(parity)
-    elif parity.status == "passed" and parity.outputs:
+    elif parity.status == "passed" and parity.outputs and not parity.is_lossy:
         worst = _worst_first(parity)[0]
         # The values before a model's decisions are listed too, and are no outputs of it.
         count = parity.coverage.outputs if parity.coverage else len(parity.outputs)
@@ -64,7 +66,7 @@ def parity_entries(parity: Parity, *, in_full: bool = True) -> Iterator[Entry]:
     if run := parity.generated:
         steps = f"{plural(run.steps, 'step')} on each model's own cache"
         yield "Generated", f"{run.agreeing:,} of {plural(run.tokens, 'token')} agree, in {steps}"
-    if in_full and parity.coverage and parity.status != "failed" and not has_budget(parity):
+    if in_full and parity.coverage and parity.status != "failed" and not parity.is_lossy:
         yield "Covered", _covered(parity.coverage)
     yield from (("Note", note) for note in parity.notes)
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onnxfuse.report.optimization import SCHEMA_VERSION, Gate, Report
+from onnxfuse.report.program import ProgramResult
 from onnxfuse.version import __version__
 
 
@@ -25,6 +26,7 @@ class FolderReport:
     schema_version: int = SCHEMA_VERSION
     onnxfuse_version: str = __version__
     links: list[str] = field(default_factory=list)  # what lies outside, and was not copied
+    program: ProgramResult | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from onnxfuse.report.parity import Parity
+from onnxfuse.report.program import ProgramResult
 from onnxfuse.version import __version__
 
 SCHEMA_VERSION = 1
@@ -188,6 +189,7 @@ class Report:
     # Rewrites of onnxfuse's own that failed a check. The result was made again without them.
     left_out: list[RewriteFault] = field(default_factory=list)
     expected: Parity | None = None  # against --expect: the result, or the input if that missed
+    program: ProgramResult | None = None
 
     def applied(self, rule: str) -> int:
         return self.fusions.get(rule, 0) + self.simplifications.get(rule, 0)

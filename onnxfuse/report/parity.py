@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from onnxfuse.report.program import ProgramResult
+
 
 @dataclass(frozen=True)
 class OutputParity:
@@ -104,3 +106,5 @@ class Parity:
     coverage: Coverage | None = None
     generated: Generated | None = None
     figures: list[Figure] = field(default_factory=list)
+    is_lossy: bool = False  # It was held to a budget, and not to tolerances.
+    program: ProgramResult | None = None  # from `verify` with a program

@@ -2,7 +2,7 @@
 
 from onnxfuse.shrink.lossless.metadata import strip
 from onnxfuse.shrink.lossless.weights import compact
-from onnxfuse.shrink.narrowed import Narrowed
-from onnxfuse.shrink.narrowing import check_request, narrow
+from onnxfuse.shrink.narrowed import Narrowed, Spent
+from onnxfuse.shrink.narrowing import Narrower, check_request
 
-__all__ = ["Narrowed", "check_request", "compact", "narrow", "strip"]
+__all__ = ["Narrowed", "Narrower", "Spent", "check_request", "compact", "strip"]

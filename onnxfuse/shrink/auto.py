@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from onnxfuse.data.case import Case
 from onnxfuse.errors import InputError
 from onnxfuse.run.timing import Pace
@@ -43,7 +41,4 @@ def mixes(
 
 
 def middle_case(cases: Sequence[Case]) -> Case:
-    def size(case: Case) -> int:
-        return sum(each.size for each in case.feed.values() if isinstance(each, np.ndarray))
-
-    return sorted(cases, key=size)[(len(cases) - 1) // 2]
+    return sorted(cases, key=lambda case: case.size)[(len(cases) - 1) // 2]

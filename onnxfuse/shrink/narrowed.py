@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,6 +16,14 @@ from onnxfuse.metrics.budget import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
 from onnxfuse.shrink.search.judges import Judges
+
+
+class Spent(NamedTuple):
+    """What a search chose, for the one that shares a program's budget among models."""
+
+    choice: frozenset[object] = frozenset()
+    allowance: float = 0.0  # that it uses
+    reach: float = 0.0  # its share of the largest gain that was tried
 
 
 @dataclass
@@ -26,6 +35,7 @@ class Narrowed:
     is_exact: bool = False  # Nothing was narrowed, so the tolerances hold.
     as_measured: Callable[[Path], AbstractContextManager[Path]] = nullcontext
     suggestions: list[str] = field(default_factory=list)
+    spent: Spent = field(default_factory=Spent)
 
     @property
     def budget(self) -> Budget | None:

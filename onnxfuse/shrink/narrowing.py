@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import auto
 from onnxfuse.shrink.items import Selection
 from onnxfuse.shrink.mode import Mode
-from onnxfuse.shrink.narrowed import Narrowed
+from onnxfuse.shrink.narrowed import Narrowed, Spent
 from onnxfuse.shrink.observe import Observer
 from onnxfuse.shrink.precisions import BY_NAME, Precision
 from onnxfuse.shrink.search import account
@@ -48,41 +48,53 @@ def check_request(options: ShrinkOptions) -> Precision:
     Budget.given_in(options)
     if name in (AUTO, STATIC) and not options.verify:
         raise InputError(f"--precision {name} must run the model, so it cannot take --no-verify")
-    if name == STATIC and not (options.inputs or options.expect):
+    if name == STATIC and not (options.inputs or options.expect or options.run or options.evaluate):
         raise InputError(
             f"--precision {STATIC} fixes the range of each map from real inputs; give some with "
-            "--inputs, such as a folder of images"
+            "--inputs, such as a folder of images, or with --run"
         )
     return BY_NAME[name]
 
 
-def narrow(
-    model: ir.Model, options: ShrinkOptions, reference: Reference | None, target: Target
-) -> Narrowed:
-    """Narrow a copy of a finished model as far as the budget allows.
+class Narrower:
+    """Narrows copies of a finished model as far as the budget allows.
 
     Without a reference, everything is narrowed that the mode's policy allows.
     """
-    try:
-        return _narrow(model, options, reference, target)
-    except DeclinedError as reason:  # A runtime has the mode's ops, but not in the form it needs.
-        raise InputError(
-            f"--precision {options.precision} cannot be written, since {reason}"
-        ) from reason
 
+    def __init__(
+        self,
+        model: ir.Model,
+        options: ShrinkOptions,
+        reference: Reference | None,
+        target: Target,
+        *,
+        by_program: bool = False,
+    ) -> None:
+        self._model, self._options, self._target = model, options, target
+        self._precision = precision = check_request(options)
+        budget = Budget.given_in(options) or Budget(default_error=precision.max_error)
+        self._budget = replace(budget, by_program=by_program)
+        self._run = reference and _Run(model, options, reference, target, self._budget)
 
-def _narrow(
-    model: ir.Model, options: ShrinkOptions, reference: Reference | None, target: Target
-) -> Narrowed:
-    precision = check_request(options)
-    budget = Budget.given_in(options) or Budget(default_error=precision.max_error)
-    if reference is not None:
-        return _Run(model, options, reference, target, budget).narrowed(precision)
-    options.progress(f"Preparing {precision.name}")
-    mode = _with_items(precision.open(model, target, None), precision)
-    *_, selection = mode.attempts()
-    limits = budget.limits or {"max_error": budget.default_error or LIMITS["max_error"].default}
-    return _built(mode, selection, options, limits, None)
+    def narrowed(self, allowance: float = 1.0) -> Narrowed:
+        """`allowance` scales the error that a program is offered. With 0 the model stays exact."""
+        try:
+            return (
+                self._run.narrowed(self._precision, allowance) if self._run else self._unmeasured()
+            )
+        except DeclinedError as reason:  # A runtime has the mode's ops, but not in that form.
+            raise InputError(
+                f"--precision {self._precision.name} cannot be written, since {reason}"
+            ) from reason
+
+    def _unmeasured(self) -> Narrowed:
+        precision, budget = self._precision, self._budget
+        self._options.progress(f"Preparing {precision.name}")
+        mode = _with_items(precision.open(self._model, self._target, None), precision)
+        *_, selection = mode.attempts()
+        limits = budget.limits or {"max_error": budget.default_error or LIMITS["max_error"].default}
+        return _built(mode, selection, self._options, limits, None)
 
 
 class _Run:
@@ -102,19 +114,37 @@ class _Run:
             raise UnverifiableError(f"The error could not be measured: {cause}")
         self._judges, self._target = Judges(reference, budget), target
         self._split, self._terms = self._judges.split, self._judges.scorecard.terms
-        self._notes = [] if self._split.invented else list(account.too_few(self._judges))
+        self._limits = budget.limits if budget.by_program else self._terms.limits
+        self._notes: list[str] = []
+        # They are kept for a program, which may ask for another allowance.
+        self._searches: list[Search] = []
 
-    def narrowed(self, precision: Precision) -> Narrowed:
-        if precision.name == AUTO:
-            narrowed = self._fastest()
+    def narrowed(self, precision: Precision, allowance: float) -> Narrowed:
+        by_program = self._judges.budget.by_program
+        self._notes = [] if self._split.invented or by_program else [*account.too_few(self._judges)]
+        if not allowance:
+            narrowed = self._kept([], None)
+            narrowed.notes = ["It stays exact, so that the program's budget holds."]
+        elif precision.name == AUTO:
+            narrowed = self._fastest(allowance)
         else:
-            result = self._searched(_with_items(self._open(precision), precision))
+            modes = (_with_items(self._open(each), each) for each in [precision])
+            results = [self._searched(each, allowance) for each in self._each_search(modes)]
             # The CPU's speed says nothing of another provider's.
             is_timed = precision.is_for_speed and self._target.on_cpu
-            narrowed = self._timed([result]) if is_timed else self._kept([result], 0)
+            narrowed = self._timed(results) if is_timed else self._kept(results, 0)
         narrowed.notes += self._notes
-        narrowed.suggestions = self._terms.suggestions
+        narrowed.suggestions = [] if by_program else self._terms.suggestions
         return narrowed
+
+    def _each_search(self, modes: Iterable[Mode]) -> Iterator[Search]:
+        if self._searches:
+            yield from self._searches
+            return
+        for mode in (each for each in modes if each.items):
+            search = Search(mode, self._judges, self._options.progress)
+            self._searches += [search] if self._judges.budget.by_program else []
+            yield search
 
     def _open(self, precision: Precision) -> Mode:
         self._options.progress(f"Preparing {precision.name}")
@@ -123,22 +153,27 @@ class _Run:
         observer = Observer(reference.runner, cases, signature, self._options.progress, generates)
         return precision.open(self._model, self._target, observer)
 
-    def _searched(self, mode: Mode) -> _Result:
-        search = Search(mode, self._judges, self._options.progress)
-        best = search.run()
-        narrowed = _built(mode, best.selection, self._options, self._terms.limits, self._judges)
+    def _searched(self, search: Search, allowance: float) -> _Result:
+        best = search.run(allowance)
+        narrowed = _built(search.mode, best.selection, self._options, self._limits, self._judges)
         narrowed.record = replace(narrowed.record, error=best.measured.error)
+        narrowed.spent = Spent(
+            frozenset(best.selection.items()),
+            best.measured.strain * allowance,
+            best.gain / max(each.gain for each in search.trials),
+        )
         return _Result(narrowed, best, search.trials)
 
-    def _fastest(self) -> Narrowed:
+    def _fastest(self, allowance: float) -> Narrowed:
         results = []
         if not self._split.given and any(node.op_type.count("Conv") for node in self._model.graph):
             self._notes.append("Convolutions stay in float, since they need real --inputs.")
-        for mode in auto.mixes(
+        modes = auto.mixes(
             self._open, calibrates=self._split.given, is_sure=self._judges.are_enough
-        ):
+        )
+        for search in self._each_search(modes):
             try:
-                results += [self._searched(mode)] if mode.items else []
+                results.append(self._searched(search, allowance))
             except (ParityError, DeclinedError) as miss:
                 self._notes.append(f"In one mix, {miss}.")
         return self._timed(results)
@@ -176,7 +211,7 @@ class _Run:
     ) -> Narrowed:
         if kept is None:
             note = "Nothing within the budget was clearly faster, so the exact output was kept."
-            record = _record(self._options, self._terms.limits, 0, {})
+            record = _record(self._options, self._limits, 0, {})
             narrowed = Narrowed(self._model, record, [note], self._judges, is_exact=True)
         else:
             narrowed = results[kept].narrowed

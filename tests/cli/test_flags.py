@@ -21,6 +21,7 @@ EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python 
     --image-std 2 --channel-order BGR
     --dim past=0 --range x=-1:2.5 --seed 7 --provider cuda --custom-op-library ops.so --timeout 9
     --rtol 1e-3 --atol 1e-5 --atol a=b=0.1 --save-failing bad.npz --no-verify
+    --run judge --save-inputs calls --min-same 0.9 --max-drop 0 --max-rise 2
     --require gelu --require attention=6 --max-size 50MB --min-speedup 1.1 --dry-run"""
 
 
@@ -81,6 +82,11 @@ def test_every_flag_reaches_its_field(options_of):
         rtol=1e-3,
         atol={"*": 1e-5, "a=b": 0.1},
         save_failing="bad.npz",
+        run="judge",
+        save_inputs="calls",
+        min_same=0.9,
+        max_drop=0,
+        max_rise=2,
         verify=False,
         require={"gelu": 1, "attention": 6},
         max_size=50_000_000,
@@ -91,7 +97,7 @@ def test_every_flag_reaches_its_field(options_of):
 
 def test_every_field_has_a_flag_with_the_librarys_default(options_of):
     flagged, plain, library = options_of(EVERY_FLAG), options_of(""), Options()
-    for name in {field.name for field in fields(Options)} - {"progress"}:
+    for name in {field.name for field in fields(Options)} - {"progress", "evaluate"}:
         assert getattr(flagged, name) != getattr(library, name), name
         assert (getattr(plain, name) or None) == (getattr(library, name) or None), name
 

@@ -34,8 +34,8 @@ def trial(original, runner, **options):
                 del regions[form]
             _CHECKED.add(key)
         faults = check_regions(candidate.recorder, candidate.workspace, runner).faults
-        with Job(original.model, None, False, None).first_sound_result(candidate, report) as staged:
-            model = onnx.load(staged.path)
+        with Job(original.model, None, False, None).first_sound_result(candidate, report) as made:
+            model = onnx.load(made.staged.path)
     except Exception as error:
         # After an op that nothing describes, a contrib op cannot be taken apart either.
         is_opaque = any(each.domain == OPAQUE for each in original.model.opset_import)

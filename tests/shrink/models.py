@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from onnxfuse.files import load_model, to_bytes
 from onnxfuse.options import Options
 from onnxfuse.runtimes.deployment import Deployment
-from onnxfuse.shrink import narrow
+from onnxfuse.shrink import Narrower
 
 CPU = "CPUExecutionProvider"
 
@@ -45,7 +45,9 @@ def to_proto(model):
 
 def unmeasured(proto, precision, **options):
     model = to_ir(proto)
-    return narrow(model, Options(precision=precision, **options), None, target_for(model))
+    return Narrower(
+        model, Options(precision=precision, **options), None, target_for(model)
+    ).narrowed()
 
 
 def run(model, **feed):

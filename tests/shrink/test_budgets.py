@@ -8,8 +8,6 @@ from click.testing import CliRunner
 import onnxfuse
 from onnxfuse.cli import main
 from onnxfuse.errors import InputError, ParityError
-from onnxfuse.report.timing import Timing
-from onnxfuse.shrink import narrowing
 from tests.shrink.models import normal, one_sensitive_weight, ops, parse, run, two_layers
 
 
@@ -26,21 +24,6 @@ def sensitive_classifier():
     proto = one_sensitive_weight()
     proto.graph.node[-1].output[0] = proto.graph.output[0].name = "logits"
     return proto
-
-
-@pytest.fixture
-def speeds(monkeypatch):
-    """Sets the speed of the exact output and of each result, in place of the clock."""
-
-    def fix(exact, narrow, spread=0.01):
-        def timings(models, _options, feeds, _pace):
-            found = [1.0, exact, *[narrow] * (len(models) - 2)]
-            timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
-            return [timed] * len(feeds())
-
-        monkeypatch.setattr(narrowing, "race", timings)
-
-    return fix
 
 
 def test_agreement_holds_on_inputs_that_the_search_never_saw():

@@ -7,7 +7,7 @@ import pytest
 from onnxfuse.errors import ParityError
 from onnxfuse.options import Options
 from onnxfuse.parity.reference import Reference
-from onnxfuse.shrink import narrow
+from onnxfuse.shrink import Narrower
 from tests.shrink.models import (
     branching,
     error,
@@ -27,7 +27,7 @@ def searched(proto, folder, **keywords):
     options = Options(**keywords)
     onnx.save(proto, folder / "original.onnx")
     with Reference(folder / "original.onnx", options) as reference:
-        narrowed = narrow(to_ir(proto), options, reference, target_for(to_ir(proto)))
+        narrowed = Narrower(to_ir(proto), options, reference, target_for(to_ir(proto))).narrowed()
         onnx.save(to_proto(narrowed.model), folder / "final.onnx")
         yield narrowed, narrowed.check(folder / "final.onnx")
 

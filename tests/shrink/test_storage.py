@@ -6,7 +6,7 @@ import pytest
 from onnxfuse.errors import InputError, ParityError
 from onnxfuse.files import to_bytes
 from onnxfuse.options import Options
-from onnxfuse.shrink import narrow
+from onnxfuse.shrink import Narrower
 from tests.shrink.models import (
     CPU,
     branching,
@@ -42,7 +42,7 @@ def test_weights_are_narrow_in_the_file_and_wide_once_loaded(precision, size, li
 def test_subgraphs_are_narrowed_and_the_argument_is_left_alone(precision):
     model = to_ir(branching())
     before = to_bytes(model)
-    narrowed = narrow(model, Options(precision=precision), None, target_for(model))
+    narrowed = Narrower(model, Options(precision=precision), None, target_for(model)).narrowed()
     assert to_bytes(model) == before
     result = to_proto(narrowed.model)
     assert result.ByteSize() < 0.55 * len(before)
@@ -128,7 +128,9 @@ def test_overridable_and_quantized_weights_leave_nothing_to_save(precision):
 def test_wrong_combinations(options, provider, opset, message):
     model = to_ir(parse(PRODUCT, opset=opset, w=normal(64, 64)))
     with pytest.raises(InputError, match=message):
-        narrow(model, Options(**options), None, target_for(model, provider, opset=opset))
+        Narrower(
+            model, Options(**options), None, target_for(model, provider, opset=opset)
+        ).narrowed()
 
 
 @pytest.mark.parametrize("faint", [1e-20, 1e-24, 1e-27, 1e-40])

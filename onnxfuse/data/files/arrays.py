@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,19 +88,25 @@ def _failing_file(path: StrPath, guard: Guard) -> SideFile:
     # One that is guarded already comes from the run on a whole folder, which knows more.
     if isinstance(path, SideFile):
         return path
-    return SideFile(Path(path), "--save-failing", guard, _is_saved_case)
+    return SideFile(
+        Path(path), "--save-failing", guard, partial(has_signature, signature=_SIGNATURE)
+    )
 
 
-def _is_saved_case(path: Path) -> bool:
+def has_signature(path: Path, signature: bytes) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.comment == _SIGNATURE
+            return archive.comment == signature
     except (OSError, zipfile.BadZipFile):
         return False
 
 
 def save_case(case: Case, path: StrPath) -> None:
-    """Write a file that `--inputs` reads back."""
+    _failing_file(path, Guard([])).write(to_archive(case, _SIGNATURE))
+
+
+def to_archive(case: Case, signature: bytes) -> bytes:
+    """A file that `--inputs` reads back. Its signature lets a later run replace it."""
     arrays: dict[str, Any] = {}
     for name, value in case.feed.items():
         if isinstance(value, Mapping):
@@ -111,12 +118,12 @@ def save_case(case: Case, path: StrPath) -> None:
     buffer = io.BytesIO()
     # Not np.savez, which takes inputs named "file" or "allow_pickle" for its own arguments.
     with zipfile.ZipFile(buffer, "w") as archive:
-        archive.comment = _SIGNATURE
+        archive.comment = signature
         for name, value in arrays.items():
             array = np.asarray(value)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
-    _failing_file(path, Guard([])).write(buffer.getvalue())
+    return buffer.getvalue()
 
 
 @contextmanager

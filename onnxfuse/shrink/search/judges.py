@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnxfuse.metrics.agreement import Agreement
@@ -10,19 +11,25 @@ from onnxfuse.metrics.budget import Budget
 from onnxfuse.metrics.scorecard import Marks, Scorecard
 from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.reference import Reference
+from onnxfuse.shrink.search.measurement import Scale
 from onnxfuse.shrink.search.split import Split
 
 Marked = Sequence[tuple[Scorecard, Marks]]
 
 _FEWEST_EXAMPLES = 30  # for a limit on the worst of them
+# A default on values only guesses what a program can bear, so one is first offered more error.
+_BEYOND_A_GUESS = 4.0
 
 
 class Judges:
-    """Raises InputError if the budget has no meaning for the model."""
+    """Raises InputError if the budget has no meaning for the model.
+
+    Where a program judges, the defaults do not hold, and only steer the search.
+    """
 
     def __init__(self, reference: Reference, budget: Budget) -> None:
         self.reference, self.budget, self.split = reference, budget, Split(reference.original)
-        self._criterion = WithinBudget(budget, is_searching=True)
+        self._criterion = WithinBudget(replace(budget, by_program=False), is_searching=True)
         self.scorecard = reference.scorecard(self._criterion, self.split.cases)
         self.calibration = self.split.to_calibrate_on(self.scorecard.with_nan())
 
@@ -34,6 +41,16 @@ class Judges:
         return not (self.split.invented or terms.needed) and (
             has_share or count >= _FEWEST_EXAMPLES
         )
+
+    def scale(self, allowance: float) -> Scale:
+        """`allowance` is the program's, and loosens no limit that the user gave."""
+        if not self.budget.by_program:
+            return lambda _term: 1.0
+        counts_answers = any(
+            isinstance(t.metric, Agreement) for t in self.scorecard.terms if t.budget
+        )
+        steering = allowance * (1 if counts_answers else _BEYOND_A_GUESS)
+        return lambda term: min(allowance, 1) if term.is_given else steering
 
     def mark(self, path: Path) -> Marked:
         """Nothing, if the file does not run."""

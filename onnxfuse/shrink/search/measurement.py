@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from onnxfuse.data.examples import Examples
-from onnxfuse.metrics.scorecard import Marks, Scorecard
+from onnxfuse.metrics.scorecard import Marks, Score, Scorecard
 from onnxfuse.metrics.shares import count_needed
+from onnxfuse.metrics.terms import Term
+
+# How many times its limit a term may use.
+Scale = Callable[[Term], float]
 
 
 class Measurement:
     """On some examples, or else on all. Without marks, the file did not run."""
 
-    def __init__(self, marked: Sequence[tuple[Scorecard, Marks]], among: Examples | None) -> None:
-        self._scores = [score for card, marks in marked for score in card.scores(marks, among)]
+    def __init__(
+        self, marked: Sequence[tuple[Scorecard, Marks]], among: Examples | None, scale: Scale
+    ) -> None:
+        scores = (score for card, marks in marked for score in card.scores(marks, among))
+        self._scores = [_scaled(each, scale(each.term)) for each in scores]
         flaws = (flaw for _, marks in marked for flaw in marks.flaws)
         self.flaw = next((each for each in flaws if not among or each.case in among.rows), None)
         self.is_broken = not marked or self.flaw is not None
@@ -45,3 +53,9 @@ class Measurement:
             (each.reading.count or math.inf) >= count_needed(each.term.metric.limit or 0)
             for each in missed
         )
+
+
+def _scaled(score: Score, scale: float) -> Score:
+    reading = score.reading
+    scaled = replace(reading, used=reading.used / scale, strain=reading.strain / scale)
+    return replace(score, reading=scaled)

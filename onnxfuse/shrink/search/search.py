@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from onnxfuse.data.examples import Examples
@@ -28,6 +28,7 @@ AIM = 0.92
 _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
 _GUESSED_ERROR = 0.05
+_NO_LIMIT = 1e12
 
 Harm = Mapping[Item, float]
 
@@ -56,36 +57,45 @@ class _Step:
 
 
 class Search:
+    """It can run again with another allowance, and measures nothing twice."""
+
     def __init__(self, mode: Mode, judges: Judges, progress: Progress) -> None:
-        self._mode, self._judges, self._progress = mode, judges, progress
+        self.mode, self._judges, self._progress = mode, judges, progress
         self._split = judges.split
         self.trials: list[Trial] = []
         self._marked: Marked = []  # of the last trial
         self._barred: set[tuple[Item, Form]] = set()
+        self._scale = judges.scale(1.0)
+        self._files: dict[frozenset[tuple[Item, Form]], tuple[int, Marked]] = {}
+        self._probe: Probe | None = None
+        self._harm: dict[Item, float] = {}
 
-    def run(self) -> Trial:
-        for selection in self._mode.attempts():
-            self._progress(f"Trying every {self._mode.unit} narrow")
+    def run(self, allowance: float = 1.0) -> Trial:
+        self.trials, self._scale = [], self._judges.scale(allowance)
+        for selection in self.mode.attempts():
+            self._progress(f"Trying every {self.mode.unit} narrow")
             if (trial := self._try(selection)).passed:
                 return trial
-        self._progress(f"Looking for the sensitive {self._mode.unit}s")
-        worst = trial.measured.worst
-        return self._search(
-            Probe(self._mode, self._judges.reference, worst.term.metric if worst else None)
-        )
+        if self._probe is None:
+            self._progress(f"Looking for the sensitive {self.mode.unit}s")
+            worst = trial.measured.worst
+            self._probe = Probe(
+                self.mode, self._judges.reference, worst.term.metric if worst else None
+            )
+            cases = sorted(self._judges.calibration.by_case(), key=lambda c: -self._on(c).strain)
+            self._harm = self._probe.harm(cases[: self.mode.probed_cases], self._progress)
+        return self._search(self._probe) or self._nearest()
 
-    def _search(self, probe: Probe) -> Trial:
-        items, unit = self._mode.items, self._mode.unit
-        worst = sorted(self._judges.calibration.by_case(), key=lambda own: -self._on(own).strain)
-        harm = probe.harm(worst[: self._mode.probed_cases], self._progress)
-        steps, best = _steps(harm), None
+    def _search(self, probe: Probe) -> Trial | None:
+        items, unit, harm = self.mode.items, self.mode.unit, self._harm
+        steps, best = self._unbarred(_steps(harm)), None
         guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
         rounds = 0
         while steps:
             rounds, guided = rounds + 1, rounds < GUIDED_ROUNDS
             totals = list(accumulate(step.harm for step in steps))
             count = (
-                bisect_right(totals, self._allowance(guides, harm)) if guided else len(steps) // 2
+                bisect_right(totals, self._bearable(guides, harm)) if guided else len(steps) // 2
             )
             count = max(count, 1)  # even if it misses, it is the nearest result
             selection = {step.item: step.form for step in steps[:count]}
@@ -99,15 +109,25 @@ class Search:
                 steps = self._widened_before_jumps(steps, selection) or steps[: count // 2]
             elif guided and not best and (learnt := self._learn()):
                 further = probe.harm([learnt], self._progress)
-                harm = {item: max(harm[item], further[item]) for item in items}
-                steps = [s for s in _steps(harm) if (s.item, s.form) not in self._barred]
+                harm |= {item: max(harm[item], further[item]) for item in items}
+                steps = self._unbarred(_steps(harm))
             else:
                 steps = steps[: count - 1]
-        if best is None:
-            raise ParityError(self._nothing_saved())
         return best
 
-    def _allowance(self, trials: Sequence[Trial], harm: Harm) -> float:
+    def _nearest(self) -> Trial:
+        """Where only a default is missed, a program may still take the nearest result."""
+        if self._judges.budget.by_program:
+            selection = min(self.trials, key=lambda each: each.strain).selection
+            scale, self._scale = self._scale, lambda term: 1 if term.is_given else _NO_LIMIT
+            if (trial := self._try(selection)).passed:
+                return replace(trial, measured=Measurement(self._marked, None, scale))
+        raise ParityError(self._nothing_saved())
+
+    def _unbarred(self, steps: Sequence[_Step]) -> list[_Step]:
+        return [step for step in steps if (step.item, step.form) not in self._barred]
+
+    def _bearable(self, trials: Sequence[Trial], harm: Harm) -> float:
         """The harm at which the files so far let expect that the aim is met."""
         points = [
             (sum(harm[item] * form.noise**2 for item, form in each.selection.items()), each.strain)
@@ -129,32 +149,34 @@ class Search:
 
         A shape that changes on one input in ten shows in no single item's measurement.
         """
-        before_jumps = items_before_jumps(self._mode.model, self._mode.items)
-        if before_jumps.isdisjoint(selection) or len(before_jumps) == len(self._mode.items):
+        before_jumps = items_before_jumps(self.mode.model, self.mode.items)
+        if before_jumps.isdisjoint(selection) or len(before_jumps) == len(self.mode.items):
             return []
         narrowest = max(
             item.forms.index(selection[item]) for item in before_jumps if item in selection
         )
         self._barred |= {(item, form) for item in before_jumps for form in item.forms[narrowest:]}
-        return [step for step in steps if (step.item, step.form) not in self._barred]
+        return self._unbarred(steps)
 
     def _try(self, selection: Selection) -> Trial:
-        with (
-            stage_model(self._mode.build(selection), None) as staged,
-            self._mode.as_measured(staged.path) as path,
-        ):
-            self._marked = self._judges.mark(path)
+        if (key := frozenset(selection.items())) not in self._files:
+            with (
+                stage_model(self.mode.build(selection), None) as staged,
+                self.mode.as_measured(staged.path) as path,
+            ):
+                self._files[key] = staged.size, self._judges.mark(path)
+        size, self._marked = self._files[key]
         everywhere, unseen = self._on(None), self._on(self._split.held_out)
         passed = everywhere.holds and not unseen.shows_a_miss
         strain = (
             min(self._on(self._split.searched).strain, 1) if passed else max(1.1, everywhere.strain)
         )
-        self.trials.append(Trial(selection, staged.size, everywhere, passed, strain))
+        self.trials.append(Trial(selection, size, everywhere, passed, strain))
         return self.trials[-1]
 
     def _on(self, examples: Examples | None) -> Measurement:
         """The last trial, on some of the examples or on all."""
-        return Measurement(self._marked, examples)
+        return Measurement(self._marked, examples, self._scale)
 
     def _learn(self) -> Examples | None:
         """Held-out examples that show an error which the searched ones do not."""
@@ -163,7 +185,9 @@ class Search:
         return self._split.learn(lambda own: self._on(own).shows_a_miss)
 
     def _nothing_saved(self) -> str:
-        nearest = min(self.trials, key=lambda each: each.strain)
+        # The last is held to the user's limits alone, where a program judges.
+        trials = self.trials[-1:] if self._judges.budget.by_program else self.trials
+        nearest = min(trials, key=lambda each: each.strain)
         found, head = nearest.measured, "nothing can be narrowed within the budget"
         if found.is_broken or found.worst is None:
             flaw = found.flaw
@@ -173,8 +197,8 @@ class Search:
             return f"{head}: with every choice that was tried, {why}"
         figure = as_figure(found.worst)
         return (
-            f"{head}: the nearest result, with {len(nearest.selection)} of {len(self._mode.items)} "
-            f"{self._mode.unit}s narrow, {'leaves no margin to' if figure.passed else 'misses'} "
+            f"{head}: the nearest result, with {len(nearest.selection)} of {len(self.mode.items)} "
+            f"{self.mode.unit}s narrow, {'leaves no margin to' if figure.passed else 'misses'} "
             f"{figure.flag} in {figure.output}, with {figure.wording}, and the worst example is "
             f"{figure.worst}; loosen that budget, or try a wider --precision"
         )
