@@ -119,9 +119,11 @@ class Builder(Speller):
             origins.update({copy: origins[node]} if node in origins else {})
         return copy
 
-    def subgraph(self, fill: Callable[[Builder], Iterable[ir.Value]]) -> ir.Graph:
-        """A branch whose outputs are what `fill` builds in it."""
-        graph = ir.Graph([], [], nodes=[], name=self.workspace.fresh_name("branch"))
+    def subgraph(
+        self, fill: Callable[[Builder], Iterable[ir.Value]], inputs: Sequence[ir.Value] = ()
+    ) -> ir.Graph:
+        """A branch or a loop's body, whose outputs are what `fill` builds in it."""
+        graph = ir.Graph(inputs, [], nodes=[], name=self.workspace.fresh_name("branch"))
         self._inner.append(inner := Builder(self.workspace, graph))
         graph.outputs.extend(fill(inner))
         graph.extend(inner.nodes)

@@ -55,11 +55,10 @@ def commit(
     for node in producers:
         node.name = label(node)  # An unnamed node goes by its output, which it is about to lose.
     build.graph.insert_before(root, build.nodes)
-    spared = set(fresh)
-    for node in build.nodes:
-        for graph in subgraphs(node):
-            workspace.owners[graph] = node
-            spared.update(walk(graph))  # A new If may read the value that it replaces.
+    # A new If may read the value that it replaces.
+    inner = (each for node in build.nodes for body in subgraphs(node) for each in walk(body))
+    spared = dict.fromkeys([*build.nodes, *inner])
+    workspace.owners.update({body: node for node in spared for body in subgraphs(node)})
     moved: dict[ir.Value, ir.Value] = {}
     for old, new in replaced.items():
         if (

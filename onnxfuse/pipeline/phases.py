@@ -23,6 +23,7 @@ from onnxfuse.options import PROVIDERS, BudgetOptions, Options, RewriteOptions, 
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.rules.joined_norms import mark_joined_norms
+from onnxfuse.rules.prune import row_attention
 from onnxfuse.rules.prune.padding import NAME as PADDING
 from onnxfuse.rules.prune.padding import remove_padding
 from onnxfuse.rules.prune.results import remove_unread_results
@@ -31,12 +32,13 @@ from onnxfuse.rules.simplify import transposes
 from onnxfuse.rules.simplify.grids import fold_grids
 from onnxfuse.run.deployments import deployments, require_provider
 from onnxfuse.run.providers import installed_version, known_provider
-from onnxfuse.runtimes.deployment import Deployment
+from onnxfuse.runtimes.deployment import ONNXRUNTIME, Deployment
 from onnxfuse.targets import LOWERINGS, expand, functions, inline, opset
 
 Source = StrPath | onnx.ModelProto
 
 _FUSED_OPS = frozenset(op for each in expand.OPENING for op in each.roots)
+_FOR_GPU = "mixed-fp16"
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ def rewrite(
     padding = _remove_padding(workspace, options)
     if workspace.journal.fusions[PADDING]:
         workspace.refresh()
+    _attend_by_row(workspace, plan)
 
     options.progress("Lowering")
     for stage in rules.SCHEDULE:
@@ -233,6 +236,22 @@ def _remove_padding(workspace: Workspace, options: RewriteOptions) -> Padding | 
     if not (workspace.target.is_tuned_for_cpu or options.skip_padding):
         return None
     return remove_padding(workspace, skip=options.skip_padding)
+
+
+def _attend_by_row(workspace: Workspace, plan: Plan) -> None:
+    """A Loop would be slow on a GPU, so the user must have ruled that out."""
+    options, target = plan.options, workspace.target
+    runtimes = {each.runtime.name for each in target.profiles}
+    if not target.is_tuned_for_cpu or runtimes != {ONNXRUNTIME} or options.precision == _FOR_GPU:
+        return
+    is_integer = options.precision is not None and shrink.check_request(options).is_for_speed
+    is_named = plan.deployment.named or options.runtime_pythons
+    if is_integer or is_named or row_attention.NAME in plan.alternatives:
+        if row_attention.attend_by_row(workspace):
+            workspace.refresh()
+            driver.run(workspace, rules.SIMPLIFY)
+    elif row_attention.could_attend_by_row(workspace):
+        workspace.journal.suggestions.append(row_attention.OFFER)
 
 
 def _require_fit(workspace: Workspace) -> None:

@@ -15,6 +15,7 @@ from onnxfuse.pipeline.bench import timed_feeds
 from onnxfuse.pipeline.candidate import Candidate, make_candidate
 from onnxfuse.pipeline.phases import Plan, Source
 from onnxfuse.report.optimization import TuneChoice
+from onnxfuse.rules.prune import row_attention
 from onnxfuse.run.race import race, winner
 from onnxfuse.run.timing import Pace
 
@@ -30,15 +31,19 @@ def _alternatives(first: Candidate) -> Iterator[tuple[str, str, str]]:
         yield "standard-attention", "MultiHeadAttention", "Attention"
     if target.is_tuned_for_cpu and any(rule.startswith(("attention", "gemm")) for rule in applied):
         yield "sibling-products", "apart", "merged"
+    if row_attention.OFFER in journal.suggestions:
+        yield row_attention.NAME, "off", "on"
     options = first.plan.options
     needed = {*options.require, *(("padding", "attention") if options.skip_padding else ())}
+    if row_attention.NAME in needed:
+        needed |= {"padding", "attention"}
     for rule in rules.SPEED_CHOICES:
         if rule in applied and rule not in needed:
             yield rule, "on", "off"
 
 
-def _with(plan: Plan, choice: str) -> Plan:
-    if choice in rules.SPEED_CHOICES:
+def _with(plan: Plan, choice: str, side: str) -> Plan:
+    if side == "off":
         return replace(plan, options=replace(plan.options, disable=(*plan.options.disable, choice)))
     return replace(plan, alternatives=plan.alternatives | {choice})
 
@@ -50,7 +55,7 @@ def tune(
     feeds = partial(timed_feeds, options, first.plan.home)
     for choice, default, other in _alternatives(first):
         options.progress(f"Tuning {choice}")
-        rival = make_candidate(source, _with(best.plan, choice))
+        rival = make_candidate(source, _with(best.plan, choice, other))
         with stage_model(rival.model, None) as tried:
             if reference and reference.check(tried.path, locate=False).status != "passed":
                 choices.append(TuneChoice(choice, f"{default} ({other} fails parity)", {}))
@@ -60,4 +65,7 @@ def tune(
         times = {name: sum(lap[i].median_ms for lap in laps) for i, name in enumerate(names)}
         best = (best, rival)[kept]
         choices.append(TuneChoice(choice, names[kept], times))
+    # What has been timed is no longer worth a try.
+    journal = best.workspace.journal
+    journal.suggestions = [each for each in journal.suggestions if each != row_attention.OFFER]
     return best, choices

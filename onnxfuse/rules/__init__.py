@@ -19,7 +19,7 @@ from onnxfuse.rules import (
     speed,
     weights,
 )
-from onnxfuse.rules.prune import padding, rows
+from onnxfuse.rules.prune import padding, row_attention, rows, stretch
 from onnxfuse.rules.simplify import redundant, transposes
 from onnxfuse.targets import expand
 
@@ -32,6 +32,7 @@ RECOGNISE = (
     attention.RULES,
     (
         speed.query_scale,
+        stretch.key_mask,
         *weights.RULES,
         conv.fold_pad,
         conv.fold_pad_into_pool,
@@ -45,7 +46,7 @@ SCHEDULE = (
     gemm.RULES,
 )
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
-SPEED_CHOICES = ("padding", "residual-sum", "conv-2d", "attention")
+SPEED_CHOICES = ("row-attention", "padding", "residual-sum", "conv-2d", "attention")
 FINAL = (
     redundant.neutral_parameter,
     *weights.RULES,
@@ -69,5 +70,5 @@ def catalog() -> list[RuleInfo]:
     for each in (each for stage in (*RECOGNISE, *SCHEDULE, FINAL) for each in stage):
         phase = "fuse" if each.role == "fusion" else "simplify"
         found.setdefault(each.name, RuleInfo(each.name, phase, each.summary))
-    pruning = [RuleInfo(module.NAME, "prune", module.SUMMARY) for module in (rows, padding)]
+    pruning = (RuleInfo(m.NAME, "prune", m.SUMMARY) for m in (rows, padding, row_attention))
     return [*found.values(), *pruning]

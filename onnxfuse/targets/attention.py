@@ -46,11 +46,13 @@ def kernel_type(target: Target, dtype: ir.DataType, *, masked: bool) -> ir.DataT
     return dtype
 
 
-def _unshared(mask: ir.Value, lead: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+def needs_own_masks(target: Target) -> bool:
     """Older MultiHeadAttention kernels misread a mask that the batch or the heads share."""
-    if all(map(build.target.allows, (Feature.SHARED_MASK, Feature.MASK_WITHOUT_HEADS))):
-        return mask
-    return build.expand(mask, (*lead, 1, 1), *near)
+    return not all(map(target.allows, (Feature.SHARED_MASK, Feature.MASK_WITHOUT_HEADS)))
+
+
+def _unshared(mask: ir.Value, lead: Shape, build: Builder, *near: ir.Value) -> ir.Value:
+    return build.expand(mask, (*lead, 1, 1), *near) if needs_own_masks(build.target) else mask
 
 
 def _merge_heads(x: ir.Value, build: Builder) -> ir.Value:

@@ -4,19 +4,23 @@ import math
 
 import numpy as np
 
-from tests.support import blocks
+from tests.support import blocks, encoders
 from tests.support.blocks import HEADS_FIRST, dense, scores_of
 from tests.support.graphs import END, Graph
 
-SIZES = [{"B": 3, "S": 5, "L": 7}]
+SIZES = [{"B": 3, "S": 5, "L": 7, "LONG": 128}]
 
 
 def hidden(g):
     return g.input("B", "S", 8)
 
 
+def lowest_padding(g, mask):
+    return blocks.added_padding(g, mask, float(np.finfo(g.dtype).min))
+
+
 def padding(g, length):
-    return blocks.added_padding(g, g.mask("B", length), float(np.finfo(g.dtype).min))
+    return lowest_padding(g, g.mask("B", length))
 
 
 def tanh_gelu(g, x):
@@ -170,6 +174,20 @@ def encoder(g):
     return x
 
 
+def long_padded_rows(bias_of):
+    """Where onnxruntime's CPU is named, these go row by row."""
+
+    def unequal(rng, shape):
+        positions = np.arange(shape[1])
+        return np.resize([positions < 70, positions >= 100, positions % 9 == 0], shape)
+
+    def build(g):
+        mask = {"dtype": np.int64, "fill": unequal}
+        return [encoders.encoder(g, bias_of, shape=("B", "LONG"), **mask)]
+
+    return build
+
+
 def wide_layers(g):
     return [dense(g, g.Relu(dense(g, g.input("B", "S", 128), 128, 128)), 128, 128)]
 
@@ -226,6 +244,10 @@ FORMS = {
     "rotary": rotary,
     "encoder": lambda g: [encoder(g)],
     "encoder_of_first_token": lambda g: [g.Gather(encoder(g), 0, axis=1)],
+    "rows_without_a_mask": long_padded_rows(lowest_padding),
+    "rows_with_a_bias": long_padded_rows(
+        lambda g, mask: lowest_padding(g, mask) + encoders.slopes(g, mask)
+    ),
 }
 # Large enough for --precision to narrow.
 WIDE_FORMS = {

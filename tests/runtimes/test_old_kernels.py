@@ -7,9 +7,11 @@ import pytest
 import onnxfuse
 from scripts.matrix.environments import Python
 from tests.rules.attention import test_batches, test_missing_values
+from tests.rules.prune import test_row_attention
 from tests.runtimes.forms import FORMS
 from tests.runtimes.test_claims import OLD
-from tests.support.blocks import cases, layer_norm, normalised, scores_of
+from tests.support import encoders
+from tests.support.blocks import added_padding, cases, layer_norm, normalised, scores_of
 from tests.support.check import op_counts
 from tests.support.graphs import Graph
 
@@ -41,7 +43,7 @@ def outcomes(g, outputs, sizes, feeds, there, folder, judge=None, **options):
     """The results of the original and of its output, for each feed that the original runs."""
     onnx.save(g.model(*outputs, sizes=[sizes]), source := folder / "in.onnx")
     release = {"runtimes": f"onnxruntime:{there.version}"} if there.version < "1.18" else {}
-    onnxfuse.optimize(source, result := folder / "out.onnx", verify=False, **release, **options)
+    onnxfuse.optimize(source, result := folder / "out.onnx", verify=False, **release | options)
     runs = [(feed, there.run(source, feed), there.run(result, feed)) for feed in feeds]
     return [
         (corrected(wanted, judge.run(source, feed)) if judge else wanted, found)
@@ -103,6 +105,18 @@ def test_an_empty_batch_under_a_low_opset(opset, there, tmp_path):
     feeds = g.feeds([usual, usual | {"B": 0}])
     pairs = outcomes(g, outputs, usual, feeds, there, tmp_path, opset=opset)
     assert len(pairs) == op_counts(onnx.load(tmp_path / "out.onnx"))["ms.FusedAttention"] == 2
+    assert_alike(pairs, 1e-4)
+
+
+@pytest.mark.parametrize("bias_of", [added_padding, encoders.causal])
+def test_attention_row_by_row(bias_of, here, there, tmp_path):
+    g, usual = Graph(), test_batches.USUAL
+    outputs, masks = [encoders.encoder(g, bias_of)], test_row_attention.MASKS.values()
+    feeds = test_row_attention.feeds_for(g.model(*outputs), [*masks, np.ones((2, 0))])
+    named = f"onnxruntime:{there.version}"
+    pairs = outcomes(g, outputs, usual, feeds, there, tmp_path, judge=here, runtimes=named)
+    assert op_counts(onnx.load(tmp_path / "out.onnx"))["ConcatFromSequence"] == 2
+    assert len(pairs) >= len(masks) - 2  # An old release may refuse an empty batch.
     assert_alike(pairs, 1e-4)
 
 

@@ -51,6 +51,7 @@ class Landmarks:
     guards: Counter[str] = field(default_factory=Counter)  # the tests for NaN and for infinity
     guards_rows: bool = False  # it may test for the NaN of a row that attention hides in full
     softmaxes: int = 0
+    loops: int = 0
     weight_sizes: set[int] = field(default_factory=set)
     may_be_quadratic: bool = False
     has_softmax: bool = False
@@ -66,6 +67,7 @@ def find_landmarks(graph: ir.Graph) -> Landmarks:
             _note_operands(node, found, on_data=any(value in data for value in node.inputs))
             found.has_softmax |= node.op_type == "Softmax" or "Attention" in node.op_type
             found.may_be_quadratic |= node.op_type in _PAIRING or "Attention" in node.op_type
+        found.loops += node.op_type == "Loop"
     found.marks = find_marks(graph)
     _note_guards(graph, data, found)
     found.bounds = {bound for bound in found.bounds if 0 < abs(bound) < _NO_BOUND}

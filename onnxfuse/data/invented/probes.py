@@ -125,6 +125,10 @@ def length_probes(
         sizes = _long_sizes(marks if which != "batch" else (m for m in marks if m <= 1024))
         base = replace(_base(costly=True), length=5 if which in ("past", "batch") else 7)
         yield [replace(base, long=(which, size), purpose="long") for size in sizes]
+    if own.loops != other.loops and own.has_softmax and other.has_softmax:
+        # One of them may attend row by row, which only long rows of unequal lengths are sure of.
+        padded = replace(_base(costly=True), batch=3, padding="right", purpose="long")
+        yield [replace(padded, long=(0, size)) for size in _long_sizes(())]
 
 
 def _long_sizes(marks: Iterable[int]) -> list[int]:

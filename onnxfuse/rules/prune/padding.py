@@ -30,6 +30,8 @@ from onnxfuse.rules.prune.tokens import TokenReaders
 
 NAME = "padding"
 SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."
+# The key under which an attention keeps how far down its mask is shown to hide a key.
+HIDES_BELOW = "hides_below"
 
 _PACKABLE = ELEMENTWISE | NORMS | {"MatMul", "ms.MatMulNBits", "Split"}
 # Below this share of the weights, packing and spreading cost about what they save.
@@ -203,6 +205,8 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
     rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region), "pruning")
     if attempt(rule, next(iter(region.packed)), workspace) is None:
         return None
+    for attention in region.readers.attentions:
+        attention.meta[HIDES_BELOW] = mask.hiding
     for value in region.zeroed:
         # Only the caller gets the zeros. A pooler may read a padded position of the same value.
         zeroing = value.producer()

@@ -29,7 +29,7 @@ def largest_score(attention: ir.Node, facts: Facts) -> float:
 
 def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     """A bound on the length of each head's vector, for heads split from a dense layer on a norm."""
-    sizes, rows = fixed((facts.shape(value) or ())[1::2]), _before_heads(value, facts)
+    sizes, rows = fixed((facts.shape(value) or ())[1::2]), before_heads(value, facts)
     if rows is None or not sizes or (dense := _dense_layer(rows)) is None:
         return None
     product, weight, bias = dense
@@ -53,7 +53,7 @@ def _longest_heads(value: ir.Value, facts: Facts) -> Array | None:
     return bound if is_exact else bound * _NARROW_SLACK
 
 
-def _before_heads(value: ir.Value, facts: Facts) -> ir.Value | None:
+def before_heads(value: ir.Value, facts: Facts) -> ir.Value | None:
     """The [batch, length, width] that became [batch, heads, length, size], in any spelling."""
     shape, chain = facts.shape(value), list[ir.Node]()
     while (node := made_by(value, "Cast", *LAYOUT)) and not unhandled_part(node):

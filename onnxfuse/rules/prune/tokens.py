@@ -19,12 +19,23 @@ from onnxfuse.rules.prune.masks import PaddingMask, mask_work, masked_keys
 from onnxfuse.rules.prune.reads import TOKENS, Read
 from onnxfuse.rules.prune.rows import selection, take
 from onnxfuse.rules.prune.score_bound import largest_score
+from onnxfuse.rules.prune.stretch import unstretched
 
 # exp() of less than this is 0, in float64 too.
 _UNDERFLOW = -750.0
 
 FLOAT = ir.DataType.FLOAT
 _FIRST_TOKEN = Read((1,), "Slice", (0, 1, 1))
+
+
+def visible_keys(mask: ir.Value, hiding: float, build: Builder) -> ir.Value:
+    """1 for each key that some query weights. In a row that is all padding, that is every key."""
+    mask = build.with_rank(unstretched(mask, -2, build), 4)
+    if build.facts.dtype(mask) == ir.DataType.BOOL:
+        mask = build.op("Where", mask, build.const(0, FLOAT), build.const(2 * HIDING, FLOAT))
+    behind = build.op("Sub", mask, build.largest(mask, 3, floor=-math.inf))
+    hidden = build.op("Less", behind, build.like(hiding, mask))
+    return build.largest(build.cast(build.op("Not", hidden), FLOAT), 1, 2, floor=0, keep=False)
 
 
 class TokenReaders:
@@ -36,6 +47,8 @@ class TokenReaders:
         self.nodes: dict[ir.Node, None] = {}
         # One reader of each kind, with the inputs that it reads by token.
         self.examples: dict[ir.Node, tuple[int, ...]] = {}
+        # Those whose scores cannot make up for the mask.
+        self.attentions: list[ir.Node] = []
         self._wanted: dict[object, Callable[[Builder], ir.Value]] = {}
         self._from_mask: dict[ir.Value, bool] = {}
 
@@ -58,7 +71,8 @@ class TokenReaders:
         if masked_keys(node, facts) == tokens and self._comes_from_mask(inputs[3]):
             if not self._is_hidden_by(node):
                 return {}
-            self._want(inputs[3], partial(self._visible, inputs[3]), node, 1, 2)
+            self.attentions.append(node)
+            self._want(inputs[3], partial(visible_keys, inputs[3], self.mask.hiding), node, 1, 2)
             return dict.fromkeys((1, 2), Read((0, 2), TOKENS))
         read = selection(node, facts).get(0) if 0 in by_token else None
         if read is not None and read.axes == (1,):
@@ -103,21 +117,17 @@ class TokenReaders:
         return gate if (shape[::2] if op == "MatMul" else shape[:2]) == tokens else None
 
     def _gated(self, node: ir.Node, index: int, gate: ir.Value, build: Builder) -> ir.Value:
+        gate = gate if kind(node) == "MatMul" else unstretched(gate, -1, build)
         on = build.cast(gate, ir.DataType.BOOL)
         on = build.cast(build.op("Not", on) if index == 2 else on, FLOAT)
         return build.largest(on, 1 if kind(node) == "MatMul" else 2, floor=0, keep=False)
 
-    def _visible(self, mask: ir.Value, build: Builder) -> ir.Value:
-        """Keys that some query weights. In a row that is all padding, that is every key."""
-        mask = build.with_rank(mask, 4)
-        if build.facts.dtype(mask) == ir.DataType.BOOL:
-            mask = build.op("Where", mask, build.const(0, FLOAT), build.const(2 * HIDING, FLOAT))
-        behind = build.op("Sub", mask, build.largest(mask, 3, floor=-math.inf))
-        hidden = build.op("Less", behind, build.like(self.mask.hiding, mask))
-        return build.largest(build.cast(build.op("Not", hidden), FLOAT), 1, 2, floor=0, keep=False)
-
     def _selected(self, read: Read, build: Builder) -> ir.Value:
         positions = build.arange(0, self.mask.tokens[1], self.mask.input)
+        if read == _FIRST_TOKEN:
+            return build.unsqueeze(
+                build.cast(build.op("Equal", positions, build.const(0)), FLOAT), 0
+            )
         taken = build.unsqueeze(take(positions, replace(read, axes=(0,)), build), 1)
         return build.largest(build.cast(build.op("Equal", taken, positions), FLOAT), 0, floor=0)
 

@@ -229,10 +229,11 @@ def spreads_the_first_token(monkeypatch):
 
 
 def drops_visible_keys(monkeypatch):
-    def visible(self, _mask, build):
-        return self._selected(tokens._FIRST_TOKEN, build)
+    def visible(mask, hiding, build):
+        return build.op("Mul", right(mask, hiding, build), build.const(0, tokens.FLOAT))
 
-    monkeypatch.setattr(tokens.TokenReaders, "_visible", visible)
+    right = tokens.visible_keys
+    monkeypatch.setattr(tokens, "visible_keys", visible)
 
 
 def drops_the_row_that_is_read(monkeypatch):
