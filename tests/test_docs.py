@@ -107,6 +107,7 @@ STAND_INS = {
     "b.npz": tokens(3),
     "c.npz": tokens(4),
     "sentences.txt": lambda path: path.write_text("red fox\nfox\n", encoding="utf-8"),
+    "reviews.csv": lambda path: path.write_text("title,text\nfox,red fox\nred,fox\n", "utf-8"),
     "examples.txt": text_with_its_tokenizer,
     "tokenizer.json": lambda path: path.write_text(json.dumps(TOKENIZER), encoding="utf-8"),
     "photos": photos,

@@ -15,13 +15,6 @@ from tests.support.networks import parse
 
 ROWS = np.arange(24, dtype=np.float32).reshape(6, 4) + 0.25
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
-
-
-@pytest.fixture
-def in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
 
 def doubler(shape="N,4", op="Add"):
     return parse(f"(float[{shape}] x) => (float[{shape}] y) {{ y = {op}(x, x) }}")

@@ -50,6 +50,13 @@ def judges_pairs(recipient: Recipient) -> bool:
     return any(map(holds_scores, recipient.outputs))
 
 
+def ranks_pairs(recipient: Recipient) -> bool:
+    """Whether it has token types and gives one score, so that it is surely made for pairs."""
+    ids = token_input(recipient.inputs)
+    has_types = any(_holds_segments(item) for item in recipient.inputs if item is not ids)
+    return has_types and any(p.shape and p.shape[1:] in ((), (1,)) for p in recipient.outputs)
+
+
 def open_tokenizer(text: Path, ids: Input, recipient: Recipient) -> Tokens:
     if named := recipient.options.tokenizer:
         path = Path(named, _TOKENIZER) if Path(named).is_dir() else Path(named)
@@ -177,10 +184,13 @@ class _Encoder:
                 is_shared = bool(item.shape and item.shape[0] == 1 and len(real) > 1)
                 starts = real.argmax(axis=1)[:, None] if not is_shared else np.zeros((1, 1))
                 yield item, np.maximum(np.arange(real.shape[1]) - starts, 0)
-            elif _is_table(item) and (
-                "type" in item.name or 0 < (item.role.limit or 0) <= _MOST_SEGMENTS
-            ):
+            elif _holds_segments(item):
                 yield item, segments
+
+
+def _holds_segments(item: Input) -> bool:
+    has_few = 0 < (item.role.limit or 0) <= _MOST_SEGMENTS
+    return _is_table(item) and ("type" in item.name or has_few)
 
 
 def _holds_lengths(item: Input) -> bool:

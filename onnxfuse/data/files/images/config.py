@@ -22,7 +22,11 @@ CONFIG, JOINT_CONFIG = "preprocessor_config.json", "processor_config.json"
 _TO_RUN = "let your own program prepare the images, with --run"
 _CLASS_KEYS = ("image_processor_type", "feature_extractor_type")
 _CLASS_ENDING = re.compile("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$")
-_OLD_NAMES = {"pad_and_return_pixel_mask": "do_pad", "rescale": "do_rescale"}
+_OLD_NAMES = {
+    "pad_and_return_pixel_mask": "do_pad",
+    "rescale": "do_rescale",
+    "do_flip_channels": "do_flip_channel_order",
+}
 _SIZE_KEYS = (
     *({"height", "width"}, {"max_height", "max_width"}),
     *({"shortest_edge"}, {"longest_edge"}, {"shortest_edge", "longest_edge"}),

@@ -12,7 +12,7 @@ import numpy as np
 from onnxfuse.data.files.common import Recipient
 from onnxfuse.data.files.images.reader import image_input
 from onnxfuse.data.files.tables.table import Column, Table
-from onnxfuse.data.files.tokens import judges_pairs, token_input
+from onnxfuse.data.files.tokens import judges_pairs, ranks_pairs, token_input
 from onnxfuse.errors import InputError, plural
 from onnxfuse.graph.interface import list_names
 from onnxfuse.options import ExampleOptions
@@ -21,6 +21,7 @@ from onnxfuse.signature.inputs import Input
 # Columns with these names tell of an example, and are no part of it.
 _IDS = re.compile(r"(.*_)?(id|idx|index|uid|guid|no)|qid\d?|row|#")
 _LABELS = re.compile(r"(.*_)?(labels?|target|class|category|score|split)(_(name|text))?|y")
+_FOR_CLASSIFIERS = ("text", "text_pair")  # as transformers calls them
 
 
 @dataclass
@@ -61,11 +62,13 @@ def text_input(inputs: Sequence[Input]) -> Input | None:
 
 
 def row_shape(item: Input) -> tuple[int | None, ...] | None:
-    """That of one example. A lone fixed axis holds features, so there is no batch."""
+    """That of one example. A lone fixed axis of numbers holds features, so there is no batch."""
     if item.shape is None:
         return None
     sizes = tuple(dim if isinstance(dim, int) else None for dim in item.shape)
-    return sizes if len(sizes) == 1 and (sizes[0] or 1) > 1 else sizes[1:]
+    return (
+        sizes if len(sizes) == 1 and (sizes[0] or 1) > 1 and not holds_strings(item) else sizes[1:]
+    )
 
 
 def _takes(item: Input, count: int) -> bool:
@@ -76,6 +79,10 @@ def _takes(item: Input, count: int) -> bool:
     return (
         count == fixed if None not in shape else shape.count(None) == 1 and not count % (fixed or 1)
     )
+
+
+def _has_fixed_width(item: Input) -> bool:
+    return (shape := row_shape(item)) is not None and None not in shape
 
 
 def _key(name: str) -> str:
@@ -190,48 +197,60 @@ class _Planner:
 
     def _give_texts(self) -> None:
         plan, table = self._plan, self._table
-        is_fed = token_input(self._recipient.inputs) not in (None, *self._open.values())
         item = text_input(list(self._open.values()))
-        if plan.text_input or not item or (is_fed and not holds_strings(item)):
+        if plan.text_input or not item or item is not text_input(self._recipient.inputs):
             return
         # Each line of a plain text file is a text, whatever it looks like.
         is_plain = table.path.suffix.lower() == ".txt" and not table.delimiter
-        found = self._left if is_plain else self._features("text")
-        if not self._is_chosen and len(found) > 1:
-            found = [column for column in found if _is_prose(column)] or found
-        if holds_strings(item) and (plan.arrays or not _takes(item, 1)):
-            # Beside inputs that go by name, a column of another name would be a guess.
-            if not plan.arrays and found and _takes(item, len(self._features("text"))):
-                self._give(item, self._features("text"))
-        elif found:
-            are_pairs = not holds_strings(item) and judges_pairs(self._recipient)
-            self._give_as_text(item, found, are_pairs=are_pairs)
+        if not (found := self._left if is_plain else self._features("text")):
+            return
+        if not holds_strings(item):
+            are_pairs = judges_pairs(self._recipient)
+            self._give_as_text(item, self._likely(found, are_pairs), are_pairs=are_pairs)
+        elif plan.arrays:
+            return  # Beside inputs that go by name, a column of another name would be a guess.
+        elif _takes(item, 1):
+            self._give_as_text(item, self._likely(found, False), are_pairs=False)
+        elif _takes(item, len(found)):
+            self._give(item, found)
+
+    def _likely(self, texts: list[Column], are_pairs: bool) -> list[Column]:
+        """Without remarks that few rows have, codes, and the names of classes."""
+        if self._is_chosen:
+            return texts
+        most = max(len(column.sample) for column in texts)
+        texts = [column for column in texts if 3 * len(column.sample) > most] or texts
+        if len(texts) == 2 and are_pairs and ranks_pairs(self._recipient):
+            return texts  # A query may well be one word that repeats.
+        named = [column for column in texts if _key(column.name) in _FOR_CLASSIFIERS]
+        return (named if are_pairs else []) or list(filter(_is_wording, texts)) or texts
 
     def _give_numbers(self) -> None:
-        plan = self._plan
-        wanting = [i for i in self._open.values() if i.port.required and not holds_strings(i)]
-        wanting = [item for item in wanting if not item.is_mask]
-        if plan.text_input or plan.images:
-            wanting = [
-                i for i in wanting if i.role.kind == "data" and None not in (row_shape(i) or [None])
-            ]
-        if len(lists := self._features("list")) == 1 and not plan.columns:
-            item = wanting[0] if len(wanting) == 1 else token_input(wanting)
-            if item:
-                return self._give(item, lists)
-        numbers = [column for column in self._left if column.kind == "number"]
-        without_ids = [c for c in numbers if self._is_chosen or not _IDS.fullmatch(_key(c.name))]
+        is_alone = not self._plan.columns
+        wanting = [
+            item
+            for item in self._open.values()
+            if item.port.required and not (holds_strings(item) or item.is_mask)
+            if is_alone or (item.role.kind == "data" and _has_fixed_width(item))
+        ]
+        only = wanting[0] if len(wanting) == 1 else None
+        if is_alone and len(lists := self._features("list")) == 1:
+            if item := only or token_input(wanting):
+                self._give(item, lists)
+            return
         features = self._features("number")
-        for columns in (features,) if plan.columns else (features, without_ids):
-            # An open width takes any count, so it is no sign that the columns are meant.
-            fitting = [i for i in wanting if columns and _takes(i, len(columns))]
-            if any(token_input([item]) for item in fitting) and self._features("text"):
-                return None
-            if len(fitting) == 1 and (
-                len(wanting) == 1 or None not in (row_shape(fitting[0]) or [None])
-            ):
-                return self._give(fitting[0], columns)
-        return None
+        # Beside inputs that have their columns, one that is left over is no sign of anything.
+        choices = [features] if is_alone or features[1:] or self._is_chosen else []
+        if is_alone:  # A name such as y may belong to a feature after all.
+            numbers = (column for column in self._left if column.kind == "number")
+            choices.append([column for column in numbers if not _IDS.fullmatch(_key(column.name))])
+        for columns in filter(None, choices):
+            fitting = [i for i in wanting if _has_fixed_width(i) and _takes(i, len(columns))]
+            if len(fitting) == 1:
+                self._give(fitting[0], columns)
+                return
+        if is_alone and only and features and _takes(only, len(features)):
+            self._give(only, features)
 
     def _refusal(self) -> InputError:
         path, left = self._table.path, self._left
@@ -254,8 +273,10 @@ class _Planner:
         )
 
 
-def _is_prose(column: Column) -> bool:
-    """Unlike the names of classes, dates and codes, texts vary and have several words."""
+def _is_wording(column: Column) -> bool:
+    """Dates and codes are no words, and the names of classes are single words that repeat."""
     cells = [str(cell) for cell in column.sample]
-    wordy = sum(bool(re.search(r"[^\W\d]\W* \W*\w|[^\x00-\u2fff]", cell)) for cell in cells)
-    return 5 * wordy >= len(cells)
+    # Chinese and Japanese have no spaces between words.
+    phrases = sum(bool(re.search(r"[^\W\d] \W*[^\W\d]|[^\x00-\u2fff]{4}", c)) for c in cells)
+    words = {cell for cell in cells if not re.search(r"[\d@/_]", cell)}
+    return 5 * phrases >= len(cells) or 2 * len(words) > len(cells)

@@ -24,7 +24,7 @@ def is_missing(cell: Any) -> bool:
 
 
 def _parts(cell: str) -> re.Match[str] | None:
-    text = _GROUPING.sub("", cell.lower().replace("−", "-"))
+    text = _GROUPING.sub("", cell.lower().replace("−", "-").replace("$-", "-$"))
     return _NUMBER.fullmatch(f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else text)
 
 
@@ -45,7 +45,7 @@ def _marks(parts: re.Match[str]) -> str:
 
 def decimal_mark(cells: Iterable[Any]) -> str | None:
     """As the first cell shows it that has only one reading."""
-    found = (_parts(cell) for cell in cells if isinstance(cell, str))
+    found = (_parts(cell) for cell in cells if isinstance(cell, str) and not cell.isdigit())
     return next((marks for parts in found if parts and len(marks := _marks(parts)) == 1), None)
 
 

@@ -24,6 +24,7 @@ _JSON = (".jsonl", ".ndjson")
 _DELIMITERS = "\t;|,"
 _STATED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*(?=\n)')
 _INDEX = re.compile(r"(Unnamed: \d+)?")  # what pandas calls a column of row numbers
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
@@ -152,7 +153,7 @@ def _rows(path: Path, text: str, delimiter: str) -> list[Row]:
 
 def _filled(cells: Sequence[str]) -> int:
     """The number of cells up to the last that holds anything."""
-    return max(number for number, cell in enumerate(cells, 1) if cell)
+    return next(count for count in range(len(cells), 0, -1) if cells[count - 1])
 
 
 def _with_header(path: Path, rows: list[Row], delimiter: str, known: Collection[str]) -> Table:
@@ -165,6 +166,12 @@ def _with_header(path: Path, rows: list[Row], delimiter: str, known: Collection[
     start = next((at for at in range(start) if _is_data(rows[at][1])), start)
     (top, first), *below = rows = rows[start:]
     has_header = _is_header(first, [cells for _, cells in below[:SAMPLE]], path, known)
+    if has_header and below[1:] and _heads_numbers(below[0][1], below[1:SAMPLE]):
+        # One of two such rows names groups of columns, or units.
+        both = (below.pop(0), (top, first))
+        top, first = max(both, key=lambda row: _count_names(row[1], known))
+    if has_header and below[1:] and _is_total(below[-1][1]):
+        below.pop()
     width = _filled(first) if has_header else max(usual, len(first))
     rows = _limited(path, (row for row in below if row[1] != first) if has_header else rows)
     if not rows:
@@ -192,6 +199,24 @@ def _is_data(cells: Sequence[str]) -> bool:
     return all(kind_of(cell) != "text" for cell in cells if not is_missing(cell))
 
 
+def _is_total(cells: Sequence[str]) -> bool:
+    title, *sums = filter(None, cells)
+    return bool(sums and _TOTAL.fullmatch(title)) and _is_data(sums)
+
+
+def _heads_numbers(cells: Sequence[str], below: Sequence[Row]) -> bool:
+    """Whether it has only short names, also above each of the columns of numbers."""
+    columns = (Column("", [row[at] for _, row in below if row[at:]]) for at in range(len(cells)))
+    pairs = zip(cells, columns, strict=True)
+    above = [cell for cell, column in pairs if column.sample and column.kind == "number"]
+    are_short = all(len(cell.split()) <= 2 and not re.search(r"\d", cell) for cell in cells)
+    return are_short and not _is_data(above) and not any(map(is_number, above))
+
+
+def _count_names(cells: Sequence[str], known: Collection[str]) -> tuple[int, int]:
+    return sum(cell in known for cell in cells), len({cell for cell in cells if len(cell) > 2})
+
+
 def _is_header(
     first: Sequence[str], below: Sequence[Sequence[str]], path: Path, known: Collection[str]
 ) -> bool:
@@ -210,4 +235,4 @@ def _is_header(
     are_brief = all(
         len(n.split()) <= most_words and n.isascii() and n[-1] not in ".?!" for n in names
     )
-    return any(name in known for name in names) or (are_brief and bool(below))
+    return any(name in known for name in names) or are_brief

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from onnxfuse.run.values import Array, is_float
 from onnxfuse.signature.inputs import Input
 
 _SHOWN = 40  # characters of a cell
+_EXACT_BELOW = 2**53  # Larger whole numbers do not survive a float.
 
 
 def table_cases(path: Path, recipient: Recipient) -> Iterator[Case]:
@@ -44,7 +46,11 @@ def table_cases(path: Path, recipient: Recipient) -> Iterator[Case]:
         tokens = open_tokenizer(path, item, recipient)
     rows = _Rows(table, plan, recipient)
     cases = batched_cases(rows.examples(), recipient.inputs, tokens)
-    return (replace(case, note=rows.note) for case in cases)
+    required = [name for name, port in recipient.ports.items() if port.required]
+    for case in cases:
+        lacking = [name for name in required if name not in case.feed] if table.delimiter else []
+        told = f" {path} has no column for {list_names(lacking)}, so that was invented."
+        yield replace(case, note=(rows.note + told * bool(lacking)).strip())
 
 
 def _refuse_stray_pairs(table: Table, recipient: Recipient) -> None:
@@ -66,10 +72,17 @@ class _Rows:
             for name, column in plan.images.items()
         }
         self._texts = [plan.texts] if plan.are_pairs else [[each] for each in plan.texts] or [[]]
-        fed = [c for n, own in plan.arrays.items() if not holds_strings(items[n]) for c in own]
-        marks = {column: decimal_mark(column.cells) for column in fed}
+        numeric = {
+            name: own
+            for name, own in plan.arrays.items()
+            if not holds_strings(items[name]) and (own[1:] or own[0].kind != "list")
+        }
+        marks = {column: decimal_mark(column.cells) for own in numeric.values() for column in own}
         usual = next(filter(None, marks.values()), None)
-        self._marks = {column: mark or usual for column, mark in marks.items()}
+        self._numbers = {
+            name: np.stack([self._read_numbers(c, items[name], marks[c] or usual) for c in own], 1)
+            for name, own in numeric.items()
+        }
         self._kept = [
             (row, texts)
             for row in range(len(table.lines))
@@ -125,24 +138,29 @@ class _Rows:
         raise ValueError("is no file, from the table's folder or from the current one")
 
     def _array(self, item: Input, columns: Sequence[Column], row: int) -> Array:
+        if item.name in self._numbers:
+            return _shaped(self._numbers[item.name][row], item)
         if len(columns) == 1 and columns[0].kind == "list":
             found: Array = self._read(columns[0], row, lambda cell: _from_list(cell, item))
             return found
-        if holds_strings(item):
-            cells = [self._read(column, row, _as_text) for column in columns]
-        else:
-            cells = [self._read(c, row, self._number_reader(c, item)) for c in columns]
-        return _shaped(np.array(cells, item.port.dtype), item)
+        return _shaped(np.array([self._read(c, row, _as_text) for c in columns], object), item)
 
-    def _number_reader(self, column: Column, item: Input) -> Callable[[Any], Any]:
-        def read(cell: Any) -> Any:
-            # Where semicolons part the cells, a point may just as well group thousands.
-            is_plain = self._table.delimiter != ";" and "," not in str(cell)
-            number = read_number(cell, self._marks[column] or ("." if is_plain else None))
+    def _read_numbers(self, column: Column, item: Input, mark: str | None) -> Array:
+        # Where semicolons part the cells, a point may just as well group thousands.
+        usual = mark or ("." if self._table.delimiter != ";" else None)
+        if usual == ".":
+            # Plain numbers are read at once. Only other spellings and faults need a look at each.
+            with suppress(ValueError, TypeError, OverflowError):
+                plain = np.array(column.cells, float)
+                if plain.ndim == 1 and not (np.abs(plain) >= _EXACT_BELOW).any():
+                    return _as_type(plain, item)
+
+        def read(cell: Any) -> Array:
+            number = read_number(cell, mark if "," in str(cell) else usual)
             is_whole = number.is_finite() and number == number.to_integral_value()
-            return _as_type(np.array(int(number) if is_whole else float(number)), item)[()]
+            return _as_type(np.array(int(number) if is_whole else float(number)), item)
 
-        return read
+        return np.array([self._read(column, row, read) for row in range(len(column.cells))])
 
 
 def _as_text(cell: Any) -> str:

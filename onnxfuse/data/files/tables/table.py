@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -46,8 +47,10 @@ class Column:
 
     @cached_property
     def sample(self) -> list[Any]:
-        filled = [cell for cell in self.cells if not is_missing(cell)]
-        return filled[:: len(filled) // SAMPLE + 1]
+        spread = self.cells[:: len(self.cells) // SAMPLE + 1]
+        return list(filterfalse(is_missing, spread)) or list(
+            islice(filterfalse(is_missing, self.cells), 1)
+        )
 
     @cached_property
     def kind(self) -> Kind:
