@@ -12,6 +12,7 @@ from onnxfuse.graph.nodes import kind
 from onnxfuse.graph.schemas import first_opset
 from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature, features_of
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.provider import Provider, provider_named
 from onnxfuse.runtimes.releases import NEVER, Release, spell_release
 from onnxfuse.runtimes.runtime import Runtime, type_name, typed_input
@@ -61,6 +62,9 @@ class Profile:
 
     def has(self, feature: Feature) -> bool:
         return self.first_with(feature) <= self.release
+
+    def is_fast_at(self, form: IntegerForm) -> bool:
+        return form in (self.runtime if self.on_cpu else self.provider).fast_integers
 
     def has_kernel(self, op: str, opset: int, dtype: ir.DataType, *, widening: bool) -> bool:
         """With `widening`, a float32 kernel will do for float16.

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.integers import fast_integers_in
 from onnxfuse.runtimes.tables import Kernels, kernels_in, profile_file, read_profile
 
 
@@ -22,7 +23,7 @@ class Provider:
         self.highest_opset: int | None = data.get("highest_opset")
         self.features = frozenset(Feature[each.upper()] for each in data["features"].split())
         self.takes_branches_whole: bool = data.get("takes_branches_whole", False)
-        self.takes_calibrated_integers: bool = data.get("takes_calibrated_integers", False)
+        self.fast_integers = fast_integers_in(data)
         # Kernels that are wrong on some inputs. An input keeps its own, and none is added.
         self.withheld = frozenset(data.get("withheld", "").split())
         # Ops that it takes, and then fails on.

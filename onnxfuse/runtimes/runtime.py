@@ -12,6 +12,7 @@ from onnxfuse.graph.nodes import MICROSOFT, split_kind
 from onnxfuse.graph.schemas import schema_at
 from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.integers import fast_integers_in
 from onnxfuse.runtimes.releases import ALWAYS, NEVER, Release, parse_release
 from onnxfuse.runtimes.tables import Kernels, kernels_in, read_profile
 
@@ -29,6 +30,7 @@ class Runtime:
         # Those that --provider can pick in it, and the one that its outputs suit unasked.
         self.providers: list[str] = data.get("providers", "").split()
         self.companion: str | None = data.get("companion")
+        self.fast_integers = fast_integers_in(data)
         self._lacks = dict.fromkeys(data["lacks"].split(), NEVER) | {
             op: parse_release(release)
             for release, ops in data.get("gains", {}).items()

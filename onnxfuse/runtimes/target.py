@@ -13,6 +13,7 @@ from onnxfuse.graph.schemas import first_opset
 from onnxfuse.ops import FUNCTIONS, DeclinedError
 from onnxfuse.options import CPU
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.profile import Profile
 from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.runtime import type_name, typed_input
@@ -69,6 +70,11 @@ class Target:
     def lacks(self, feature: Feature) -> bool:
         """Whether a runtime that the output is deployed on does without it."""
         return not all(each.has(feature) for each in self.deployed)
+
+    def slow_at(self, form: IntegerForm) -> Profile | None:
+        """A runtime that the user means, on which this form is no faster than float32."""
+        meant = (each for each in self.deployed if each.on_cpu or each.is_named_provider)
+        return next((each for each in meant if not each.is_fast_at(form)), None)
 
     def held_at(self, opset: int, cause: str) -> Target:
         return replace(self, ceiling=opset, ceiling_cause=cause) if opset < self.ceiling else self

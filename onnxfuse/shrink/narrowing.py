@@ -17,6 +17,7 @@ from onnxfuse.options import PRECISIONS, ShrinkOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.run.race import race, winner
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import auto
 from onnxfuse.shrink.items import Selection
@@ -168,6 +169,10 @@ class _Run:
         results = []
         if not self._split.given and any(node.op_type.count("Conv") for node in self._model.graph):
             self._notes.append("Convolutions stay in float, since they need real --inputs.")
+        if not self._split.given and (slow := self._target.slow_at(IntegerForm.RUN_TIME_SCALES)):
+            self._notes.append(
+                f"The integers that are fast on {slow.runtime.title} need real --inputs."
+            )
         modes = auto.mixes(
             self._open, calibrates=self._split.given, is_sure=self._judges.are_enough
         )

@@ -11,6 +11,7 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.ops.definition import KNOWN_OPSETS
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.provider import provider_named
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import integer
@@ -35,14 +36,16 @@ class Precision:
     ops: tuple[str, ...] = ()
     is_for_speed: bool = False
     is_calibrated: bool = False
+    # What takes its place where only calibrated integers are fast.
+    calibrated: Precision | None = None
 
     def open(self, model: ir.Model, target: Target, observer: Observer | None) -> Mode:
         """The mode, on a copy of a finished model."""
+        takes_calibrated = not target.slow_at(IntegerForm.CALIBRATED)
+        if self.calibrated and takes_calibrated and target.slow_at(IntegerForm.RUN_TIME_SCALES):
+            return self.calibrated.open(model, target, observer)
         if self.is_for_speed:
-            is_taken = (
-                self.is_calibrated and provider_named(target.provider).takes_calibrated_integers
-            )
-            if not (target.on_cpu or is_taken):
+            if not (target.on_cpu or (self.is_calibrated and takes_calibrated)):
                 title = provider_named(target.provider).title
                 raise InputError(
                     f"--precision {self.name} is for the CPU provider, and not for {title}; "
@@ -81,9 +84,15 @@ def integer_precision(
     name: str, recipe: integer.Recipe, first_opset: int, ops: tuple[str, ...], error: float | None
 ) -> Precision:
     def make(wide: Workspace, observer: Observer | None) -> Mode:
-        return integer.Quantized(wide, recipe, observer)
+        return integer.Quantized(wide, recipe.suited_to(wide.target), observer)
 
     return Precision(name, make, first_opset, error, ops, True, recipe is integer.STATIC)
+
+
+def _auto(recipe: integer.Recipe, first_opset: int, calibrated: integer.Recipe) -> Precision:
+    usual = integer_precision("auto", recipe, first_opset, _DYNAMIC_OPS, None)
+    other = integer_precision("auto", calibrated, 13, ("QuantizeLinear",), None)
+    return replace(usual, calibrated=other)
 
 
 _ALL = (
@@ -93,8 +102,8 @@ _ALL = (
     integer_precision("int8-dynamic", integer.DYNAMIC, 11, _DYNAMIC_OPS, 0.05),
     integer_precision("int8-static", integer.STATIC, 13, ("QuantizeLinear",), None),
     integer_precision("int4", integer.FOUR_BITS, 11, ("ms.MatMulNBits", *_DYNAMIC_OPS), None),
-    integer_precision("auto", integer.FASTEST, 13, _DYNAMIC_OPS, None),
+    _auto(integer.FASTEST, 13, integer.FASTEST_CALIBRATED),
 )
 BY_NAME = {each.name: each for each in _ALL}
 # What `auto` tries where calibrated convolutions are out of reach, or may be the slower choice.
-PRODUCTS_ONLY = integer_precision("auto", integer.FASTEST_PRODUCTS, 11, _DYNAMIC_OPS, None)
+PRODUCTS_ONLY = _auto(integer.FASTEST_PRODUCTS, 11, integer.FASTEST_PRODUCTS)

@@ -4,10 +4,20 @@ from onnxfuse.shrink.integer.mode import Quantized
 from onnxfuse.shrink.integer.recipes import (
     DYNAMIC,
     FASTEST,
+    FASTEST_CALIBRATED,
     FASTEST_PRODUCTS,
     FOUR_BITS,
     STATIC,
     Recipe,
 )
 
-__all__ = ["DYNAMIC", "FASTEST", "FASTEST_PRODUCTS", "FOUR_BITS", "STATIC", "Quantized", "Recipe"]
+__all__ = [
+    "DYNAMIC",
+    "FASTEST",
+    "FASTEST_CALIBRATED",
+    "FASTEST_PRODUCTS",
+    "FOUR_BITS",
+    "STATIC",
+    "Quantized",
+    "Recipe",
+]

@@ -11,6 +11,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array
 from onnxfuse.ops.products import Linear
 from onnxfuse.runtimes.features import Feature
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.integer.encoding import Encoding, with_bias
 from onnxfuse.shrink.integer.rounding import Correlation, Grid, rounded
@@ -35,6 +36,7 @@ def _block_peaks(rows: Array) -> Array:
 
 
 class _Blocks(Encoding):
+    form = IntegerForm.BLOCKS
     bits: ClassVar[int]
     # With few integers, it matters how near a block's weights happen to lie to them.
     stretches: ClassVar[tuple[float, ...]] = (1,)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array, array_of
 from onnxfuse.ops.products import Linear
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.integer.encoding import Encoding, with_bias
 from onnxfuse.shrink.integer.qdq import LARGEST_BIAS, Range, dequantized, integer_bias
@@ -113,7 +114,7 @@ def _with_one_scale(
 class Calibrated(_ByColumn):
     """The input has one step, which is fixed from the sample."""
 
-    name = "int8 calibrated"
+    name, form = "int8 calibrated", IntegerForm.CALIBRATED
     savings = (0.7, 0.6)
 
     @classmethod

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.facts import Array
 from onnxfuse.ops.products import Linear
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink.integer import mixing
 from onnxfuse.shrink.integer.rounding import Correlation
@@ -37,6 +38,7 @@ class Encoding(ABC):
     """A matrix in integers. The weights and the sample that it is given are smoothed and mixed."""
 
     name: ClassVar[str]
+    form: ClassVar[IntegerForm] = IntegerForm.RUN_TIME_SCALES
     bytes_per_weight: ClassVar[float] = 1
     # About what share of a float product's time it saves, on few rows and on many.
     savings: ClassVar[tuple[float, float]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -16,7 +16,9 @@ from onnxfuse.engine.rule import replacing
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import dims_of
+from onnxfuse.graph.interface import list_names
 from onnxfuse.graph.nodes import kind, label, walk
+from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.shrink.integer import smoothing
 from onnxfuse.shrink.integer.bridges import has_pointwise_kernels, open_gates
 from onnxfuse.shrink.integer.channels import even_out, is_stored_conv
@@ -24,6 +26,7 @@ from onnxfuse.shrink.integer.columns import Calibrated
 from onnxfuse.shrink.integer.convolutions import Convolution, find_convolutions, heads
 from onnxfuse.shrink.integer.encoding import FEW_ROWS
 from onnxfuse.shrink.integer.islands import Islands
+from onnxfuse.shrink.integer.kernels import unpacked_weights
 from onnxfuse.shrink.integer.layer import Layer
 from onnxfuse.shrink.integer.preparing import turn_products, widen_layers
 from onnxfuse.shrink.integer.products import Product, find_products
@@ -60,6 +63,7 @@ class Quantized(Mode):
 
     def __init__(self, wide: Workspace, recipe: Recipe, observer: Observer | None) -> None:
         super().__init__(wide)
+        self._recipe, self._observer = recipe, observer
         calibrates = observer is not None and recipe.convolutions_from is not None
         stored_wide = {v.name for v, t in own_weights(wide.graph) if t.dtype == ir.DataType.FLOAT}
         is_widened = _prepare(wide, recipe, calibrates=calibrates)
@@ -79,7 +83,13 @@ class Quantized(Mode):
         work = sum(each.work for each in (*products, *convolutions, *recurrent)) or 1
         self.share_of_products = 1 - sum(each.work for each in convolutions) / work
         on_few_rows = sum(each.work for each in products if each.rows <= FEW_ROWS)
-        self.reads_more_than_it_computes = on_few_rows > work / 2
+        is_slow = wide.target.slow_at
+        self.reads_more_than_it_computes = on_few_rows > work / 2 and not is_slow(
+            IntegerForm.BLOCKS
+        )
+        if recipe.only_if_faster and is_slow(IntegerForm.FEW_ROWS):
+            products = [each for each in products if each.rows > FEW_ROWS]
+            recurrent = []
         if 1 - self.share_of_products < (recipe.convolutions_from or 0):
             convolutions = []
         self._islands = Islands(convolutions, wide, observer) if observer and convolutions else None
@@ -96,7 +106,8 @@ class Quantized(Mode):
             own = [stored.pop(name) for name in whole if name in stored]
             self._add(layer, whole[0] if whole else layer.name, recipe, own)
         self._storage.items = [item for item in stored.values() if item.forms]
-        self.items = [*self._layers, *self._storage.items]
+        is_futile = recipe.only_if_faster and not self._layers
+        self.items = [] if is_futile else [*self._layers, *self._storage.items]
 
     def _as_published(self, item: Item) -> Item:
         if item.name not in self._widened:
@@ -185,11 +196,36 @@ class Quantized(Mode):
 
     def notes(self, selection: Selection, result: ir.Model) -> list[str]:
         chosen, stored = self._split(selection)
-        counts = Counter(chosen.values()).most_common()
-        note = f"{len(chosen)} of {len(self._layers)} layers have integer weights at run time"
-        forms = ", ".join(f"{count} {form}" for form, count in counts)
-        note += f": {forms}." if chosen else ", so the model is smaller but no faster."
-        return [note, *(self._storage.notes(stored, result) if stored else ())]
+        unfused = self._in_float_at_load(chosen, result)
+        counts = Counter(form for each, form in chosen.items() if each not in unfused)
+        note = f"{counts.total()} of {len(self._layers)} layers have integer weights at run time"
+        forms = ", ".join(f"{count} {form}" for form, count in counts.most_common())
+        notes = [note + (f": {forms}." if counts else ", so the model is smaller but no faster.")]
+        if unfused:
+            names = list_names([each.weight.name or "" for each in unfused])
+            notes.append(f"onnxruntime finds no integer kernel for {names}, which run in float.")
+        notes += self._slow_forms(chosen)
+        return notes + (self._storage.notes(stored, result) if stored else [])
+
+    def _in_float_at_load(self, layers: Iterable[Layer], result: ir.Model) -> list[Layer]:
+        """Only where the output is meant for the runtime that runs it here."""
+        target, observer = self.wide.target, self._observer
+        if not (observer and target.on_cpu and has_pointwise_kernels(target)):
+            return []
+        stems = {name.rpartition("_int8_")[0] for name in unpacked_weights(result, observer)}
+        return [each for each in layers if each.weight.name in stems]
+
+    def _slow_forms(self, chosen: Mapping[Layer, str]) -> Iterator[str]:
+        forms = {each.form for each in self._recipe.encodings if each.name in chosen.values()}
+        for each in chosen:
+            if isinstance(each, Recurrent) or (isinstance(each, Product) and each.rows <= FEW_ROWS):
+                forms.add(IntegerForm.FEW_ROWS)
+        for form in (each for each in IntegerForm if each in forms):
+            if profile := self.wide.target.slow_at(form):
+                yield (
+                    f"{profile.runtime.title} is not known to gain from {form.value}, and may be "
+                    "slower than in float32; --precision auto picks only forms that are fast there."
+                )
 
 
 def _prepare(wide: Workspace, recipe: Recipe, *, calibrates: bool) -> bool:
