@@ -23,6 +23,8 @@ _TOLERANCE = {
     ir.DataType.FLOAT16: 8e-3,
     ir.DataType.BFLOAT16: 6e-2,
 }
+# Unless a frame's length is a power of two, onnxruntime's kernel may be this far off.
+_KERNEL_ERROR = {"STFT": 5e-4}
 # How many times the region's own response to rounding is allowed on top.
 _NOISE_MARGIN = 30
 _MAX_WEIGHT_BYTES = 64 << 20
@@ -119,6 +121,7 @@ def _difference(
 ) -> str | None:
     values = [*region.inputs, *(value for step in region.before.steps for value in step.outputs)]
     tolerance = max((_TOLERANCE.get(facts.dtype(each), 0) for each in values), default=0)  # type: ignore[arg-type]
+    tolerance += max((_KERNEL_ERROR.get(step.op, 0) for step in region.before.steps), default=0)
     for name, expected in want.items():
         exact = expected.dtype.kind in "iub"
         atol = 0 if exact else tolerance * _largest(expected) + _NOISE_MARGIN * noise.get(name, 0)

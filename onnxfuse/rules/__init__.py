@@ -13,9 +13,11 @@ from onnxfuse.rules import (
     group_norm,
     joined_norms,
     norm,
+    one_hot,
     product_flags,
     rotary,
     simplify,
+    spectrogram,
     speed,
     weights,
 )
@@ -33,6 +35,7 @@ RECOGNISE = (
     (
         speed.query_scale,
         stretch.key_mask,
+        one_hot.one_hot_product,
         *weights.RULES,
         conv.fold_pad,
         conv.fold_pad_into_pool,
@@ -41,12 +44,12 @@ RECOGNISE = (
 )
 # These run once the unread work is gone.
 SCHEDULE = (
-    (*speed.RULES, *gated.RULES, product_flags.of_gemm),
+    (*speed.RULES, spectrogram.stft_conv, *gated.RULES, product_flags.of_gemm),
     (*gemm.EPILOGUES, conv.conv_activation),
     gemm.RULES,
 )
 # Rules whose gain depends on the machine and the inputs. `--tune` tries each switched off.
-SPEED_CHOICES = ("row-attention", "padding", "residual-sum", "conv-2d", "attention")
+SPEED_CHOICES = ("row-attention", "padding", "residual-sum", "conv-2d", "stft-conv", "attention")
 FINAL = (
     redundant.neutral_parameter,
     *weights.RULES,

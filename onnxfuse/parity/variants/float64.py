@@ -12,7 +12,7 @@ from onnxfuse.signature.precision import float_types
 _WIDE_OPS = (MOVERS - {"Cast", "CastLike", "OptionalGetElement", "SequenceAt", "Pad"}) | {
     *("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Neg", "Abs", "Reciprocal", "Sqrt", "Concat"),
     *("Exp", "Log", "Tanh", "Sigmoid", "Sin", "Relu", "Where", "CumSum"),
-    *("MatMul", "Gemm", "Einsum", "Softmax", "LogSoftmax"),
+    *("MatMul", "Gemm", "Einsum", "Softmax", "LogSoftmax", "STFT"),
     *("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSumSquare"),
     *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
 }

@@ -15,6 +15,7 @@ from onnxfuse.rules.simplify import (
 RULES = (
     constants.shape_arithmetic,
     constants.constant_folding,
+    constants.integer_weights,
     constants.constant_if,
     redundant.no_op,
     redundant.cast_like,

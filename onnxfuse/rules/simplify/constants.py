@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import ANY_OP, Replacement, rule
+from onnxfuse.engine.workspace import SHARED_BYTES
 from onnxfuse.graph import links
 from onnxfuse.graph.bounds import uniform
 from onnxfuse.graph.evaluate import evaluate
-from onnxfuse.graph.facts import Facts, fixed, tensor_of
+from onnxfuse.graph.facts import Facts, array_of, fixed, tensor_of
 from onnxfuse.graph.movement import MOVING
 from onnxfuse.graph.nodes import attribute, kind, operands, subgraphs
 from onnxfuse.ops import RANDOM
@@ -122,6 +123,35 @@ def folded(node: ir.Node, build: Builder) -> Replacement:
     pairs = zip(node.outputs, tensors, strict=True)
     source = operands(node)[0]
     return {value: build.workspace.derived_constant(tensor, source) for value, tensor in pairs}
+
+
+@rule("integer-weights", "QuantizeLinear")
+def integer_weights(node: ir.Node, build: Builder) -> Replacement:
+    """A float weight that only QuantizeLinear reads is stored as the integers that it becomes."""
+    weight, result = operands(node)[0], node.outputs[0]
+    size, narrow = build.facts.nbytes(weight) or 0, build.facts.nbytes(result) or 0
+    if size <= SHARED_BYTES or not narrow or not _has_constant_inputs(node):
+        return None
+    if weight.is_graph_output() or links.use_count(weight) > _MAX_SIBLINGS:
+        return None
+    readers = list(links.readers(weight))
+    if not all(kind(each) == kind(node) and _has_constant_inputs(each) for each in readers):
+        return None
+    # Equal copies are merged later, so only the different grids count.
+    grids = {(*each.inputs, attribute(each, "axis", 1)) for each in readers}
+    if len(grids) * narrow >= size or not _rounds_alike_everywhere(node, build.facts):
+        return None
+    return folded(node, build)
+
+
+def _rounds_alike_everywhere(node: ir.Node, facts: Facts) -> bool:
+    """Runtimes differ in how they divide narrow floats, and in what they make of NaN."""
+    dtype = facts.dtype(node.outputs[0])
+    weight, scale = (np.asarray(array_of(each)) for each in node.inputs[:2])
+    is_plain = dtype is not None and dtype.is_integer() and "precision" not in node.attributes
+    if not is_plain or not weight.dtype == scale.dtype == np.float32:
+        return False
+    return bool(np.isfinite(weight).all() and np.isfinite(scale).all() and scale.all())
 
 
 @rule("constant-if", "If")
