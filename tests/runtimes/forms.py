@@ -1,6 +1,7 @@
 """One small model for each form that onnxfuse writes, with a padded batch to run it on."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -188,6 +189,19 @@ def long_padded_rows(bias_of):
     return build
 
 
+def one_hot_products(g):
+    ids = g.input("B", "S", dtype=np.int64, fill=lambda rng, shape: rng.integers(-2, 8, shape))
+    hot = g.cast(g.Equal(g.unsqueeze(ids, 2), np.arange(6)))
+    shared = g.weight(6, 8)
+    return [hot @ g.weight(6, 4), hot @ shared, g.input("B", 6) @ shared]
+
+
+def weights_before_quantizers(g):
+    grid = np.float32(1 / 64), np.int8(0)
+    integers = g.QuantizeLinear(g.const(g.rng.standard_normal((8, 24)), np.float32), *grid)
+    return [hidden(g) @ g.cast(g.DequantizeLinear(integers, *grid))]
+
+
 def wide_layers(g):
     return [dense(g, g.Relu(dense(g, g.input("B", "S", 128), 128, 128)), 128, 128)]
 
@@ -207,14 +221,45 @@ def wide_layer_with_spikes(g):
     return [dense(g, x * x * x * x * x, 128, 128)]
 
 
-def wide_convolutions(g):
-    def conv(x, channels, side, **settings):
-        weights = g.weight(32, channels, side, side, spread=1 / (side * channels**0.5))
-        return g.Conv(x, weights, g.weight(32), pads=[side // 2] * 4, **settings)
+def wide_turned_products(g):
+    left = g.weight(64, 64, spread=0.1) @ g.input("B", 64, "S")
+    rows = g.Gemm(g.input(64, "S"), g.weight(64, 64, spread=0.1), g.weight(64), transA=1, alpha=0.5)
+    return [left, g.Relu(rows) @ g.weight(64, 64, spread=0.1) + rows]
 
+
+def wide_float16_layers(g):
+    x = g.cast(g.input("B", "S", 64), np.float16)
+    for _ in range(2):
+        x = g.Relu(x @ g.const(g.rng.standard_normal((64, 64)) / 8, np.float16))
+    return [g.cast(x)]
+
+
+def wide_lstm(g):
+    weights = (g.weight(2, 256, size, spread=0.1) for size in (16, 64))
+    x, bias = g.input("S", "B", 16), g.weight(2, 512)
+    return g.LSTM(x, *weights, bias, hidden_size=64, direction="bidirectional", outputs=3)
+
+
+def wide_conv(g, x, channels, side, **settings):
+    weights = g.weight(32, channels, side, side, spread=1 / (side * channels**0.5))
+    return g.Conv(x, weights, g.weight(32), pads=[side // 2] * 4, **settings)
+
+
+def wide_convolutions(g):
+    conv = partial(wide_conv, g)
     x = g.MaxPool(g.Relu(conv(g.input("B", 3, 12, 12), 3, 3)), kernel_shape=[2, 2], strides=[2, 2])
     inner = g.clip(conv(g.Relu(conv(x, 32, 3)), 1, 3, group=32), 0.0, 6.0)
     return [conv(g.Relu(conv(inner, 32, 1) + x), 32, 1)]
+
+
+def wide_gated_convolutions(g):
+    conv, silu = partial(wide_conv, g), ACTIVATIONS["silu"]
+    kept, worked = g.split(silu(g, conv(g.input("B", 4, 6, 6), 4, 3)), 1, 16, 16)
+    x = g.Concat(kept, g.LeakyRelu(conv(worked, 16, 1), alpha=0.1), axis=1)
+    x = conv(g.Resize(x, None, np.float32([1, 1, 2, 2])), 48, 1)
+    x = conv(ACTIVATIONS["hard_swish"](g, x) * 1.1 + 0.05, 1, 3, group=32)
+    x = x * g.HardSigmoid(conv(g.GlobalAveragePool(x), 32, 1))
+    return [conv(g.Relu(conv(x, 32, 1)), 32, 1)]
 
 
 FORMS = {
@@ -242,6 +287,8 @@ FORMS = {
     "attention_without_heads": attention_without_heads,
     "grouped_attention_with_cache": grouped_attention_with_cache,
     "rotary": rotary,
+    "one_hot_products": one_hot_products,
+    "weights_before_quantizers": weights_before_quantizers,
     "encoder": lambda g: [encoder(g)],
     "encoder_of_first_token": lambda g: [g.Gather(encoder(g), 0, axis=1)],
     "rows_without_a_mask": long_padded_rows(lowest_padding),
@@ -257,7 +304,11 @@ WIDE_FORMS = {
         wide_layers_of_one_row,
         wide_tied_table,
         wide_layer_with_spikes,
+        wide_turned_products,
+        wide_float16_layers,
+        wide_lstm,
         wide_convolutions,
+        wide_gated_convolutions,
     )
 }
 # The forms that only a flag writes. They change results, so each is compared with itself.
@@ -267,10 +318,15 @@ FLAGGED = [
     *(("wide_layers", {"precision": each}) for each in ("int4", "mixed-fp16")),
     ("wide_layers_of_one_row", {"precision": "int8-dynamic"}),
     *(("wide_tied_table", {"precision": each}) for each in ("int8-dynamic", "int4")),
+    ("wide_turned_products", {"precision": "int8-dynamic"}),
+    ("wide_float16_layers", {"precision": "int8-dynamic"}),
+    ("wide_lstm", {"precision": "int8-dynamic"}),
     ("encoder", {"precision": "mixed-fp16"}),
     # Those with a budget are given inputs. The last two mix their channels.
     ("wide_layers", {"precision": "int8-static", "max_error": 0.2}),
     ("wide_convolutions", {"precision": "int8-static", "max_error": 0.2}),
+    ("wide_gated_convolutions", {"precision": "int8-static", "max_error": 0.2}),
+    ("wide_turned_products", {"precision": "int8-static", "max_error": 0.2}),
     ("wide_layer_with_spikes", {"precision": "int8-dynamic", "max_error": 0.0075}),
     ("wide_tied_table", {"precision": "int4", "max_error": 0.3}),
 ]
