@@ -164,7 +164,7 @@ class _Decoder:
         """Each with the start of its label. `last` are the tokens that follow a given cache."""
         tokens, scores = self._generation.tokens, self._original.signature.token_scores
         if tokens and tokens.name not in given:
-            start = np.full((len(next(iter(given.values()))), 1), self._start)
+            start = np.full((len(max(given.values(), key=np.ndim)), 1), self._start)
             start = (start if last is None else last) % (tokens.role.limit or 1)
             trial = self._original.example(
                 PARITY_RECIPES[0], {**given, tokens.name: start.astype(tokens.port.dtype)}

@@ -185,6 +185,13 @@ def test_positions_start_behind_padding_on_the_left():
     assert feed["position_ids"] == [[0, 1, 2], [0, 0, 1]]
 
 
+def test_a_model_that_only_counts_its_mask_gets_no_padding_on_the_left():
+    write(genai_config={})
+    Path("a.txt").write_text("red fox\nfox\n")
+    feeds = read_feeds(reader(), "a.txt", last_token=True)
+    assert [feed["input_ids"].tolist() for feed in feeds] == [[[1, 2]], [[2]]]
+
+
 def test_a_text_is_cut_where_the_configuration_says():
     write(tokenizer_config={"model_max_length": 2, "truncation_side": "left"})
     assert fed(reader(), "red fox café")["input_ids"] == [[2, 3]]

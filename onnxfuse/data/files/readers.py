@@ -21,7 +21,7 @@ from onnxfuse.options import StrPath
 
 Source = StrPath | Mapping[str, Any] | Case
 
-_OTHER_TABLES = frozenset({".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather"})
+_OTHER_TABLES = frozenset({".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".feather", ".json"})
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def _reader_for(path: Path, recipient: Recipient) -> Reader:
     if counts[best := max(READERS, key=counts.__getitem__)]:
         return best
     if path.suffix.lower() in _OTHER_TABLES:
-        raise InputError(f"{path}: {path.suffix} files are not read; save it as CSV in UTF-8")
+        raise InputError(f"{path}: {path.suffix} files are not read; save it as CSV or JSON Lines")
     if not path.is_dir():
         return _ARRAYS  # An archive may have any name.
     if any(port.required for port in recipient.ports.values()):

@@ -68,7 +68,7 @@ def open_tokenizer(text: Path, ids: Input, recipient: Recipient) -> Tokens:
             f"{text} needs a {_TOKENIZER}, and there is none beside the model or one folder up; "
             "name one with --tokenizer, or use --run"
         )
-    return Tokens(ids, encoder.mask is not None, encoder.feed)
+    return Tokens(ids, encoder.can_batch, encoder.feed)
 
 
 def _setting(group: Any, name: str, default: Any = None) -> Any:
@@ -108,6 +108,9 @@ class _Encoder:
         self._pad = self._pad_id(find_id, padding)
         masks = (i for i in others if i.role.kind == "mask" and len(i.shape or (0, 0)) == 2)
         self.mask = next(masks, None)
+        # A model of onnxruntime-genai only counts a mask's ones, so it cannot skip a row's start.
+        only_counts = not self._pads_left or find_beside(self._home, "genai_config.json")
+        self.can_batch = self.mask is not None and not (is_left and only_counts)
         known = recipient.masks.get(self.mask.name) if self.mask else None
         self._marks_padding = bool(known and known.hides)
 
