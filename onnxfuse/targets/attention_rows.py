@@ -9,7 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.graph.facts import Fact
+from onnxfuse.graph import links
+from onnxfuse.graph.facts import Fact, Facts
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands, subgraphs
+from onnxfuse.ops import unhandled_part
 from onnxfuse.targets.attention import MULTI_HEAD
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -108,3 +111,52 @@ def attend(qkv: Sequence[Tokens], rows: Rows, heads: int, scale: float, build: B
 
     (result,) = either(rows.is_by_row, by_row, at_once, build)
     return build.op("Reshape", result, build.const([-1, width]))
+
+
+def is_plain_kernel(node: ir.Node, facts: Facts) -> bool:
+    """Whether each channel of its result is only an average of that channel of its values."""
+    has_more = any(operand(node, index) for index in (3, 6, 7)) or len(node.outputs) > 1
+    return not (has_more or unhandled_part(node)) and facts.rank(operand(node, 2)) == 3
+
+
+def value_table(last: ir.Node, facts: Facts) -> ir.Value | None:
+    """For the last node that `attend` builds, the table of values, if nothing else reads that."""
+    choice = made_by(last.inputs[0], "If") if kind(last) == "Reshape" else None
+    if choice is None or len(choice.outputs) > 1 or links.use_count(choice.outputs[0]) > 1:
+        return None
+    lookups = [_lookup_behind(each.outputs[0], facts) for each in subgraphs(choice)]
+    table = lookups[0].inputs[0] if lookups[0] else None
+    if table is None or {*links.readers(table)} != {*lookups} or facts.rank(table) != 2:
+        return None
+    is_whole = (facts.shape(table) or ())[1:] == (facts.shape(last.outputs[0]) or ())[1:]
+    return table if is_whole else None
+
+
+def _lookup_behind(value: ir.Value, facts: Facts) -> ir.Node | None:
+    """The Gather of the values whose averages make up the result of a branch, token by token."""
+
+    def only_from(x: ir.Value | None, op: str, axis: int | None = None) -> ir.Node | None:
+        node = made_by(x, op)
+        is_private = x is not None and links.use_count(x) + x.is_graph_output() == 1
+        return node if node and is_private and axis in (None, attribute(node, "axis", 0)) else None
+
+    result: ir.Value | None = None
+    if joined := only_from(value, "ConcatFromSequence", 1):
+        loop = only_from(joined.inputs[0], "Loop")
+        start = loop and made_by(operand(loop, 2), "SequenceConstruct")
+        if loop and start and all(0 in (facts.shape(each) or ()) for each in start.inputs):
+            (body,) = subgraphs(loop)
+            added = only_from(body.outputs[1], "SequenceInsert")
+            is_list = added and [*links.readers(body.inputs[2])] == [added]
+            result = operands(added)[1] if added and is_list else None
+    elif (packed := only_from(value, "Gather", 1)) and (
+        tokens := only_from(packed.inputs[0], "Reshape")
+    ):
+        widths = {(facts.shape(x) or ())[2:] for x in (tokens.inputs[0], tokens.outputs[0])}
+        result = tokens.inputs[0] if len(widths) == 1 else None
+    kernel = only_from(result, MULTI_HEAD)
+    return (
+        only_from(kernel.inputs[2], "Gather", 0)
+        if kernel and is_plain_kernel(kernel, facts)
+        else None
+    )

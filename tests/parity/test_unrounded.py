@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from onnxfuse import verify
+from onnxfuse import optimize, verify
 from onnxfuse.parity.variants.unrounded import unround
 from tests.support.networks import parse
 
@@ -86,3 +86,15 @@ def test_a_model_with_rounding_that_cannot_be_removed_is_left_to_the_allowance()
         r# = com.microsoft.QLinearSigmoid(q#, coarse, middle, coarse, middle)
         p# = DequantizeLinear(r#, coarse, middle)"""
     assert not unround(ir.from_proto(stack(layer)))
+
+
+def test_a_scale_for_each_row_stays_with_its_row():
+    weights = RNG.normal(size=(64, 64))
+    exact = parse("(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", w=weights)
+    narrow = optimize(exact, precision="int8-dynamic", verify=False).model
+    model = ir.from_proto(onnx.ModelProto.FromString(narrow.SerializeToString()))
+    assert unround(model)
+    # As many rows as columns, so that the scales would also fit the wrong axis.
+    sizes = np.logspace(-2, 2, 64)[:, None]
+    x = (RNG.normal(size=(64, 64)) * sizes).astype(np.float32)
+    assert 1e-3 < np.abs((run(ir.to_proto(model), x) - run(narrow, x)) / sizes).max() < 0.5

@@ -206,6 +206,10 @@ def wide_layers(g):
     return [dense(g, g.Relu(dense(g, g.input("B", "S", 128), 128, 128)), 128, 128)]
 
 
+def wide_layers_of_rows(g):
+    return [dense(g, g.Relu(dense(g, g.input("B", 128), 128, 128)), 128, 128)]
+
+
 def wide_layers_of_one_row(g):
     return [dense(g, g.Relu(dense(g, g.input(1, 128), 128, 128)), 128, 128)]
 
@@ -301,6 +305,7 @@ WIDE_FORMS = {
     each.__name__: each
     for each in (
         wide_layers,
+        wide_layers_of_rows,
         wide_layers_of_one_row,
         wide_tied_table,
         wide_layer_with_spikes,
@@ -316,6 +321,7 @@ FLAGGED = [
     ("encoder", {"skip_padding": True}),
     *(("wide_layers", {"precision": each}) for each in ("fp16", "int8", "int8-dynamic")),
     *(("wide_layers", {"precision": each}) for each in ("int4", "mixed-fp16")),
+    ("wide_layers_of_rows", {"precision": "int8-dynamic"}),
     ("wide_layers_of_one_row", {"precision": "int8-dynamic"}),
     *(("wide_tied_table", {"precision": each}) for each in ("int8-dynamic", "int4")),
     ("wide_turned_products", {"precision": "int8-dynamic"}),

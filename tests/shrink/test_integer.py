@@ -27,14 +27,16 @@ def integer_products(proto):
 
 @pytest.mark.parametrize("target", ["fused", "ort", "onnx"])
 def test_every_product_reaches_an_integer_kernel_and_the_rest_stays(target, tmp_path):
-    wide = onnxfuse.optimize(CLASSIFIER, target=target, verify=False).model
+    # Like an integer precision, this lets attention go row by row.
+    named = {} if target == "onnx" else {"runtimes": "onnxruntime"}
+    wide = onnxfuse.optimize(CLASSIFIER, target=target, verify=False, **named).model
     narrow = onnxfuse.optimize(
         CLASSIFIER, target=target, verify=False, precision="int8-dynamic"
     ).model
     onnx.checker.check_model(narrow, full_check=target == "onnx")
     before, after = ops_at_load(wide, tmp_path), ops_at_load(narrow, tmp_path)
     assert sum(after[kernel] for kernel in KERNELS) == integer_products(narrow) >= 8
-    for op in ("MultiHeadAttention", "Attention", "NonZero", "Compress"):
+    for op in ("MultiHeadAttention", "Attention", "NonZero", "Compress", "If"):
         assert after[op] == before[op]
     assert after["BiasGelu"] + after["Gelu"] == before["BiasGelu"] + before["Gelu"] > 0
     if target == "onnx":

@@ -74,7 +74,7 @@ def test_products_on_one_input_share_its_quantization():
         p = MatMul(x, u)  q = MatMul(x, v) }"""
     proto = parse(text, u=normal(64, 64, seed=1), v=normal(64, 64, seed=2))
     found = ops(to_proto(unmeasured(proto, "int8-dynamic").model))
-    assert (found["QuantizeLinear"], found["MatMulIntegerToFloat"]) == (1, 2)
+    assert (found["ReduceMax"], found["MatMulIntegerToFloat"]) == (1, 2)
 
 
 @pytest.mark.parametrize(("outputs", "extra_nodes"), [("", 0), (", float[N, 64] n", 1)])
@@ -194,3 +194,15 @@ def test_a_table_of_any_width_is_looked_up_in_four_bits(height):
     result = to_proto(unmeasured(proto, "int4").model)
     assert result.ByteSize() < 0.3 * proto.ByteSize()
     assert error(run(proto, ids=ids), run(result, ids=ids)) < 0.12
+
+
+def test_a_matrix_gets_its_scales_without_a_pass_to_divide_it():
+    direct, divided = (
+        to_proto(unmeasured(parse(text, w=normal(64, 64)), "int8-dynamic").model)
+        for text in (PRODUCT, PRODUCT.replace("N, 64", "B, N, 64"))
+    )
+    assert (ops(direct)["Div"], ops(divided)["Div"]) == (0, 1)
+    x = normal(5, 64) * np.float32([[1], [1e-6], [1e30], [0], [1]])
+    for rows in (x, x[:1]):
+        wanted = run(divided, x=rows[None])[0][0]
+        np.testing.assert_allclose(run(direct, x=rows)[0], wanted, rtol=1e-3)

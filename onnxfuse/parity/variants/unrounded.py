@@ -5,6 +5,7 @@ Such rounding turns the last digit of a value into a whole step, and that noise 
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -83,8 +84,10 @@ class _Unrounder:
             dtype = attribute(maker, "value").dtype
         if node.op_type != "QuantizeLinear" or dtype not in _BYTES:
             raise _UnknownFormError
-        steps = self._op("Div", self._floats(node.inputs[0]), self._scale_of_all(node))
-        steps = self._op("Add", steps, self._floats(point)) if point else steps
+        # With its axes reversed, a value lines up with a scale for each of its rows.
+        turned = partial(self._op, "Transpose") if attribute(node, "axis") == 0 else lambda x: x
+        steps = self._op("Div", turned(self._floats(node.inputs[0])), self._scale_of_all(node))
+        steps = turned(self._op("Add", steps, self._floats(point)) if point else steps)
         limits = np.iinfo(ir.DataType(dtype).numpy())
         low, high = (np.array(n, np.float32) for n in (limits.min, limits.max))
         return self._op("Min", self._op("Max", steps, low), high)
@@ -98,6 +101,8 @@ class _Unrounder:
             scaled = self._op("Mul", self._centred(node, 0, 2), self._scale_of_all(node))
             scale = node.inputs[1]
             self._replace(node, self._op("Cast", scaled, to=int((scale and scale.dtype) or _FLOAT)))
+        elif op == "QuantizeLinear" and node.inputs[0] not in self._twins:
+            self._twins[result] = self._unrounded(node)  # Only its zero points were rounded.
         elif op == "MatMulInteger":
             operands = self._centred(node, 0, 2), self._centred(node, 1, 3)
             self._twins[result] = self._op("MatMul", *operands)

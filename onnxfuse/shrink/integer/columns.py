@@ -20,6 +20,8 @@ FLOAT = ir.DataType.FLOAT
 _ZERO_POINTS = (128, 64, 32, 16, 8)
 
 _HEADROOM = 2.5
+_ROW_SCALES_SINCE = 13
+_HUGE = 3e38
 
 
 class _ByColumn(Encoding):
@@ -76,7 +78,7 @@ class PerToken(_ByColumn):
         below = build.op("Mul", build.reduce("ReduceMin", x, -1), build.const(-top / zero, FLOAT))
         peak = build.op("Max", build.reduce("ReduceMax", x, -1), below, build.const(1e-30, FLOAT))
         step, zero_point = build.const(1 / top, FLOAT), build.const(zero, ir.DataType.UINT8)
-        rows = build.op("QuantizeLinear", build.op("Div", x, peak), step, zero_point)
+        rows = _quantized_rows(x, peak, step, zero_point, build)
         integers = self.stored(self.integers, "int8", build)
         if build.target.runs("ms.MatMulIntegerToFloat", ir.DataType.UINT8):
             steps = self.stored(self.steps, "scales", build)
@@ -86,6 +88,19 @@ class PerToken(_ByColumn):
             y = build.op("Mul", sums, self.stored(self.steps / np.float32(top), "factors", build))
         # The peak stays out of the kernel, which would apply it to a bias that it takes in too.
         return with_bias(build.op("Mul", y, peak), linear, build)
+
+
+def _quantized_rows(
+    x: ir.Value, peak: ir.Value, step: ir.Value, zero_point: ir.Value, build: Builder
+) -> ir.Value:
+    """`x / peak` in these steps. A scale for each row spares QuantizeLinear the Div before it."""
+    is_matrix = build.facts.rank(x) == 2 and build.facts.opset >= _ROW_SCALES_SINCE
+    if not (is_matrix and build.target.is_tuned_for_cpu):
+        return build.op("QuantizeLinear", build.op("Div", x, peak), step, zero_point)
+    scales = build.squeeze(build.op("Mul", peak, step), 1)
+    # Every scale rounds to 0 here, which gives the zero point once for each row.
+    zero_points = build.op("QuantizeLinear", scales, build.const(_HUGE, FLOAT), zero_point)
+    return build.op("QuantizeLinear", x, scales, zero_points, axis=0)
 
 
 class MixedPerToken(PerToken):
