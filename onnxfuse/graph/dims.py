@@ -172,6 +172,11 @@ class Symbols:
             return ("Div", operands) if self.is_positive(operands[1]) else None
         return ("Expand", operands) if self.joins_namesakes(name) else None
 
+    def operands(self, dim: Dim, formula: Callable[..., int]) -> Shape | None:
+        """What this formula was given, if it gave the size."""
+        own, operands = self._formulas.get(str(dim), (None, ()))
+        return operands if own is formula else None
+
     def at_least_one(self, dim: Dim) -> Dim:
         return dim if self.is_positive(dim) else self.derived(max, dim, 1)
 

@@ -65,6 +65,28 @@ def _unless_zero(size: int, copied: int) -> int:
     return size or copied
 
 
+def _spells_sliced_axis(axis: int, target: Shape, source: Shape, facts: Facts) -> bool:
+    """Whether the target gives a sliced axis its length as exporters compute that, unclamped.
+
+    Where the Slice leaves nothing, that is 0, which copies the length, or -1, which infers it.
+    """
+    own, symbols = source[axis], facts.symbols
+    if clamp := symbols.operands(own, min):
+        size, start, end, step = clamp[0], 0, clamp[1], 1
+    elif cut := symbols.operands(own, _slice_length):
+        size, start, end, step = cut  # type: ignore[assignment]
+    else:
+        return False
+    if step != 1 or not isinstance(end, int) or not isinstance(start, int) or start < 0:
+        return False
+    if 0 <= end < ENDLESS:
+        # A longer axis would leave too few elements for the target.
+        others = (product(dims[:axis] + dims[axis + 1 :]) for dims in (target, source))
+        if end < WHOLE_FLOATS or facts.may_be_long(size) or len({*others}) > 1:
+            return False
+    return target[axis] == size + min(end, 0) - start
+
+
 def reshape(node: ir.Node, facts: Facts) -> Fact:
     source, symbols = facts.shape(node.inputs[0]), facts.symbols
     dims = sizes_in(node.inputs[1], facts)
@@ -75,6 +97,13 @@ def reshape(node: ir.Node, facts: Facts) -> Fact:
             dims[axis] = symbols.unknown() if source is None else source[axis]
         elif not isinstance(dim, Poly):
             continue
+        elif (
+            copying
+            and source
+            and axis < len(source)
+            and _spells_sliced_axis(axis, target, source, facts)
+        ):
+            dims[axis] = source[axis]
         elif opaque or not (-1 in target or _is_length(dim, source or ())):
             dims[axis] = symbols.unknown()  # It may stand for -1.
         elif copying and not _is_taken_as_written(target, source, facts):

@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.blocks import cases, every_target, layer_norm, normalised, rms_norm
 from tests.support.check import check
-from tests.support.graphs import Graph, Value
+from tests.support.graphs import END, Graph, Value
 from tests.support.judge import NEWEST
 
 FUSED = {"ms.LayerNormalization": 1, "Sqrt": 0}
@@ -289,3 +289,28 @@ def test_a_cast_to_integers_is_no_widening():
 def test_a_norm_that_old_releases_do_not_join_is_centred(case):
     g = Graph()
     check(g, case(g, g.input("B", "S", 8)), "layernorm", FUSED | {"Sub": 1})
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "lost"),
+    [(1, END, 1), (2, 2**31 - 1, 2), (0, 10**9, 0), (1, 10**9, 1), (1, -1, 2)],
+)
+def test_a_norm_after_a_slice_whose_length_is_computed_from_the_input(start, end, lost):
+    g = Graph()
+    x = g.input("B", "S", 16)
+    rows = g.slice(x, 1, start, end)
+
+    def mean(y):
+        return g.reshape(g.mean(y, keepdims=0), g.size(x, 0), g.size(x, 1) - lost, 1)
+
+    centred = rows - mean(rows)
+    y = centred / g.Sqrt(mean(centred * centred) + 1e-5) * g.weight(16)
+    lengths = [5, lost + 1, lost, max(lost - 1, 0)]
+    check(g, y, "layernorm", {"Reshape": 0}, sizes=[{"B": 2, "S": each} for each in lengths])
+
+
+def test_a_slice_that_may_cut_is_not_taken_for_the_whole_axis():
+    g = Graph()
+    x = g.input("B", "S", 16)
+    y = g.reshape(g.slice(x, 1, 0, 4), g.size(x, 0), g.size(x, 1), -1)
+    check(g, g.Shape(y), None, sizes=[{"B": 2, "S": 3}, {"B": 2, "S": 8}])
