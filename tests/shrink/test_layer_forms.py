@@ -112,6 +112,14 @@ def test_float16_products(precision, tmp_path):
     assert result.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
 
 
+def test_float16_is_widened_once_through_a_norm():
+    g = Graph(dtype=np.float16)
+    x = g.input("B", "S", 48)
+    normed = g.LayerNormalization(x @ matrix(g) + x, g.weight(48, mean=1), g.weight(48))
+    result, _ = narrowed(g, normed @ matrix(g), "int8-dynamic")
+    assert sum(node.op_type == "Cast" for node in result.graph.node) == 2
+
+
 def test_a_float16_table_that_is_tied_to_a_product_is_stored_once(tmp_path):
     g = Graph(dtype=np.float16)
     table = matrix(g, 96)

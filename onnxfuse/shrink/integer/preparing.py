@@ -14,7 +14,7 @@ from onnxfuse.engine.workspace import SHARED_BYTES, Workspace
 from onnxfuse.graph import links
 from onnxfuse.graph.facts import dims_of, lazy, tensor_of
 from onnxfuse.graph.nodes import kind, made_by, operands, walk
-from onnxfuse.ops import ELEMENTWISE, DeclinedError, unhandled_part
+from onnxfuse.ops import ELEMENTWISE, NORMS, DeclinedError, unhandled_part
 from onnxfuse.ops.products import EPILOGUES, Linear
 from onnxfuse.rules.simplify import layout, transposes
 from onnxfuse.shrink.integer.bridges import MOVING
@@ -27,7 +27,7 @@ from onnxfuse.targets import expand
 FLOAT, FLOAT16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 _ALL_PRODUCTS = PRODUCTS | {"ms.FusedMatMul"}
 # These stay in float32 after a layer, which saves two Casts. The CPU computes them so anyway.
-_FOLLOWING = (ELEMENTWISE | MOVING | {"Concat", "GlobalAveragePool"}) - {"Cast", "Identity"}
+_FOLLOWING = (ELEMENTWISE | NORMS | MOVING | {"Concat", "GlobalAveragePool"}) - {"Cast", "Identity"}
 
 
 def _is_open(node: ir.Node, wide: Workspace) -> bool:
@@ -119,7 +119,7 @@ def turn_products(wide: Workspace) -> None:
     wide.tidy(reorder=True)
     odd = [each for each in walk(wide.graph) if kind(each) in ("MatMul", "Gemm")]
     odd = [each for each in odd if _is_odd(each, wide)]
-    has_left = any(_large_weight(node.inputs[0]) for node in odd)
+    has_left = any(_is_matrix(operands(node)[0]) for node in odd)
     for node in odd:
         with suppress(DeclinedError):
             driver.edit(node, _turned, wide)
@@ -128,18 +128,22 @@ def turn_products(wide: Workspace) -> None:
         driver.run(wide, [layout.layout_chain, transposes.undone_transpose])
 
 
+def _is_matrix(value: ir.Value) -> bool:
+    return bool(_large_weight(value) and stored_matrix(value, False))
+
+
 def _is_odd(node: ir.Node, wide: Workspace) -> bool:
     if kind(node) not in _ALL_PRODUCTS or not _is_open(node, wide):
         return False
     linear = Linear.of(node)
-    left, right = (_large_weight(x) and stored_matrix(x, False) for x in (linear.a, linear.b))
+    left, right = map(_is_matrix, (linear.a, linear.b))
     is_plain = linear.settings.keys() <= {"transB"} and linear.activation in ("", *EPILOGUES)
-    return bool(left) != bool(right) and bool(left or not is_plain or kind(node) not in PRODUCTS)
+    return left != right and (left or not is_plain or kind(node) not in PRODUCTS)
 
 
 def _turned(node: ir.Node, build: Builder) -> Replacement:
     """W·x is (xᵀ·Wᵀ)ᵀ."""
-    linear, is_left = Linear.of(node), bool(_large_weight(node.inputs[0]))
+    linear, is_left = Linear.of(node), _is_matrix(operands(node)[0])
     if is_left:
         matrix = stored_matrix(linear.a, not linear.transposed_a)
         x, swaps = linear.b, not linear.transposed_b and len(build.shape(linear.b)) > 1
