@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from onnxfuse.errors import InputError
 from onnxfuse.metrics.agreement import Agreement, EachAnswer
@@ -96,8 +97,12 @@ class Budget:
     limits: Mapping[str, float] = field(default_factory=dict)
     # Where no limit is given: an error that every output is held to, beside its kind's limits.
     default_error: float | None = None
-    # The user's program judges, so no output gets a default.
-    by_program: bool = False
+    # Where the user's program judges, no default holds. Rougher ones still steer a search.
+    defaults: Literal["hold", "steer", "none"] = "hold"
+
+    @property
+    def by_program(self) -> bool:
+        return self.defaults != "hold"
 
     @classmethod
     def given_in(cls, options: BudgetOptions) -> Budget | None:

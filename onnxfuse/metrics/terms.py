@@ -49,7 +49,7 @@ class Terms:
         for name, limit in budget.limits.items() if budget else ():
             self._add_given(used, name, limit)
         for output in used:
-            if budget and not budget.by_program:
+            if budget and budget.defaults != "none":
                 self._add_defaults(output, budget)
             if budget:
                 self._stand_in_for_blind(output)
@@ -120,6 +120,8 @@ class Terms:
         elif kind != "cache" and not (budget.limits and self._held_to(output)):
             # A classifier gives all noise one label, which would agree however large the error.
             names = [name for name, limit in LIMITS.items() if kind in limit.default_for]
+            if budget.by_program:  # The worst cosine or order says little of what a program bears.
+                names = [_TOP1] if _TOP1 in names else [_ERROR]
             for name in names if are_real or kind == "labels" else [_ERROR]:
                 self._hold(output, name)
         if output.is_guess and are_real and not budget.limits:

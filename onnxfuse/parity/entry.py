@@ -64,7 +64,7 @@ def compared(
     """With `by_program`, no tolerance and no default budget holds."""
     budget = Budget.given_in(options)
     if by_program:
-        budget = replace(budget or Budget(), by_program=True)
+        budget = replace(budget or Budget(), defaults="none")
     with ExitStack() as stack:
         first = stack.enter_context(on_disk(original))
         if options.last_token:

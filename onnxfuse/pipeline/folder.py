@@ -12,12 +12,12 @@ from typing import Any
 from onnxfuse.data.files.arrays import with_guarded_saving
 from onnxfuse.errors import InputError, NotApplicableError, OnnxFuseError
 from onnxfuse.files import Folder, Guard, Mirror, Published, read_folder, stage_folder
-from onnxfuse.options import BudgetOptions, Options, StrPath, about
+from onnxfuse.options import Options, StrPath, about
 from onnxfuse.parity.folder_flags import flags_by_model
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
 from onnxfuse.pipeline.optimize import verdict
 from onnxfuse.pipeline.phases import make_plan
-from onnxfuse.pipeline.program_search import first_allowances, judging, settle
+from onnxfuse.pipeline.program_search import first_allowances, flags_for, judging, settle
 from onnxfuse.pipeline.work import Work, blank_report
 from onnxfuse.program.judge import Judge
 from onnxfuse.program.record import has_program
@@ -143,15 +143,11 @@ class _FolderJob:
                 works[name].finish(attempt)
 
     def _own_flags(self, name: str, options: Options, judge: Judge | None) -> Options:
-        notes = self._notes[name] = []
-        options = judge.with_calls(name, options) if judge else options
+        options, self._notes[name] = flags_for(judge, name, options) if judge else (options, [])
         if self._options.inputs and not options.inputs:
-            notes.append("None of --inputs fits this model, so its inputs were invented.")
-        if judge and options.precision and name not in judge.vouches_for:
-            is_budgeted = bool(BudgetOptions.given_in(self._options))
-            outcome = "only your other budgets hold" if is_budgeted else "it stays exact"
-            notes.append(f"What the program prints does not depend on this model, so {outcome}.")
-            options = options if is_budgeted else replace(options, precision=None)
+            self._notes[name].append(
+                "None of --inputs fits this model, so its inputs were invented."
+            )
         return options
 
     def _started(

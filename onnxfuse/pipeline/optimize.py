@@ -15,7 +15,7 @@ from onnxfuse.files import Guard, check_destination, read_proto
 from onnxfuse.options import CheckOptions, Options, StrPath
 from onnxfuse.parity.entry import home_of, on_disk
 from onnxfuse.pipeline.phases import Source, make_plan
-from onnxfuse.pipeline.program_search import judging, settle
+from onnxfuse.pipeline.program_search import flags_for, judging, settle
 from onnxfuse.pipeline.work import Work, blank_report
 from onnxfuse.program.record import has_program
 from onnxfuse.program.view import Subject
@@ -53,14 +53,15 @@ def optimize_file(
         guard = Guard([source], vars(options), output)
         options = with_guarded_saving(options, guard)
         with ExitStack() as stack:
-            judge, own, by_program = None, options, False
+            judge, own = None, options
             if has_program(options):
                 make_plan(options, home_of(source))
                 if output is not None and not options.dry_run:
                     check_destination(output, guard)
                 subject = Subject.of(stack.enter_context(on_disk(source)))
                 judge = stack.enter_context(judging(subject, output, options, {"": options}, guard))
-                own, by_program = judge.with_calls("", options), bool(judge.vouches_for)
+                own, report.notes = flags_for(judge, "", options)
+            by_program = bool(judge and judge.vouches_for)
             work = Work(source, output, own, guard, report, weights_names, by_program)
             stack.enter_context(work)
             attempt = settle(judge, {"": work}, report)[""] if judge else work.attempt()

@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxfuse.errors import InputError, ParityError
-from onnxfuse.files import Guard
-from onnxfuse.options import Options, StrPath
+from onnxfuse.files import Guard, load_model
+from onnxfuse.graph.interface import list_names, read_interface
+from onnxfuse.options import BudgetOptions, Options, StrPath
 from onnxfuse.pipeline.job import Attempt
 from onnxfuse.pipeline.work import Work
 from onnxfuse.program.judge import Judge, Judgement, open_judge
@@ -60,6 +61,27 @@ def judging(
     is_lossy = options.precision is not None
     with open_judge(subject, options, flags, guard, written, is_lossy=is_lossy) as judge:
         yield judge
+
+
+def flags_for(judge: Judge, name: str, options: Options) -> tuple[Options, list[str]]:
+    """One model's flags, with its calls, and what the user should hear of them."""
+    is_budgeted = bool(BudgetOptions.given_in(options))
+    options = judge.with_calls(name, options)
+    if options.precision is None or not judge.vouches_for:
+        return options, []
+    if name not in judge.vouches_for:
+        outcome = "only your other budgets hold" if is_budgeted else "it stays exact"
+        note = f"What the program prints does not depend on this model, so {outcome}."
+        return options if is_budgeted else replace(options, precision=None), [note]
+    use = judge.first.uses.get(name)
+    if use is None or use.lost or is_budgeted or options.outputs:
+        return options, []
+    # The search would spend its care on outputs that the verdict cannot see.
+    outputs = read_interface(load_model(judge.subject.models[name]).model).outputs
+    unread = [each for each in outputs if each not in use.asked]
+    kinds = {**dict.fromkeys(unread, "unused"), **options.output_kinds}
+    note = f"The program never asks for {list_names(unread)}, so no budget holds there."
+    return replace(options, output_kinds=kinds), [note] if unread else []
 
 
 def first_allowances(judge: Judge) -> Allowances:

@@ -46,6 +46,7 @@ class Use:
     seconds: float
     calls: list[Call]
     lost: str | None  # why some call could not be recorded
+    asked: frozenset[str]  # the outputs that any call asked for
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,8 @@ def _answer(value: Any) -> str:
 
 
 def _use(folder: Path) -> Use | None:
-    counter, times, lost = (folder / name for name in (sample.CALLS, sample.SECONDS, sample.LOST))
+    names = sample.CALLS, sample.SECONDS, sample.LOST, sample.ASKED
+    counter, times, lost, asked = (folder / name for name in names)
     if not counter.exists():
         return None
     seconds = float(np.fromfile(times, np.float32).sum(dtype=float)) if times.exists() else 0.0
@@ -203,4 +205,5 @@ def _use(folder: Path) -> Use | None:
         numbers.setdefault(each.path.read_bytes(), each.number)
     calls = [Call(f"call {n:,} of the program", pickle.loads(data)) for data, n in numbers.items()]
     cause = lost.read_text("utf-8", "replace") if lost.exists() else None
-    return Use(counter.stat().st_size, seconds, calls, cause)
+    outputs = map(json.loads, asked.read_bytes().splitlines()) if asked.exists() else ()
+    return Use(counter.stat().st_size, seconds, calls, cause, frozenset(outputs))

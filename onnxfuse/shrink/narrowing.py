@@ -75,7 +75,7 @@ class Narrower:
         self._model, self._options, self._target = model, options, target
         self._precision = precision = check_request(options)
         budget = Budget.given_in(options) or Budget(default_error=precision.max_error)
-        self._budget = replace(budget, by_program=by_program)
+        self._budget = replace(budget, defaults="none") if by_program else budget
         self._run = reference and _Run(model, options, reference, target, self._budget)
 
     def narrowed(self, allowance: float = 1.0) -> Narrowed:

@@ -8,7 +8,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse import GateError, InputError, ParityError, UnverifiableError
-from tests.program.models import layers, outputs_of, rows
+from tests.program.models import layers, outputs_of, rows, save
 
 X = rows(600)
 
@@ -162,3 +162,17 @@ def test_a_folder_spends_its_budget_where_the_time_goes(monkeypatch):
         and report.models["idle.onnx"].shrink is None
     )
     assert "so it stays exact" in report.models["idle.onnx"].notes[0]
+
+
+def test_an_output_that_the_program_never_asks_for_does_not_hold_the_search_back():
+    # Any narrowing changes `gap` beyond recognition.
+    text = """g (float[n,64] x) => (float[n,64] y, float[n,64] gap) {
+        y = MatMul(x, w) z = Mul(y, many) gap = Sin(z) }"""
+    save(text, "a.onnx", w=rows(64, seed=2), many=[1000])
+
+    def labels(path):
+        return ort.InferenceSession(path).run(["y"], {"x": X})[0].argmax(1)
+
+    report = onnxfuse.optimize("a.onnx", precision="int8", evaluate=labels).report
+    assert report.after.bytes < report.before.bytes / 3
+    assert "The program never asks for gap, so no budget holds there." in report.notes

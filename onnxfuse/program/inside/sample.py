@@ -6,15 +6,17 @@ of a pool is killed and never ends.
 
 from __future__ import annotations
 
+import json
 import os
 import struct
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-CALLS, SECONDS, LOST, SUFFIX = "calls", "seconds", "lost", ".feed"
+CALLS, SECONDS, LOST, ASKED, SUFFIX = "calls", "seconds", "lost", "asked", ".feed"
 # The multiples of this, modulo 1, are spread evenly at every length and fall in with no period.
 _GOLDEN = (5**0.5 - 1) / 2
 # A rare kind of call, such as a decoder's first step, keeps this many places. So many kinds can.
@@ -42,6 +44,7 @@ class Sample:
         self._folder, self._most_calls, self._most_bytes = folder, most_calls, most_bytes
         self._cutoff = float("inf")
         self._offered: Counter[str] = Counter()
+        self._asked: set[str] = set()
 
     def count(self) -> int:
         """The number of a new call, among those of all processes."""
@@ -49,6 +52,11 @@ class Sample:
 
     def add_time(self, seconds: float) -> None:
         self._append(SECONDS, struct.pack("f", seconds))
+
+    def note_asked(self, outputs: Iterable[str]) -> None:
+        for name in set(outputs) - self._asked:
+            self._append(ASKED, f"{json.dumps(name)}\n".encode())
+            self._asked.add(name)
 
     def lose(self, cause: object) -> None:
         with suppress(OSError):

@@ -57,11 +57,12 @@ class _Model:
         return twin
 
     @contextmanager
-    def calling(self, session: Any, twin: Any, feed: Any) -> Iterator[None]:
+    def calling(self, session: Any, twin: Any, outputs: Any, feed: Any) -> Iterator[None]:
         """The feed is copied first, since a call may write into its own inputs."""
         keep = None
         try:
             number = self._sample.count()
+            self._sample.note_asked(outputs or (each.name for each in session.get_outputs()))
             keep = self._copied(session, twin, dict(feed), number) if self._send else None
         except Exception as error:  # Whatever goes wrong here, the program goes on.
             self._sample.lose(error)
@@ -117,26 +118,30 @@ def watch(ort: Any, order: dict[str, Any]) -> Callable[[], None]:
         if model:
             setattr(session, _MARK, (model, model.twin_of(session)))
 
-    def call(method: Any, session: Any, feed: Any, *args: Any) -> Any:
+    def call(method: Any, session: Any, outputs: Any, feed: Any, *args: Any) -> Any:
         if not hasattr(session, _MARK):
             return method(session, *args)
         model, twin = getattr(session, _MARK)
-        with model.calling(session, twin, feed):
+        with model.calling(session, twin, outputs, feed):
             return method(session, *args)
 
     def run(method: Any, session: Any, *args: Any) -> Any:
-        return call(method, session, args[1], *args)
+        return call(method, session, *args[:2], *args)
 
     def run_bound(method: Any, session: Any, binding: Any, *rest: Any) -> Any:
-        return call(method, session, _inputs_of(binding), binding, *rest)
+        return call(method, session, *_bound_to(binding), binding, *rest)
 
     def bind(method: Any, binding: Any, name: str, *rest: Any) -> None:
         method(binding, name, *rest)
-        _inputs_of(binding)[name] = Bound(rest[0], *rest[2:5]) if rest[1:] else rest[0]
+        _bound_to(binding)[1][name] = Bound(rest[0], *rest[2:5]) if rest[1:] else rest[0]
+
+    def bind_output(method: Any, binding: Any, name: str, *rest: Any) -> None:
+        method(binding, name, *rest)
+        _bound_to(binding)[0].add(name)
 
     def clear(method: Any, binding: Any) -> None:
         method(binding)
-        _inputs_of(binding).clear()
+        _bound_to(binding)[1].clear()
 
     wrap(ort.InferenceSession, "__init__", load)
     for name in ("run", "run_async", "run_with_ort_values"):
@@ -144,6 +149,8 @@ def watch(ort: Any, order: dict[str, Any]) -> Callable[[], None]:
     wrap(ort.InferenceSession, "run_with_iobinding", run_bound)
     for name in ("bind_cpu_input", "bind_input", "bind_ortvalue_input"):
         wrap(ort.IOBinding, name, bind)
+    for name in ("bind_output", "bind_ortvalue_output"):
+        wrap(ort.IOBinding, name, bind_output)
     wrap(ort.IOBinding, "clear_binding_inputs", clear)
 
     def undo() -> None:
@@ -153,6 +160,7 @@ def watch(ort: Any, order: dict[str, Any]) -> Callable[[], None]:
     return undo
 
 
-def _inputs_of(binding: Any) -> dict[str, Any]:
-    inputs: dict[str, Any] = vars(binding).setdefault(_MARK, {})
-    return inputs
+def _bound_to(binding: Any) -> tuple[set[str], dict[str, Any]]:
+    """The names of its outputs, and its inputs."""
+    bound: tuple[set[str], dict[str, Any]] = vars(binding).setdefault(_MARK, (set(), {}))
+    return bound

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from onnxfuse.metrics.agreement import Agreement
 from onnxfuse.metrics.budget import Budget
 from onnxfuse.metrics.scorecard import Marks, Scorecard
+from onnxfuse.metrics.terms import Term
 from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.reference import Reference
 from onnxfuse.shrink.search.measurement import Scale
@@ -18,7 +18,7 @@ Marked = Sequence[tuple[Scorecard, Marks]]
 
 _FEWEST_EXAMPLES = 30  # for a limit on the worst of them
 # A default on values only guesses what a program can bear, so one is first offered more error.
-_BEYOND_A_GUESS = 4.0
+_BEYOND_A_GUESS = 2.0
 
 
 class Judges:
@@ -29,7 +29,8 @@ class Judges:
 
     def __init__(self, reference: Reference, budget: Budget) -> None:
         self.reference, self.budget, self.split = reference, budget, Split(reference.original)
-        self._criterion = WithinBudget(replace(budget, by_program=False), is_searching=True)
+        steering = Budget(budget.limits, defaults="steer") if budget.by_program else budget
+        self._criterion = WithinBudget(steering, is_searching=True)
         self.scorecard = reference.scorecard(self._criterion, self.split.cases)
         self.calibration = self.split.to_calibrate_on(self.scorecard.with_nan())
 
@@ -46,11 +47,13 @@ class Judges:
         """`allowance` is the program's, and loosens no limit that the user gave."""
         if not self.budget.by_program:
             return lambda _term: 1.0
-        counts_answers = any(
-            isinstance(t.metric, Agreement) for t in self.scorecard.terms if t.budget
-        )
-        steering = allowance * (1 if counts_answers else _BEYOND_A_GUESS)
-        return lambda term: min(allowance, 1) if term.is_given else steering
+
+        def of(term: Term) -> float:
+            if term.is_given:
+                return min(allowance, 1)
+            return allowance * (_BEYOND_A_GUESS if term.budget == "max_error" else 1)
+
+        return of
 
     def mark(self, path: Path) -> Marked:
         """Nothing, if the file does not run."""

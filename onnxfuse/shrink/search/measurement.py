@@ -56,6 +56,7 @@ class Measurement:
 
 
 def _scaled(score: Score, scale: float) -> Score:
-    reading = score.reading
-    scaled = replace(reading, used=reading.used / scale, strain=reading.strain / scale)
+    """Only the strain grows as noise does, so it alone can be scaled."""
+    reading, strain = score.reading, score.reading.strain / scale
+    scaled = replace(reading, used=reading.used if scale <= 1 else strain, strain=strain)
     return replace(score, reading=scaled)
