@@ -7,9 +7,9 @@ from onnxfuse import rules
 from onnxfuse.options import RunOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
-from onnxfuse.report.timing import Timing
+from onnxfuse.report.timing import Benchmark, CaseTiming, Timing
 from onnxfuse.run import runner
-from onnxfuse.shrink import narrowing
+from onnxfuse.shrink import speed
 from tests.support import networks
 from tests.support.children import Children
 from tests.support.quick import Quick
@@ -111,8 +111,9 @@ def speeds(monkeypatch):
         def timings(models, _options, feeds, _pace):
             found = [1.0, exact, *[narrow] * (len(models) - 2)]
             timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
-            return [timed] * len(feeds())
+            cases = [CaseTiming(label, timed, "onnxruntime 1.0") for label, _ in feeds()]
+            return Benchmark([], "", None, "1.0", cases)
 
-        monkeypatch.setattr(narrowing, "race", timings)
+        monkeypatch.setattr(speed, "race", timings)
 
     return fix

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
@@ -14,6 +16,7 @@ from onnxfuse.options import Progress
 from onnxfuse.render.document import Document
 from onnxfuse.render.wording import one_line, printable
 
+MINUTE = 60.0
 PLAIN_SIGNS = {"→": "->", "×": "x", "…": "...", "·": "*", "−": "-", "√": "sqrt"}
 
 
@@ -39,9 +42,38 @@ def share_one_destination() -> bool:
 
 @contextmanager
 def progress_line(*, quiet: bool) -> Iterator[Progress]:
-    if quiet or not _takes_styles(sys.stderr):
+    if quiet:
         yield lambda _step: None
         return
+    with _spinner() if _takes_styles(sys.stderr) else _logged() as progress:
+        yield progress
+
+
+@contextmanager
+def _logged() -> Iterator[Progress]:
+    """From a thread, since one step can take minutes, and CI ends a job that stays silent."""
+    step, ended = "Starting", threading.Event()
+
+    def note(name: str) -> None:
+        nonlocal step
+        step = name
+
+    def log() -> None:
+        for minutes in itertools.count(1):
+            if ended.wait(MINUTE):
+                return
+            _write(sys.stderr, f"[{minutes} min] {one_line(step)}\n")
+
+    (logger := threading.Thread(target=log, daemon=True)).start()
+    try:
+        yield note
+    finally:
+        ended.set()
+        logger.join()
+
+
+@contextmanager
+def _spinner() -> Iterator[Progress]:
     from rich.console import Console
     from rich.progress import Progress as Display
     from rich.progress import SpinnerColumn, TextColumn, TimeElapsedColumn

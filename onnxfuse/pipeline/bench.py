@@ -57,7 +57,8 @@ def bench(
             "middle and the largest were timed."
         )
     feeds = partial(timed_feeds, options, home or paths[0].absolute().parent)
-    return replace(time_models(paths, options, feeds, pace), notes=notes)
+    found = time_models(paths, options, feeds, pace)
+    return replace(found, notes=notes + found.notes)
 
 
 def timed_feeds(

@@ -20,9 +20,10 @@ def evaluate_gates(
         yield size_gate(options.max_size, report.after.bytes)
     if options.min_speedup is not None:
         cases = bench([original, result], options, home=home).cases
-        slowest = min(case.timings[1].speedup for case in cases)
-        wanted_ratio = f"at least {options.min_speedup:g}x"
-        yield Gate("--min-speedup", wanted_ratio, f"{slowest:.2f}x", slowest >= options.min_speedup)
+        slowest = min(cases, key=lambda case: case.timings[1].speedup)
+        speed, least = slowest.timings[1].speedup, options.min_speedup
+        found = f"{speed:.2f}x in {slowest.place}"
+        yield Gate("--min-speedup", f"at least {least:g}x", found, speed >= least)
 
 
 def rule_gate(rule: str, wanted: int, found: int) -> Gate:

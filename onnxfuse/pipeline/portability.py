@@ -13,6 +13,8 @@ from onnxfuse.ops.inference import infer_model
 from onnxfuse.options import Options
 from onnxfuse.pipeline.phases import Source
 from onnxfuse.report.optimization import Report
+from onnxfuse.run.deployments import installed_runtimes
+from onnxfuse.run.runner import runtime_names
 from onnxfuse.runtimes.deployment import ONNXRUNTIME, Deployment
 from onnxfuse.runtimes.limits import greatest_need
 from onnxfuse.runtimes.profile import Need, Profile
@@ -37,12 +39,13 @@ def require_met(needs: dict[Profile, Need], binding: Sequence[Profile]) -> None:
 
 
 def untimed_runtimes(options: Options, report: Report) -> Iterator[str]:
-    """A runtime that is only named is never timed, and its speed may be quite another."""
+    """A named runtime that is not installed may have quite another speed."""
     is_timed = options.tune or options.min_speedup is not None
     is_timed |= bool(report.shrink and report.shrink.speedup is not None)
-    others = [each.runtime for each in report.runs_on if each.runtime != ONNXRUNTIME]
+    timed = {ONNXRUNTIME, *installed_runtimes(options)}
+    others = [name for name in dict.fromkeys(runtime_names(options)) if name not in timed]
     if is_timed and others and not options.runtime_pythons:
-        yield f"The timings are those of the installed onnxruntime, and not of {', '.join(others)}."
+        yield f"Nothing was timed in {', '.join(others)}, where the speed may be quite another."
 
 
 def lost_runtimes(source: Source, model: ir.Model, deployment: Deployment) -> Iterator[str]:

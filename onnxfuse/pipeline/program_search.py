@@ -166,16 +166,23 @@ class _Search:
         return {name: own * min(factor, _MOST_RISE) for name, own in last.allowances.items()}
 
     def _cut(self, last: _Try, factor: float) -> Allowances:
+        """The errors of two models are in different units, so only their time says who gives way.
+
+        While a try is left, the model that saves most keeps its result.
+        """
         used, shares = _used(last), _time_shares(self._judge, list(last.allowances))
 
-        def price(name: str) -> float:
+        def time_saved(name: str) -> float:
             shrink, saved = last.attempts[name].report.shrink, 1.0
             if shrink and shrink.speedup and shrink.exact_speedup:
-                saved = 1 - shrink.exact_speedup / shrink.speedup
-            return used[name] ** 2 / max(shares[name] * saved, 1e-9)
+                saved = 1 / shrink.exact_speedup - 1 / shrink.speedup
+            return shares[name] * saved
 
+        lossy = sorted((name for name in used if used[name]), key=time_saved)
+        if lossy[1:] and len(self.tries) < MOST_TRIES - 1:
+            lossy.pop()
         owed, left = (1 - factor**2) * _spent(last), dict(last.allowances)
-        for name in sorted(used, key=price, reverse=True):
+        for name in lossy:
             if owed > 0:
                 rest = math.sqrt(max(used[name] ** 2 - owed, 0))
                 left[name] = rest if rest > _NEXT_TO_NOTHING * used[name] else 0.0

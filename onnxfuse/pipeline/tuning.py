@@ -60,11 +60,12 @@ def tune(
             if reference and reference.check(tried.path, locate=False).status != "passed":
                 choices.append(TuneChoice(choice, f"{default} ({other} fails parity)", {}))
                 continue
-            laps = race([best.model, tried.path], options, feeds, Pace(_SECONDS))
+            cases = race([best.model, tried.path], options, feeds, Pace(_SECONDS)).cases
+        laps, places = [each.timings for each in cases], dict.fromkeys(c.place for c in cases)
         names, kept = (default, other), winner(laps)
         times = {name: sum(lap[i].median_ms for lap in laps) for i, name in enumerate(names)}
         best = (best, rival)[kept]
-        choices.append(TuneChoice(choice, names[kept], times))
+        choices.append(TuneChoice(choice, names[kept], times, " and ".join(places)))
     # What has been timed is no longer worth a try.
     journal = best.workspace.journal
     journal.suggestions = [each for each in journal.suggestions if each != row_attention.OFFER]

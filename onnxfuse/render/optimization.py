@@ -88,7 +88,8 @@ def _entries(report: Report, *, in_full: bool) -> Iterator[Entry]:
     yield from () if shrink else _size_entries(report, in_full=in_full)
     for choice in report.tuning:
         times = ", ".join(f"{name} {duration(ms)}" for name, ms in choice.milliseconds.items())
-        yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times})"
+        place = f", in {choice.timed_in}" if choice.timed_in else ""
+        yield "Tuned", f"{choice.choice}: kept {choice.kept} ({times}{place})"
     yield from gate_entries(report.gates)
     if in_full and (checks := report.rewrite_checks):
         ran = f"{checks.checked:,} of {checks.total:,} checked alone"

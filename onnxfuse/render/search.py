@@ -13,7 +13,12 @@ from onnxfuse.report.optimization import SearchStep, Shrink
 def speed_entries(shrink: Shrink) -> Iterator[Entry]:
     if shrink.speedup is not None and shrink.exact_speedup is not None:
         exact = f", and {shrink.exact_speedup:.2f}x without --precision" if shrink.narrowed else ""
-        yield "Speed", f"{shrink.speedup:.2f}x the original's{exact}, on {shrink.timed_on}"
+        where = f"{_place(shrink)}, on {shrink.timed_on}"
+        yield "Speed", f"{shrink.speedup:.2f}x the original's{exact}{where}"
+
+
+def _place(shrink: Shrink) -> str:
+    return f", in {shrink.timed_in}" if shrink.timed_in else ""
 
 
 def shrink_entries(shrink: Shrink, *, in_full: bool) -> Iterator[Entry]:
@@ -38,7 +43,7 @@ def shrink_sections(shrink: Shrink) -> Iterator[Section]:
             if step.speedup is not None and math.isfinite(step.budget_used)
         ]
         plot = Plot("Error, as a share of the budget", "Speed over the original", points, limit=1)
-        yield Section("Speed against error", plot)
+        yield Section(f"Speed against error{_place(shrink)}", plot)
     headers = [">Step", ">Narrowed", ">Size", ">Error", ">Top-1", ">Cosine", ">Speed", "Outcome"]
     rows = [[str(number), *_cells(step)] for number, step in enumerate(shrink.steps, 1)]
     yield Section("Steps of the search", Table(headers, rows))

@@ -109,6 +109,7 @@ class Shrink:
     timed_on: str | None = None
     steps: list[SearchStep] = field(default_factory=list)
     min_order: float | None = None
+    timed_in: str | None = None  # the runtime
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class TuneChoice:
     choice: str
     kept: str
     milliseconds: dict[str, float]  # median for each alternative
+    timed_in: str | None = None  # the runtime
 
 
 @dataclass(frozen=True)

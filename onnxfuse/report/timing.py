@@ -40,6 +40,12 @@ class CaseTiming:
     label: str
     timings: list[Timing]
     runtime: str | None = None  # with its version
+    in_cpu_time: bool = False  # on one thread, since the machine was busy
+
+    @property
+    def place(self) -> str:
+        """What each speed is printed with."""
+        return f"{self.runtime}{' (CPU time of one thread)' * self.in_cpu_time}"
 
 
 @dataclass(frozen=True)

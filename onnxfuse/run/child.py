@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import os
 import pickle
@@ -26,6 +27,9 @@ PICKLE_PROTOCOL = 5
 PR_SET_PDEATHSIG = 1
 SKETCH_WIDTH = 4
 MASKED_BELOW = -9e3
+# CPU time moves in steps of up to 16 ms on some systems, so each reading spans this many.
+LEAST_TICKS = 20
+PROBE_SECONDS = 0.04
 # Types that onnxruntime cannot exchange with numpy. They travel as (ONNX type, raw bits).
 RAW_TYPES = ("tensor(bfloat16)", "tensor(float8")
 RAW_BITS = {16: np.uint16, 17: np.uint8, 18: np.uint8, 19: np.uint8, 20: np.uint8, 24: np.uint8}
@@ -106,8 +110,8 @@ class OpenVino:
 
         # By default it rounds to bfloat16 or 8 bits where the processor can, which hides faults.
         exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-        threads = {"INFERENCE_NUM_THREADS": settings["threads"]}
-        self.session = openvino.Core().compile_model(model, "CPU", {**exact, **threads})
+        own = {"INFERENCE_NUM_THREADS": settings["threads"], **(exact if settings["exact"] else {})}
+        self.session = openvino.Core().compile_model(model, "CPU", own)
         self.names = settings["outputs"]
 
     def prepare(self, feed: dict[str, Any]) -> Callable[[], list[Any]]:
@@ -208,8 +212,44 @@ class Sessions:
             seconds.append(time.perf_counter() - start)
         return seconds
 
+    def cpu_time(self, slot: int, runs: int) -> list[float]:
+        """As `time`, without the time that the process waits for a core. Each is their mean."""
+        run = self._sessions[slot].prepare(self._feeds[slot])
+        least, done, start = LEAST_TICKS * _cpu_tick(), 0, time.process_time()
+        while done < runs or time.process_time() - start < least:
+            run()
+            done += 1
+        return [(time.process_time() - start) / done] * runs
+
+    def free_share(self, cores: int) -> float:
+        """The share of that many cores, or of all for 0, that this process gets if it asks."""
+        affinity = getattr(os, "sched_getaffinity", None)
+        available = len(affinity(0)) if affinity else os.cpu_count() or 1
+        seconds, block = max(PROBE_SECONDS, LEAST_TICKS * _cpu_tick()), bytes(1 << 20)
+
+        def work() -> None:
+            while time.perf_counter() < start + seconds:
+                hashlib.sha256(block)  # It lets go of the GIL.
+
+        threads = [threading.Thread(target=work) for _ in range(min(cores or available, available))]
+        start, used = time.perf_counter(), time.process_time()
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return (time.process_time() - used) / (time.perf_counter() - start) / len(threads)
+
     def end_profile(self, slot: int) -> str:
         return str(self._sessions.pop(slot).session.end_profiling())
+
+
+@functools.lru_cache(maxsize=None)
+def _cpu_tick() -> float:
+    readings = [time.process_time()]
+    while len(readings) < 3:
+        now = time.process_time()
+        readings += [now] if now != readings[-1] else []
+    return readings[2] - readings[1]
 
 
 def _short(provider: str) -> str:

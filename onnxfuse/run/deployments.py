@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 
 from onnxfuse.errors import InputError
 from onnxfuse.options import CPU, RuntimeOptions
+from onnxfuse.run.child import BACKENDS
 from onnxfuse.run.providers import how_to_install
-from onnxfuse.run.runner import Runner
+from onnxfuse.run.runner import Runner, runtime_names
 
 
 @contextmanager
@@ -24,6 +26,12 @@ def deployments(options: RuntimeOptions) -> Iterator[list[Runner]]:
         if own.wanted != CPU and all(each.provider == CPU for each in runners):
             runners.append(stack.enter_context(own))
         yield runners
+
+
+def installed_runtimes(options: RuntimeOptions) -> list[str]:
+    """Those of --runtime that can be timed beside us."""
+    names = dict.fromkeys(runtime_names(options))
+    return [name for name in names if name in BACKENDS and find_spec(BACKENDS[name].module)]
 
 
 def require_provider(runners: Sequence[Runner], purpose: str = "") -> None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxfuse.files import stage_model
 from onnxfuse.options import RuntimeOptions
-from onnxfuse.report.timing import Timing
+from onnxfuse.report.timing import Benchmark, Timing
 from onnxfuse.run.timing import Feeds, Pace, time_models
 
 # A smaller gap between two intervals is too likely to be noise.
@@ -24,15 +24,14 @@ Laps = Sequence[Sequence[Timing]]
 
 def race(
     models: Sequence[Path | ir.Model], options: RuntimeOptions, feeds: Feeds, pace: Pace
-) -> Laps:
-    """With several runtimes, the laps of one follow those of another."""
+) -> Benchmark:
+    """With several runtimes, the cases of one follow those of another."""
     with ExitStack() as stack:
         paths = [
             each if isinstance(each, Path) else stack.enter_context(stage_model(each, None)).path
             for each in models
         ]
-        found = time_models(paths, replace(options, progress=lambda _step: None), feeds, pace)
-    return [each.timings for each in found.cases]
+        return time_models(paths, replace(options, progress=lambda _step: None), feeds, pace)
 
 
 def winner(laps: Laps, *, least_gain: float = 1.0, not_slower_in: Laps = ()) -> int:

@@ -20,6 +20,7 @@ from onnxfuse.run.process import ChildProcess
 from onnxfuse.run.providers import known_provider, session_providers
 
 START_SECONDS = 120.0
+_FREE = 0.8  # of the cores' time
 
 
 class Runner:
@@ -31,8 +32,12 @@ class Runner:
         python: StrPath | None = None,
         *,
         deployed: bool = False,
+        runtime: str | None = None,
     ) -> None:
-        """It runs on the CPU, unless it is `deployed` and the provider starts there."""
+        """It runs on the CPU, unless it is `deployed` and the provider starts there.
+
+        `runtime` picks another than onnxruntime among those that are installed beside us.
+        """
         options = options or RuntimeOptions()
         if not options.timeout > 0:
             raise InputError(f"--timeout must be above 0, not {options.timeout:g}")
@@ -52,8 +57,7 @@ class Runner:
         self._child: ChildProcess | None = None
         self._python = None if python is None else _interpreter(python)
         # Where an environment has several runtimes, one that the user named is meant.
-        named = options.named_runtimes if python else ()
-        self._preferred = [each.lower().partition(":")[0].strip() for each in named]
+        self._preferred = [runtime] if runtime else runtime_names(options) if python else []
         # These are known once the child has started.
         self.runtime, self.version, self.keeps_types = "onnxruntime", "of unknown version", True
 
@@ -115,11 +119,16 @@ class Runner:
     ) -> float | Failure:
         """The seconds that loading took. Only `Session` calls this."""
         settings["libraries"] = list(map(str, self._libraries))
-        settings["providers"] = session_providers(provider, exact=exact)
+        settings["providers"], settings["exact"] = session_providers(provider, exact=exact), exact
         source = model if isinstance(model, bytes) else str(Path(model).absolute())
         result: float | Failure = self.call("load", "load", slot, source, settings)
         self._holders[slot] = None if isinstance(result, Failure) else holder
         return result
+
+    def is_busy(self, cores: int | None) -> bool:
+        """Whether other work, or a quota, takes much of that many cores, or of all."""
+        shares = (self.call("run", "free_share", cores or 0) for _ in range(2))
+        return all(not isinstance(share, Failure) and share < _FREE for share in shares)
 
     def call(self, stage: Stage, method: str, *arguments: Any) -> Any:
         """The result of a method of the child's `Sessions`, or a `Failure`."""
@@ -155,6 +164,11 @@ class Runner:
                 self.close()
                 raise InputError(f"{library} is not a custom op library: {failure.message}")
         return child
+
+
+def runtime_names(options: RuntimeOptions) -> list[str]:
+    """Of --runtime, without their versions."""
+    return [each.lower().partition(":")[0].strip() for each in options.named_runtimes]
 
 
 @cache

@@ -69,9 +69,9 @@ class Session:
         result: Failure | None = self._call("keep_feed", self._encoded(feed))
         return result
 
-    def time(self, runs: int) -> list[float] | Failure:
-        """The seconds that each run took."""
-        result: list[float] | Failure = self._call("time", runs)
+    def time(self, runs: int, *, on_cpu: bool = False) -> list[float] | Failure:
+        """The seconds that each run took, by the clock or in CPU time."""
+        result: list[float] | Failure = self._call("cpu_time" if on_cpu else "time", runs)
         return result
 
     def provider(self) -> str | Failure:

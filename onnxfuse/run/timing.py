@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,13 +19,13 @@ import numpy as np
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, runnable
 from onnxfuse.graph.interface import read_interface
-from onnxfuse.options import CPU, RuntimeOptions
+from onnxfuse.options import CPU, Progress, RuntimeOptions
 from onnxfuse.report.timing import Benchmark, CaseTiming, OpTime, Timing
-from onnxfuse.run.deployments import deployments, require_provider
+from onnxfuse.run.deployments import deployments, installed_runtimes, require_provider
 from onnxfuse.run.failure import Failure
 from onnxfuse.run.runner import Runner
 from onnxfuse.run.session import Session
-from onnxfuse.run.values import Feed
+from onnxfuse.run.values import Array, Feed
 
 T = TypeVar("T")
 # Given the first model and its session, it gives each input with its label.
@@ -35,6 +36,10 @@ FEWEST_ROUNDS = 7
 TURN_SECONDS = 0.005  # a fast model runs several times in a turn, to outweigh the switch
 PROFILED_RUNS = 3
 RESAMPLES = 1000
+_MOST_SPELLS = 3  # of timing, while the outcome is undecided
+_MUCH = 1.15
+_IN_CPU_TIME = "The machine was busy, so the speeds are in CPU time on one thread."
+_DISTURBED = "The machine was busy, so the speeds may be far off."
 
 
 @dataclass(frozen=True)
@@ -48,38 +53,75 @@ class Pace:
 def time_models(
     paths: Sequence[Path], options: RuntimeOptions, feeds: Feeds, pace: Pace
 ) -> Benchmark:
-    """Raises InputError if a model cannot be run."""
+    """In each deployment environment, or else in each named runtime that is installed, or else in
+    our own onnxruntime. Raises InputError if a model cannot be run.
+    """
     with ExitStack() as stack:
-        # Deployment environments take the place of our own onnxruntime.
-        runners = stack.enter_context(deployments(options))
-        require_provider(runners)
-        runners = runners or [stack.enter_context(Runner(options))]
-        provider = "CPUExecutionProvider"
-        usable = [stack.enter_context(runnable(path)) for path in paths]
-        results = []
-        for runner in runners:
-            sessions = []
-            for slot, path in enumerate(paths):
-                options.progress(f"Loading {path}")
-                interface, threads = read_interface(load_model(path).model), pace.threads or 0
-                session = Session(
-                    runner,
-                    usable[slot],
-                    optimize=True,
-                    interface=interface,
-                    slot=slot,
-                    threads=threads,
+        deployed = stack.enter_context(deployments(options))
+        require_provider(deployed)
+        usable = {path: stack.enter_context(runnable(path)) for path in paths}
+        stopwatch = _Stopwatch(paths, usable, options.progress, feeds, pace)
+        for runner in deployed:
+            stopwatch.time_in(runner)
+        for name in () if deployed else installed_runtimes(options):
+            try:
+                stopwatch.time_in(stack.enter_context(Runner(options, runtime=name)))
+            except InputError as error:  # Nobody asked that it should run the original.
+                stopwatch.notes.append(f"Nothing was timed in {name}, since {error}.")
+        if not stopwatch.versions:
+            stopwatch.time_in(stack.enter_context(Runner(options)))
+    found, notes = stopwatch.cases, list(dict.fromkeys(stopwatch.notes))
+    threads = 1 if found and all(each.in_cpu_time for each in found) else pace.threads
+    labels = list(map(str, paths))
+    return Benchmark(labels, stopwatch.provider, threads, stopwatch.versions[0], found, notes)
+
+
+@dataclass
+class _Stopwatch:
+    """The clock counts the time that a run waits for a core, and long runs wait more often than
+    short ones. So a busy machine is timed in CPU time, which takes one thread: others would spin.
+    """
+
+    paths: Sequence[Path]
+    usable: Mapping[Path, Path]
+    progress: Progress
+    feeds: Feeds
+    pace: Pace
+    provider: str = "CPUExecutionProvider"
+    cases: list[CaseTiming] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    versions: list[str] = field(default_factory=list)
+
+    def time_in(self, runner: Runner) -> None:
+        threads = self.pace.threads
+        has_a_way_out = runner.provider == CPU and threads in (None, 1)
+        is_busy = runner.is_busy(threads)
+        found = [] if is_busy and has_a_way_out else self._timed(runner, on_cpu=False)
+        if is_busy or runner.is_busy(threads):
+            found = self._timed(runner, on_cpu=True) if has_a_way_out else found
+            self.notes.append(_IN_CPU_TIME if has_a_way_out else _DISTURBED)
+        self.cases += found
+        self.versions.append(runner.version)
+        runner.close()
+
+    def _timed(self, runner: Runner, *, on_cpu: bool) -> list[CaseTiming]:
+        sessions, threads = [], 1 if on_cpu else self.pace.threads or 0
+        for slot, path in enumerate(self.paths):
+            self.progress(f"Loading {path}")
+            interface, model = read_interface(load_model(path).model), self.usable[path]
+            sessions.append(
+                Session(
+                    runner, model, optimize=True, interface=interface, slot=slot, threads=threads
                 )
-                checked(session.load(), path, runner)
-                sessions.append(session)
-            if runner.provider != CPU:
-                provider = checked(sessions[0].provider(), paths[0], runner)
-            timer = _Timer(list(map(str, paths)), sessions, pace)
-            for label, feed in feeds(paths[0], sessions[0]):
-                options.progress(f"Timing {label}")
-                results.append(CaseTiming(label, timer.measure(feed), runner.label))
-            runner.close()
-        return Benchmark(list(map(str, paths)), provider, pace.threads, runners[0].version, results)
+            )
+            checked(sessions[-1].load(), path, runner)
+        if runner.provider != CPU:
+            self.provider = checked(sessions[0].provider(), self.paths[0], runner)
+        timer, found = _Timer(list(map(str, self.paths)), sessions, self.pace, on_cpu), []
+        for label, feed in self.feeds(self.paths[0], sessions[0]):
+            self.progress(f"Timing {label}")
+            found.append(CaseTiming(label, timer.measure(feed), runner.label, on_cpu))
+        return found
 
 
 def checked(result: T | Failure, label: object, runner: Runner) -> T:
@@ -96,6 +138,7 @@ class _Timer:
     labels: list[str]
     sessions: list[Session]
     pace: Pace
+    on_cpu: bool
 
     def measure(self, feed: Feed) -> list[Timing]:
         warm = []
@@ -104,12 +147,22 @@ class _Timer:
             warm.append(min(self._checked(session, session.time(WARM_UP_RUNS))))
         runs = max(math.floor(TURN_SECONDS / max(*warm, 1e-5)), 1)
         rounds: list[list[list[float]]] = [[] for _ in self.sessions]
-        deadline = time.monotonic() + self.pace.seconds
-        while (done := len(rounds[0])) < self.pace.rounds or time.monotonic() < deadline:
-            # The order alternates, so that no model always finds the caches as another left them.
-            for session in self.sessions[:: 1 if done % 2 else -1]:
-                rounds[session.slot].append(self._checked(session, session.time(runs)))
-        samples = np.array(rounds) * 1000
+        for _ in range(_MOST_SPELLS):
+            wanted, deadline = len(rounds[0]) + self.pace.rounds, monotonic() + self.pace.seconds
+            while (done := len(rounds[0])) < wanted or monotonic() < deadline:
+                # In alternating order, no model always finds the caches as another left them.
+                for session in self.sessions[:: 1 if done % 2 else -1]:
+                    seconds = session.time(runs, on_cpu=self.on_cpu)
+                    rounds[session.slot].append(self._checked(session, seconds))
+            timings = self._timings(np.array(rounds) * 1000)
+            if not any(is_undecided(*pair) for pair in combinations(timings, 2)):
+                break
+        return [
+            replace(own, ops=self._profile(session, feed)) if self.pace.profile else own
+            for session, own in zip(self.sessions, timings, strict=True)
+        ]
+
+    def _timings(self, samples: Array) -> list[Timing]:
         return [
             Timing(
                 self.labels[session.slot],
@@ -118,7 +171,6 @@ class _Timer:
                 float(np.percentile(own, 95)),
                 *speedup(np.median(samples[0], axis=1), np.median(own, axis=1)),
                 load_ms=session.load_seconds * 1000,
-                ops=self._profile(session, feed) if self.pace.profile else [],
             )
             for session, own in zip(self.sessions, samples, strict=True)
         ]
@@ -145,6 +197,12 @@ def speedup(first: Any, other: Any) -> tuple[float, float, float]:
     resampled = np.random.default_rng(0).choice(ratios, (RESAMPLES, len(ratios)))
     low, high = np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
     return float(np.median(ratios)), float(low), float(high)
+
+
+def is_undecided(one: Timing, other: Timing) -> bool:
+    """Whether they may be as fast as each other, and may also differ by much."""
+    least, most = other.speedup_low / one.speedup_high, other.speedup_high / one.speedup_low
+    return least <= 1 <= most and max(most, 1 / least) > _MUCH
 
 
 def _time_by_op(events: list[dict[str, Any]]) -> list[OpTime]:

@@ -1,22 +1,17 @@
-"""`--precision auto`: the mixes that are worth a search, and what their results are timed on."""
+"""`--precision auto`: the mixes that are worth a search."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from onnxfuse.data.case import Case
 from onnxfuse.errors import InputError
-from onnxfuse.run.timing import Pace
 from onnxfuse.shrink.integer import Quantized
 from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.precisions import BY_NAME, PRODUCTS_ONLY, Precision
 
 # Products alone are tried too if their share of the work lies here.
 _MIXED_WORK = (0.25, 0.9)
-# A smaller gain is not worth any error.
-LEAST_GAIN = 1.05
-PACE = Pace(seconds=0.3, rounds=15)
 
 
 def mixes(
@@ -38,7 +33,3 @@ def mixes(
     if first.reads_more_than_it_computes and is_sure:
         with suppress(InputError):
             yield open_mode(BY_NAME["int4"])
-
-
-def middle_case(cases: Sequence[Case]) -> Case:
-    return sorted(cases, key=lambda case: case.size)[(len(cases) - 1) // 2]

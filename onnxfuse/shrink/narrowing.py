@@ -16,7 +16,6 @@ from onnxfuse.ops import DeclinedError
 from onnxfuse.options import PRECISIONS, ShrinkOptions
 from onnxfuse.parity.reference import Reference
 from onnxfuse.report.optimization import Shrink
-from onnxfuse.run.race import race, winner
 from onnxfuse.runtimes.integers import IntegerForm
 from onnxfuse.runtimes.target import Target
 from onnxfuse.shrink import auto
@@ -28,6 +27,7 @@ from onnxfuse.shrink.precisions import BY_NAME, Precision
 from onnxfuse.shrink.search import account
 from onnxfuse.shrink.search.judges import Judges
 from onnxfuse.shrink.search.search import Search, Trial
+from onnxfuse.shrink.speed import Speeds, why_untimed
 
 AUTO, STATIC = "auto", "int8-static"
 
@@ -131,8 +131,9 @@ class _Run:
         else:
             modes = (_with_items(self._open(each), each) for each in [precision])
             results = [self._searched(each, allowance) for each in self._each_search(modes)]
-            # The CPU's speed says nothing of another provider's.
-            is_timed = precision.is_for_speed and self._target.on_cpu
+            why_not = why_untimed(self._options) if precision.is_for_speed else None
+            is_timed = precision.is_for_speed and not why_not
+            self._notes += [why_not] if why_not else []
             narrowed = self._timed(results) if is_timed else self._kept(results, 0)
         narrowed.notes += self._notes
         narrowed.suggestions = [] if by_program else self._terms.suggestions
@@ -184,28 +185,14 @@ class _Run:
         return self._timed(results)
 
     def _timed(self, results: list[_Result]) -> Narrowed:
-        options, is_auto = self._options, self._options.precision == AUTO
-        usual = auto.middle_case([each for each in self._split.cases if not each.cache])
-        case = (usual, *self._split.generated)[-1]
         self._reference.runner.close()  # Its session would stay in memory beside the timed ones.
         models = [self._model, *(each.narrowed.model for each in results)]
-        # Only a choice depends on the user's own runtime, which the final check runs anyway.
-        options = options if is_auto else replace(options, runtime_pythons=())
-        options.progress(f"Timing the result on {case.label}")
-        feeds = [(each.label, each.feed) for each in dict.fromkeys([case, usual])]
-        laps = race([self._reference.path, *models], options, lambda *_: feeds, auto.PACE)
-        # The original only sets the scale. What speeds up a step must not slow down a prompt.
-        lap, prompt = laps[0][1:], laps[len(feeds) - 1][1:]
-        kept = winner([lap], least_gain=auto.LEAST_GAIN, not_slower_in=[prompt]) if is_auto else 1
-        if case is not usual:
-            speed = prompt[kept].speedup
-            self._notes.append(f"On {usual.label}, the speed is {speed:.2f}x the original's.")
-        exact, speedup = lap[0], lap[kept].speedup
-        speeds = [(exact.speedup, each.speedup) for each in lap[1:]]
-        narrowed = self._kept(results, kept - 1 if kept else None, speeds)
-        narrowed.record = replace(
-            narrowed.record, speedup=speedup, exact_speedup=exact.speedup, timed_on=case.label
-        )
+        speeds = Speeds(self._reference.path, models, self._split, self._options)
+        kept = speeds.fastest if self._options.precision == AUTO else 1
+        self._notes += speeds.notes(kept)
+        exact, *others = speeds.over_original
+        narrowed = self._kept(results, kept - 1 if kept else None, [(exact, s) for s in others])
+        narrowed.record = speeds.recorded(narrowed.record, kept)
         return narrowed
 
     def _kept(

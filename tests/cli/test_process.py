@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from onnxfuse import __version__
+from onnxfuse.cli import streams
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and terminals")
 
@@ -97,6 +99,24 @@ def test_no_color_turns_both_off(tmp_path):
     assert "Verified and saved." in shown
     assert "Step" not in shown
     assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_log_gets_a_plain_line_each_minute(monkeypatch, quiet):
+    lines, has_two = [], threading.Event()
+
+    def write(_stream, line):
+        lines.append(line)
+        if "Step" in line and len(lines) > 1:
+            has_two.set()
+
+    monkeypatch.setattr(streams, "MINUTE", 0.01)
+    monkeypatch.setattr(streams, "_write", write)
+    with streams.progress_line(quiet=quiet) as progress:
+        progress("Step\n\x1b[31m")
+        assert has_two.wait(0.2 if quiet else 30) != quiet
+    assert [line.split("]")[0] for line in lines[:2]] == ([] if quiet else ["[1 min", "[2 min"])
+    assert all(line.count("\n") == 1 and "\x1b" not in line for line in lines)
 
 
 def test_a_log_gets_neither_whatever_its_encoding(tmp_path):

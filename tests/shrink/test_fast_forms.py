@@ -4,7 +4,6 @@ import pytest
 
 import onnxfuse
 from onnxfuse.errors import InputError
-from onnxfuse.shrink import narrowing
 from onnxfuse.shrink.integer import mode
 from tests.shrink.models import error, ops, run, stored_types
 from tests.shrink.test_layer_forms import matrix, recurrent
@@ -14,9 +13,9 @@ SIZES = [{"B": 2, "S": 40}] * 4
 
 
 @pytest.fixture(autouse=True)
-def last_mix_wins(monkeypatch):
+def integers_win(speeds):
     """The clock would choose otherwise, on models this small."""
-    monkeypatch.setattr(narrowing, "winner", lambda laps, **_: len(laps[0]) - 1)
+    speeds(1.0, 2.0)
 
 
 def optimized(build, precision, *, given=True, **options):

@@ -27,7 +27,7 @@ def kept_wide(mode: Mode, selection: Selection) -> dict[str, str]:
 
 def caveats(mode: Mode, selection: Selection, judges: Judges | None) -> Iterator[str]:
     if judges is None:
-        yield "The error was not measured (--no-verify), so no budget was applied."
+        yield "Neither error nor speed was measured (--no-verify), so no budget was applied."
     elif judges.split.invented and judges.split.given:
         yield "One example leaves none to test the result on, so invented inputs count too."
     elif judges.split.invented:

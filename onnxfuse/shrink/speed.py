@@ -1,0 +1,88 @@
+"""Times the results of a search beside the exact output, where they will run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxfuse.options import RuntimeOptions
+from onnxfuse.report.optimization import Shrink
+from onnxfuse.run.deployments import deployments
+from onnxfuse.run.race import race, winner
+from onnxfuse.run.timing import Pace, is_undecided
+from onnxfuse.shrink.search.split import Split
+
+# A smaller gain is not worth any error.
+_LEAST_GAIN = 1.05
+_PACE = Pace(seconds=0.3, rounds=15)
+
+
+def why_untimed(options: RuntimeOptions) -> str | None:
+    """The CPU's speed says nothing of another provider's."""
+    with deployments(options) as runners:
+        lacking = next((each.wanted for each in runners if each.missing), None)
+    return lacking and (
+        f"It was not timed, since provider {lacking} does not run here, and it may be slower than "
+        "without --precision."
+    )
+
+
+class Speeds:
+    """The first of `models` is the exact output. They are numbered in that order."""
+
+    def __init__(
+        self, original: Path, models: Sequence[ir.Model], split: Split, options: RuntimeOptions
+    ) -> None:
+        by_size = sorted((each for each in split.cases if not each.cache), key=lambda c: c.size)
+        usual = by_size[(len(by_size) - 1) // 2]
+        # A decoder spends its time on steps, and what speeds those up must not slow down a prompt.
+        decisive = (usual, *split.generated)[-1]
+        options.progress(f"Timing the result on {decisive.label}")
+        feeds = [(each.label, each.feed) for each in dict.fromkeys([decisive, usual])]
+        found = race([original, *models], options, lambda *_: feeds, _PACE)
+        # The original only sets the scale.
+        self._cases = [replace(each, timings=each.timings[1:]) for each in found.cases]
+        self._decisive, self._notes = self._cases[:: len(feeds)], found.notes
+
+    @property
+    def over_original(self) -> list[float]:
+        return [each.speedup for each in self._cases[0].timings]
+
+    @property
+    def fastest(self) -> int:
+        laps, others = ([each.timings for each in own] for own in (self._decisive, self._cases))
+        return winner(laps, least_gain=_LEAST_GAIN, not_slower_in=others)
+
+    def recorded(self, record: Shrink, kept: int) -> Shrink:
+        case, speeds = self._cases[0], self.over_original
+        return replace(
+            record,
+            speedup=speeds[kept],
+            exact_speedup=speeds[0],
+            timed_on=case.label,
+            timed_in=case.place,
+        )
+
+    def notes(self, kept: int) -> Iterator[str]:
+        yield from self._notes
+        for case in self._cases:
+            exact, own = case.timings[0], case.timings[kept]
+            where = f"In {case.place}, on {case.label},"
+            if case is not self._cases[0]:
+                yield f"{where} the speed is {own.speedup:.2f}x the original's."
+            if own.speedup_high < exact.speedup_low:
+                ratio = own.speedup / exact.speedup
+                yield f"{where} it is slower than without --precision: {ratio:.2f}x that speed."
+        for case in self._decisive:
+            exact, *others = case.timings
+            rival = case.timings[kept] if kept else max(others or [exact], key=lambda t: t.speedup)
+            if others and is_undecided(exact, rival):
+                yield (
+                    f"The timing in {case.place} could not decide: the result of --precision has "
+                    f"{rival.speedup_low / exact.speedup_high:.2f} to "
+                    f"{rival.speedup_high / exact.speedup_low:.2f} times the speed of the exact "
+                    "output. Run it again on a quieter machine."
+                )
