@@ -1,5 +1,6 @@
 import gc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -111,7 +112,8 @@ def speeds(monkeypatch):
         def timings(models, _options, feeds, _pace):
             found = [1.0, exact, *[narrow] * (len(models) - 2)]
             timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
-            cases = [CaseTiming(label, timed, "onnxruntime 1.0") for label, _ in feeds()]
+            quick = SimpleNamespace(keep=lambda _feed: None, time=lambda _runs: [0.0])
+            cases = [CaseTiming(label, timed, "onnxruntime 1.0") for label, _ in feeds(None, quick)]
             return Benchmark([], "", None, "1.0", cases)
 
         monkeypatch.setattr(speed, "race", timings)

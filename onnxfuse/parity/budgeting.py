@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -29,6 +29,7 @@ class WithinBudget:
     budget: Budget
     # A search is cautious, and reads the marks of each run itself.
     is_searching: bool = False
+    is_hopeless: Callable[[Scorecard, Marks], bool] = lambda _card, _marks: False
     is_opened: bool = False
     marked: list[tuple[Scorecard, Marks]] = field(default_factory=list)
     _cards: dict[tuple[object, ...], Scorecard] = field(default_factory=dict)
@@ -130,6 +131,8 @@ def _generated(marks: Marks) -> Generated | None:
 
 
 class _Informing:
+    has_seen_enough = False
+
     def __init__(self, run: Run) -> None:
         traits = [run.baseline.outputs[name] for name in run.names]
         # Learning what outputs hold costs runs, so it takes a sign that they hold something.
@@ -156,7 +159,7 @@ class _Informing:
 class _Judging:
     def __init__(self, run: Run, card: Scorecard, criterion: WithinBudget) -> None:
         self._run, self._card, self._criterion = run, card, criterion
-        self._marks = Marks()
+        self._marks, self._count, self.has_seen_enough = Marks(), 0, False
         # In another runtime, what it makes of the original is what the user has today.
         self._held: list[tuple[Case, Outputs]] = []
         self._differences: list[tuple[Case, str, Difference]] = []
@@ -172,6 +175,9 @@ class _Judging:
                 self._marks.flaws.append(Flaw(name, problem, case))
             if not self._criterion.is_searching:
                 self._differences.append((case, name, _difference(own)))
+        self._count += 1
+        if self._count in (len(self._card.examples.rows) // part for part in (8, 4, 2)):
+            self.has_seen_enough = self._criterion.is_hopeless(self._card, self._marks)
 
     def finish(self) -> Assessment:
         card, marks = self._card, self._marks

@@ -150,6 +150,8 @@ class Comparison:
                 tally.add(case, result)
             if len(evidence.results) < evidence.kept_results:
                 evidence.results[case] = result
+            if tallies[0].has_seen_enough:
+                break
         if not run.runtime:  # The default level is the one that users run.
             evidence.figures, evidence.generated = [], None
         for tally in tallies:

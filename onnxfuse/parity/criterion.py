@@ -59,6 +59,8 @@ class Assessment:
 class Tally(Protocol):
     """Sees each result of one run once, in the order of the cases."""
 
+    has_seen_enough: bool  # The other cases need not run.
+
     def add(self, case: Case, outputs: Outputs) -> None: ...
 
     def finish(self) -> Assessment: ...

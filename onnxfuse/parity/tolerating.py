@@ -49,6 +49,8 @@ class Tolerances:
 class _Tally:
     """Excuses load other models, so they wait until the candidate has run on every case."""
 
+    has_seen_enough = False
+
     def __init__(self, tolerances: Tolerances, run: Run) -> None:
         self._tolerances, self._run = tolerances, run
         # For each output on each case: the whole, then each part that has a scale of its own.

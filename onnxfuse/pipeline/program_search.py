@@ -29,6 +29,7 @@ MOST_TRIES = 3
 _AIM = 0.8  # of the program's budget
 # How far one verdict moves the error.
 _MOST_CUT, _LEAST_CUT, _LEAST_RISE, _MOST_RISE = 0.25, 0.7, 1.5, 3.0
+_CUT_AFTER_LUCK = 0.6
 # A model with less of its allowance left stays exact. One with more of its gain has no more use.
 _NEXT_TO_NOTHING, _NEARLY_ALL = 0.1, 0.97
 
@@ -150,18 +151,27 @@ class _Search:
         spent = {name: last.attempts[name].spent for name in last.allowances}
         if not any(each.choice for each in spent.values()):
             return None
+        if last.has_margin and not last.judgement.is_sure:
+            return None  # A bolder result would pass so few lines by luck.
         others = [each for each in self.tries if each.has_margin != last.has_margin]
         if others:
             # Between the nearest two that the program told apart.
             other = min(others, key=_spent) if last.has_margin else max(others, key=_spent)
             low, high = sorted((last, other), key=_spent)
-            return {name: _between(_used(low)[name], _used(high)[name]) for name in spent}
+            return {
+                name: own
+                if other.attempts[name].spent.choice == spent[name].choice
+                else _between(_used(low)[name], _used(high)[name])
+                for name, own in last.allowances.items()
+            }
         factor = _AIM / max(last.judgement.strain, 1e-9)
         if not last.has_margin:
+            if last.judgement.may_be_luck:  # One line in ten says little of how far to go back.
+                return self._cut(last, _CUT_AFTER_LUCK)
             most = _LEAST_CUT if len(self.tries) < MOST_TRIES - 1 else _LEAST_CUT**2
             return self._cut(last, min(max(factor, _MOST_CUT), most))
         has_room = any(each.reach < _NEARLY_ALL for each in spent.values() if each.choice)
-        if not (has_room and last.judgement.is_sure and factor >= _LEAST_RISE):
+        if not (has_room and factor >= _LEAST_RISE):
             return None
         return {name: own * min(factor, _MOST_RISE) for name, own in last.allowances.items()}
 

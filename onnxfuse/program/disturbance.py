@@ -53,9 +53,11 @@ def output_ends(path: Path, options: RunOptions, home: Path | None) -> Ends:
 
 
 def _ends(values: Iterable[Any]) -> Array:
-    flat = flatten([each for each in map(flatten, values) if each.size])
-    if is_float(flat.dtype):
-        flat = flat.astype(np.float64)
+    parts = [each for each in map(flatten, values) if each.size]
+    flat = parts[0] if len(parts) == 1 else flatten(parts)
+    if is_float(flat.dtype) and flat.size:
+        ends = np.array([flat.min(), flat.max()], np.float64)
+        flat = ends if ends[0] > _MASKED_BELOW and ends[1] < np.inf else flat.astype(np.float64)
         flat = flat[np.isfinite(flat) & (flat > _MASKED_BELOW)]
     return np.array([flat.min(), flat.max()], flat.dtype) if flat.size else flat
 

@@ -37,6 +37,7 @@ class Judgement:
     strain: float  # the share of the budget that is used, with a margin for unseen inputs
     is_sure: bool  # whether it printed enough to spend more of the budget on
     models: Mapping[str, Path]
+    may_be_luck: bool  # that it has no margin
 
 
 @contextmanager
@@ -210,7 +211,9 @@ class Judge:
             self._explain(result, models, recheck)
         strain = math.inf if run.failure else max((each.strain for each in findings), default=0)
         self._made.append(result)
-        return Judgement(result, strain, all(each.is_sure for each in findings), models)
+        may_be_luck = not run.failure and all(f.may_be_luck for f in findings if f.strain > 1)
+        is_sure = all(each.is_sure for each in findings)
+        return Judgement(result, strain, is_sure, models, may_be_luck)
 
     def _findings(self, run: Run) -> Iterator[Finding]:
         terms = self.terms

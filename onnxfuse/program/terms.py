@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxfuse.errors import InputError, plural
 from onnxfuse.metrics.budget import LIMITS, flag_of
-from onnxfuse.metrics.shares import count_needed, percent, share_reading
+from onnxfuse.metrics.shares import SURE, count_needed, percent, share_reading, wilson_bound
 from onnxfuse.options import BudgetOptions, ProgramBudget, VerifyOptions
 from onnxfuse.program.lines import ROUNDING, Results
 from onnxfuse.program.program import Run
@@ -28,6 +28,7 @@ class Finding:
     is_sure: bool
     fields: dict[str, Any]  # of `ProgramResult`
     changes: Sequence[Change] = ()
+    may_be_luck: bool = False  # A result within the budget could well have changed as many lines.
 
     @property
     def message(self) -> str:
@@ -87,7 +88,10 @@ class ProgramTerms:
                 f", but only {tally.rare_kept:,} of the {tally.rare:,} that are not the commonest"
             )
         is_sure = tally.count >= count_needed(least)
-        return Finding(self.lines_flag, wording, is_miss, strain, is_sure, fields, tally.changes)
+        may_be_luck = wilson_bound(tally.same, tally.count, SURE) >= least
+        return Finding(
+            self.lines_flag, wording, is_miss, strain, is_sure, fields, tally.changes, may_be_luck
+        )
 
     def of_score(self, first: Run, second: Run, run: Run) -> Finding:
         """Of two scores of the original, the one counts that is harder to keep."""

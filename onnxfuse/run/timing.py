@@ -36,7 +36,8 @@ FEWEST_ROUNDS = 7
 TURN_SECONDS = 0.005  # a fast model runs several times in a turn, to outweigh the switch
 PROFILED_RUNS = 3
 RESAMPLES = 1000
-_MOST_SPELLS = 3  # of timing, while the outcome is undecided
+# While the outcome is undecided, timing goes on for so many spells, or seconds.
+_MOST_SPELLS, _PATIENCE = 3, 10.0
 _MUCH = 1.15
 _IN_CPU_TIME = "The machine was busy, so the speeds are in CPU time on one thread."
 _DISTURBED = "The machine was busy, so the speeds may be far off."
@@ -147,6 +148,7 @@ class _Timer:
             warm.append(min(self._checked(session, session.time(WARM_UP_RUNS))))
         runs = max(math.floor(TURN_SECONDS / max(*warm, 1e-5)), 1)
         rounds: list[list[list[float]]] = [[] for _ in self.sessions]
+        patience = monotonic() + _PATIENCE
         for _ in range(_MOST_SPELLS):
             wanted, deadline = len(rounds[0]) + self.pace.rounds, monotonic() + self.pace.seconds
             while (done := len(rounds[0])) < wanted or monotonic() < deadline:
@@ -155,7 +157,8 @@ class _Timer:
                     seconds = session.time(runs, on_cpu=self.on_cpu)
                     rounds[session.slot].append(self._checked(session, seconds))
             timings = self._timings(np.array(rounds) * 1000)
-            if not any(is_undecided(*pair) for pair in combinations(timings, 2)):
+            pairs = combinations(timings, 2)
+            if monotonic() > patience or not any(is_undecided(*pair) for pair in pairs):
                 break
         return [
             replace(own, ops=self._profile(session, feed)) if self.pace.profile else own

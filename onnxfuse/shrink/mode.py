@@ -21,6 +21,7 @@ class Mode:
     """A precision, applied to one model, which it never changes."""
 
     unit = "weight"
+    is_for_speed = False  # whether its gains are time
     # Items are measured on this many inputs: those on which narrowing does most harm.
     probed_cases = 2
     why_nothing = "the model has no large constant weight that is wider, outside quantized ops"
@@ -28,6 +29,7 @@ class Mode:
     def __init__(self, wide: Workspace) -> None:
         self.wide, self.model = wide, wide.model
         self.items: Sequence[Item] = ()
+        self.work_per_example: float | None = None  # in multiplications
         # What the policy keeps wide whatever the budget, and in which form.
         self.excluded: dict[str, str] = {}
 

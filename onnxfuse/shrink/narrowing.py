@@ -174,8 +174,12 @@ class _Run:
             self._notes.append(
                 f"The integers that are fast on {slow.runtime.title} need real --inputs."
             )
+        search: Search | None = None
         modes = auto.mixes(
-            self._open, calibrates=self._split.given, is_sure=self._judges.are_enough
+            self._open,
+            lambda: search.room if search else math.inf,
+            calibrates=self._split.given,
+            is_sure=self._judges.are_enough,
         )
         for search in self._each_search(modes):
             try:

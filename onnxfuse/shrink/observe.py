@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.data.case import Case
+from onnxfuse.data.examples import Examples
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph.facts import Array, Fact
@@ -32,6 +33,10 @@ class Observer:
     progress: Progress
     generates: bool = False  # Most of its runs are then steps of one token.
 
+    @property
+    def examples_per_case(self) -> float:
+        return len(Examples.of(self.cases, self.signature.batch)) / len(self.cases)
+
     def real_rows(self, case: Case, count: int) -> Array:
         """Which of a value's rows are no padding. All, unless it has one for each token."""
         masks = (real.ravel() for _, real in self.signature.real_tokens(case.feed))
@@ -48,9 +53,8 @@ class Observer:
         workspace, _ = wide.fork()
         if not (taps := _taps(workspace.graph, workspace, names, summary)):
             return
-        outputs = workspace.graph.outputs
-        for tap in (tap for own in taps.values() for tap in own):
-            outputs.extend([] if tap.is_graph_output() else [tap])
+        workspace.graph.outputs[:] = dict.fromkeys(tap for own in taps.values() for tap in own)
+        workspace.remove_dead(workspace.graph)  # What follows the last of them need not run.
         session = Session(self.runner, finished(workspace))
         for number, case in enumerate(() if session.load() else self.cases, 1):
             self.progress(f"Watching the layers' inputs: {number} of {len(self.cases)}")

@@ -8,16 +8,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxfuse.data.case import Case
+from onnxfuse.errors import plural
 from onnxfuse.options import RuntimeOptions
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.run.deployments import deployments
 from onnxfuse.run.race import race, winner
+from onnxfuse.run.session import Session
 from onnxfuse.run.timing import Pace, is_undecided
+from onnxfuse.run.values import Feed
 from onnxfuse.shrink.search.split import Split
+from onnxfuse.signature.batch import BatchAxes
 
 # A smaller gain is not worth any error.
 _LEAST_GAIN = 1.05
 _PACE = Pace(seconds=0.3, rounds=15)
+_LONG_RUN = 0.2  # seconds
 
 
 def why_untimed(options: RuntimeOptions) -> str | None:
@@ -28,6 +34,16 @@ def why_untimed(options: RuntimeOptions) -> str | None:
         f"It was not timed, since provider {lacking} does not run here, and it may be slower than "
         "without --precision."
     )
+
+
+def _quick_part(case: Case, batch: BatchAxes | None, original: Session) -> tuple[str, Feed]:
+    """A row that keeps the processor this busy has the same gain as its whole batch."""
+    count = batch.size(case.feed) if batch and not (batch.is_fixed or case.cache) else 1
+    seconds = None if count == 1 or original.keep(case.feed) else original.time(1)
+    if not (batch and isinstance(seconds, list)) or seconds[0] < 2 * _LONG_RUN:
+        return case.label, case.feed
+    rows = max(int(count * _LONG_RUN / seconds[0]), 1)
+    return f"{plural(rows, 'row')} of {case.label}", batch.take(case.feed, range(rows))
 
 
 class Speeds:
@@ -41,11 +57,15 @@ class Speeds:
         # A decoder spends its time on steps, and what speeds those up must not slow down a prompt.
         decisive = (usual, *split.generated)[-1]
         options.progress(f"Timing the result on {decisive.label}")
-        feeds = [(each.label, each.feed) for each in dict.fromkeys([decisive, usual])]
-        found = race([original, *models], options, lambda *_: feeds, _PACE)
+        cases, batch = dict.fromkeys([decisive, usual]), split.searched.batch
+
+        def feeds(_path: Path, session: Session) -> list[tuple[str, Feed]]:
+            return [_quick_part(each, batch, session) for each in cases]
+
+        found = race([original, *models], options, feeds, _PACE)
         # The original only sets the scale.
         self._cases = [replace(each, timings=each.timings[1:]) for each in found.cases]
-        self._decisive, self._notes = self._cases[:: len(feeds)], found.notes
+        self._decisive, self._notes = self._cases[:: len(cases)], found.notes
 
     @property
     def over_original(self) -> list[float]:

@@ -164,6 +164,18 @@ def test_a_folder_spends_its_budget_where_the_time_goes(monkeypatch):
     assert "so it stays exact" in report.models["idle.onnx"].notes[0]
 
 
+def test_few_lines_get_the_most_exact_integers():
+    def forms(count):
+        x, model = rows(count, 128), layers("a.onnx", width=128)
+        _, report = onnxfuse.optimize(
+            model, precision="auto", evaluate=lambda path: outputs_of(path, x).argmax(1)
+        )
+        return " ".join(report.notes)
+
+    few, many = forms(12), forms(600)
+    assert "per token" in few and "one scale" not in few and "one scale" in many
+
+
 def test_an_output_that_the_program_never_asks_for_does_not_hold_the_search_back():
     # Any narrowing changes `gap` beyond recognition.
     text = """g (float[n,64] x) => (float[n,64] y, float[n,64] gap) {

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 import onnxfuse
 from onnxfuse.cli import main
 from onnxfuse.errors import InputError, ParityError
+from onnxfuse.shrink.search.judges import Judges
 from tests.shrink.models import normal, one_sensitive_weight, ops, parse, run, two_layers
 
 
@@ -67,8 +68,33 @@ def test_with_too_few_examples_auto_does_not_go_to_four_bits(speeds):
     speeds(1.0, 1.8)
     for count, is_tried in ((1, False), (13, False), (120, True)):
         steps, proto = [], ending_in("y = Softmax(h)")
-        onnxfuse.optimize(proto, precision="auto", inputs=examples(1, count), progress=steps.append)
+        options = {"min_top1": 0.8, "inputs": examples(1, count), "progress": steps.append}
+        onnxfuse.optimize(proto, precision="auto", **options)
         assert ("Preparing int4" in steps) == is_tried
+
+
+@pytest.mark.parametrize(("budget", "is_tried"), [(0.011, False), (0.3, True)])
+def test_auto_tries_four_bits_only_if_eight_leave_room(speeds, budget, is_tried):
+    speeds(1.0, 1.8)
+    steps, proto = [], ending_in("y = MatMul(h, w)")
+    options = {"max_error": budget, "inputs": examples(1, 40), "progress": steps.append}
+    onnxfuse.optimize(proto, precision="auto", **options)
+    assert ("Preparing int4" in steps) == is_tried
+
+
+def test_a_hopeless_file_is_not_run_on_every_example(monkeypatch):
+    counts, mark = [], Judges.mark
+
+    def counting(judges, path):
+        ((_, marks),) = marked = mark(judges, path)
+        counts.append(len(next(iter(marks.by_term.values()))))
+        return marked
+
+    monkeypatch.setattr(Judges, "mark", counting)
+    options = {"precision": "int8", "max_error": 0.05, "inputs": examples(4, 16)}
+    steps = onnxfuse.optimize(one_sensitive_weight(), **options).report.shrink.steps
+    assert counts[0] == 2 and not steps[0].passed
+    assert {count for count, step in zip(counts, steps, strict=True) if step.passed} == {16}
 
 
 @pytest.mark.parametrize(

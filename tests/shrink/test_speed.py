@@ -72,6 +72,11 @@ def test_a_mode_that_is_slower_than_the_exact_output_says_so(speeds, precision, 
     assert ("slower than without --precision: 0.73x" in notes) == is_said
 
 
+def test_a_slow_batch_is_timed_on_its_first_rows(monkeypatch):
+    monkeypatch.setattr(Session, "time", lambda _session, runs, **_: [0.5] * runs)
+    assert report_of("int8-dynamic").shrink.timed_on == "1 row of input 2"
+
+
 def test_a_provider_that_is_missing_is_not_timed_on_the_cpu():
     report = report_of("int8-static", provider="tensorrt")
     assert report.shrink.speedup is None and "It was not timed" in " ".join(report.notes)

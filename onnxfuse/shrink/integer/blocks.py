@@ -55,9 +55,11 @@ class _Blocks(Encoding):
     def weight_steps(cls, weights: Array) -> Array:
         return np.asarray(_block_peaks(weights.T).T / 2 ** (cls.bits - 1))
 
-    def encode(self, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
-        half, size = 2 ** (self.bits - 1), _block_size(self.height)
-        stretches = np.array(self.stretches, np.float32)[:, None]
+    @classmethod
+    def encode(cls, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
+        height, width = weights.shape
+        half, size = 2 ** (cls.bits - 1), _block_size(height)
+        stretches = np.array(cls.stretches, np.float32)[:, None]
 
         def steps_for(block: Array) -> Array:
             # There is one more negative integer than positive, and the largest weight gets it.
@@ -71,10 +73,10 @@ class _Blocks(Encoding):
 
         integers, steps = rounded(weights, Grid(-half, half - 1, steps_for, size), correlation)
         # The kernel stores a last block that is not full like any other.
-        integers = np.pad(integers, ((0, -self.height % size), (0, 0)))
+        integers = np.pad(integers, ((0, -height % size), (0, 0)))
         codes: Array = integers.view(np.uint8) + np.uint8(half)
-        codes = codes[::2] | codes[1::2] << 4 if self.bits == 4 else codes
-        return np.ascontiguousarray(codes.T).reshape(self.width, len(steps), -1), steps.T.ravel()
+        codes = codes[::2] | codes[1::2] << 4 if cls.bits == 4 else codes
+        return np.ascontiguousarray(codes.T).reshape(width, len(steps), -1), steps.T.ravel()
 
     def _operands(self, build: Builder) -> tuple[ir.Value, ir.Value]:
         codes = self.stored(self.integers, f"{self.bits}bit", build)

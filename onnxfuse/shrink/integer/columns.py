@@ -33,7 +33,12 @@ class _ByColumn(Encoding):
     def input_steps(cls, sample: Sample) -> Array:
         return np.full((1, 1), Range.of(sample.low, sample.high).step)
 
-    def encode(self, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
+    @classmethod
+    def rounds_like(cls, other: type[Encoding]) -> bool:
+        return issubclass(other, _ByColumn) and other.mixes == cls.mixes
+
+    @classmethod
+    def encode(cls, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
         steps = column_steps(weights)
         return rounded_by_column(weights, steps, correlation), steps
 

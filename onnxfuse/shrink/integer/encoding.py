@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -45,10 +46,15 @@ class Encoding(ABC):
     mixes: ClassVar[bool] = False
 
     def __init__(
-        self, name: str, weights: Array, sample: Sample | None, correlation: Correlation | None
+        self, name: str, dims: Sequence[int], sample: Sample | None, integers: Array, steps: Array
     ) -> None:
-        self.stored, self.sample, (self.height, self.width) = Stored(name), sample, weights.shape
-        self.integers, self.steps = self.encode(weights, correlation)
+        self.stored, self.sample, (self.height, self.width) = Stored(name), sample, dims
+        self.integers, self.steps = integers, steps
+
+    @classmethod
+    def rounds_like(cls, other: type[Encoding]) -> bool:
+        """Whether `encode` gives both the same."""
+        return other is cls
 
     @classmethod
     def fits(cls, height: int, sample: Sample | None, target: Target) -> bool:
@@ -69,8 +75,9 @@ class Encoding(ABC):
     def weight_steps(cls, weights: Array) -> Array:
         """The same for the weights."""
 
+    @classmethod
     @abstractmethod
-    def encode(self, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
+    def encode(cls, weights: Array, correlation: Correlation | None) -> tuple[Array, Array]:
         """The integers and their steps, laid out as they are stored."""
 
     @abstractmethod

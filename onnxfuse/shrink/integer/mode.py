@@ -63,7 +63,7 @@ class Quantized(Mode):
 
     def __init__(self, wide: Workspace, recipe: Recipe, observer: Observer | None) -> None:
         super().__init__(wide)
-        self._recipe, self._observer = recipe, observer
+        self._recipe, self._observer, self.is_for_speed = recipe, observer, not recipe.for_size
         calibrates = observer is not None and recipe.convolutions_from is not None
         stored_wide = {v.name for v, t in own_weights(wide.graph) if t.dtype == ir.DataType.FLOAT}
         is_widened = _prepare(wide, recipe, calibrates=calibrates)
@@ -82,6 +82,7 @@ class Quantized(Mode):
                 self.excluded[label(node)] = f"float: {reason}"
         work = sum(each.work for each in (*products, *convolutions, *recurrent)) or 1
         self.share_of_products = 1 - sum(each.work for each in convolutions) / work
+        self.work_per_example = work / observer.examples_per_case if observer else None
         on_few_rows = sum(each.work for each in products if each.rows <= FEW_ROWS)
         is_slow = wide.target.slow_at
         self.reads_more_than_it_computes = on_few_rows > work / 2 and not is_slow(

@@ -20,8 +20,9 @@ _SPAN = 2304
 class Correlation:
     """The Gram matrix of a product's input rows, as (I + U) D (I + U)ᵀ for each span."""
 
-    def __init__(self, rows: Array) -> None:
-        roots = [_root(rows[:, start : start + _SPAN]) for start in range(0, rows.shape[1], _SPAN)]
+    def __init__(self, rows: Array, span: int = _SPAN) -> None:
+        """Only the usual `span` can guide the rounding."""
+        roots = [_root(rows[:, start : start + span]) for start in range(0, rows.shape[1], span)]
         self.feedback = [root / np.diag(root) for root in roots]
         # The mean square of each channel, less what the later channels predict of it.
         self.unexplained = np.concatenate([np.diag(root) ** 2 for root in roots])

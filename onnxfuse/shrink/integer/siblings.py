@@ -16,6 +16,7 @@ from onnxfuse.shrink.integer.samples import Sample
 
 # Errors are estimated on this many rows of the input and columns of the weights.
 _ROWS, _COLUMNS = 256, 128
+_ROUGH_SPAN = 768  # and on the correlations within this many channels
 # Smoothing may cost a pass over the input, so it must leave no more than this of the error.
 _WORTHWHILE = 0.85
 
@@ -34,7 +35,7 @@ class Siblings:
             self._unexplained = np.ones(rows.shape[1], np.float32)
         else:
             self._trial = sample.with_rows(_some(sample.rows, _ROWS))
-            self._unexplained = Correlation(sample.level_rows()).unexplained
+            self._unexplained = Correlation(sample.level_rows(), _ROUGH_SPAN).unexplained
             self.divisors = self._best_divisors(sample, usual)
 
     def _best_divisors(self, sample: Sample, usual: type[Encoding]) -> Array | None:
@@ -74,18 +75,23 @@ class Siblings:
 
     def encoded(self, matrix: Matrix, encoding: type[Encoding]) -> Encoding:
         if (matrix, encoding) not in self._encoded:
-            weights = matrix.numpy()
-            weights = weights if self.divisors is None else weights * self.divisors[:, None]
-            weights = np.ascontiguousarray(encoding.mixed(weights.T).T)
-            seen, correlation = None, None
-            if self.sample:
-                seen = self._trial.over(self.divisors)
-                seen = seen.with_rows(encoding.mixed(seen.rows))
-                rows = self.sample.over(self.divisors).level_rows()
-                correlation = Correlation(encoding.mixed(rows))
-            name = matrix.weight.name or ""
-            self._encoded[matrix, encoding] = encoding(name, weights, seen, correlation)
+            seen = self.sample and self._trial.over(self.divisors)
+            seen = seen and seen.with_rows(encoding.mixed(seen.rows))
+            name, rounded = matrix.weight.name or "", self._rounded(matrix, encoding)
+            self._encoded[matrix, encoding] = encoding(name, matrix.dims, seen, *rounded)
         return self._encoded[matrix, encoding]
+
+    def _rounded(self, matrix: Matrix, encoding: type[Encoding]) -> tuple[Array, Array]:
+        for (own, other), done in self._encoded.items():
+            if own == matrix and other.rounds_like(encoding):
+                return done.integers, done.steps
+        weights = matrix.numpy()
+        weights = weights if self.divisors is None else weights * self.divisors[:, None]
+        weights = np.ascontiguousarray(encoding.mixed(weights.T).T)
+        if self.sample is None:
+            return encoding.encode(weights, None)
+        rows = self.sample.over(self.divisors).level_rows()
+        return encoding.encode(weights, Correlation(encoding.mixed(rows)))
 
 
 def _some(rows: Array, count: int) -> Array:

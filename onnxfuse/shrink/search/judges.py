@@ -11,7 +11,7 @@ from onnxfuse.metrics.scorecard import Marks, Scorecard
 from onnxfuse.metrics.terms import Term
 from onnxfuse.parity.budgeting import WithinBudget
 from onnxfuse.parity.reference import Reference
-from onnxfuse.shrink.search.measurement import Scale
+from onnxfuse.shrink.search.measurement import Measurement, Scale
 from onnxfuse.shrink.search.split import Split
 
 Marked = Sequence[tuple[Scorecard, Marks]]
@@ -19,6 +19,7 @@ Marked = Sequence[tuple[Scorecard, Marks]]
 _FEWEST_EXAMPLES = 30  # for a limit on the worst of them
 # A default on values only guesses what a program can bear, so one is first offered more error.
 _BEYOND_A_GUESS = 2.0
+_HOPELESS = 3  # times the budget
 
 
 class Judges:
@@ -30,7 +31,7 @@ class Judges:
     def __init__(self, reference: Reference, budget: Budget) -> None:
         self.reference, self.budget, self.split = reference, budget, Split(reference.original)
         steering = Budget(budget.limits, defaults="steer") if budget.by_program else budget
-        self._criterion = WithinBudget(steering, is_searching=True)
+        self._criterion = WithinBudget(steering, is_searching=True, is_hopeless=self._is_hopeless)
         self.scorecard = reference.scorecard(self._criterion, self.split.cases)
         self.calibration = self.split.to_calibrate_on(self.scorecard.with_nan())
 
@@ -55,8 +56,13 @@ class Judges:
 
         return of
 
+    def _is_hopeless(self, card: Scorecard, marks: Marks) -> bool:
+        """A program may yet allow more."""
+        found = Measurement([(card, marks)], None, self.scale(1.0))
+        return not (self.budget.by_program or found.is_broken) and found.misses_by(_HOPELESS)
+
     def mark(self, path: Path) -> Marked:
-        """Nothing, if the file does not run."""
+        """Nothing, if the file does not run. One that is far off is not run on all examples."""
         self._criterion.marked.clear()
         evidence = self.reference.measure(path, self._criterion, self.split.cases)
         return [] if evidence.breakdown else list(self._criterion.marked)

@@ -47,11 +47,14 @@ class Measurement:
 
     @property
     def shows_a_miss(self) -> bool:
-        """As a part of the examples can: a share says nothing until it is taken of enough."""
-        missed = (s for s in self._scores if s.reading.used > 1 and not s.term.metric.is_guard)
-        return self.is_broken or any(
+        return self.is_broken or self.misses_by(1)
+
+    def misses_by(self, factor: float) -> bool:
+        """As a part of the examples can show: a share says nothing until it is taken of enough."""
+        return any(
             (each.reading.count or math.inf) >= count_needed(each.term.metric.limit or 0)
-            for each in missed
+            for each in self._scores
+            if each.reading.used > factor and not each.term.metric.is_guard
         )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+import numpy as np
+
 from onnxfuse.data.examples import Examples
 from onnxfuse.errors import ParityError
 from onnxfuse.files import stage_model
@@ -29,6 +31,9 @@ _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
 _GUESSED_ERROR = 0.05
 _NO_LIMIT = 1e12
+# A wary search gives up some of the gain, unless all of it strains the budget this little.
+_WARY_GAIN, _WARY_STRAIN = 0.8, 0.25
+_MOST_PROBED_WORK = 3e10  # multiplications in one run
 
 Harm = Mapping[Item, float]
 
@@ -65,6 +70,10 @@ class Search:
         self.trials: list[Trial] = []
         self._marked: Marked = []  # of the last trial
         self._barred: set[tuple[Item, Form]] = set()
+        # The measures that steer are then a poor guess, and one changed line is a miss.
+        self._is_wary = judges.budget.by_program and mode.is_for_speed and not judges.are_enough
+        if self._is_wary:
+            self._barred = {(item, form) for item in mode.items for form in _coarse_forms(item)}
         self._scale = judges.scale(1.0)
         self._files: dict[frozenset[tuple[Item, Form]], tuple[int, Marked]] = {}
         self._probe: Probe | None = None
@@ -74,7 +83,8 @@ class Search:
         self.trials, self._scale = [], self._judges.scale(allowance)
         for selection in self.mode.attempts():
             self._progress(f"Trying every {self.mode.unit} narrow")
-            if (trial := self._try(selection)).passed:
+            trial = self._try(self._allowed(selection))
+            if trial.passed and not (self._is_wary and trial.strain > _WARY_STRAIN):
                 return trial
         if self._probe is None:
             self._progress(f"Looking for the sensitive {self.mode.unit}s")
@@ -83,8 +93,17 @@ class Search:
                 self.mode, self._judges.reference, worst.term.metric if worst else None
             )
             cases = sorted(self._judges.calibration.by_case(), key=lambda c: -self._on(c).strain)
-            self._harm = self._probe.harm(cases[: self.mode.probed_cases], self._progress)
+            probed = [self._worst_rows(each) for each in cases[: self.mode.probed_cases]]
+            self._harm = self._probe.harm(probed, self._progress)
+            if self._is_wary:
+                self._bar_the_costliest()
         return self._search(self._probe) or self._nearest()
+
+    @property
+    def room(self) -> float:
+        """How many times the budget bears the squared error of all items in their probed forms."""
+        total = sum(self._harm.values())
+        return self._bearable(self.trials, self._harm) / total if total else math.inf
 
     def _search(self, probe: Probe) -> Trial | None:
         items, unit, harm = self.mode.items, self.mode.unit, self._harm
@@ -108,12 +127,22 @@ class Search:
             elif math.isinf(trial.strain):
                 steps = self._widened_before_jumps(steps, selection) or steps[: count // 2]
             elif guided and not best and (learnt := self._learn()):
-                further = probe.harm([learnt], self._progress)
+                further = probe.harm([self._worst_rows(learnt)], self._progress)
                 harm |= {item: max(harm[item], further[item]) for item in items}
                 steps = self._unbarred(_steps(harm))
             else:
                 steps = steps[: count - 1]
         return best
+
+    def _worst_rows(self, examples: Examples) -> Examples:
+        """Of one case, as many as can be run some twenty times."""
+        ((case, rows),) = examples.rows.items()
+        affordable = math.ceil(_MOST_PROBED_WORK / (self.mode.work_per_example or 1))
+        if affordable >= len(rows):
+            return examples
+        alone = (replace(examples, rows={case: rows[n : n + 1]}) for n in range(len(rows)))
+        order = np.argsort([-self._on(each).strain for each in alone], kind="stable")
+        return replace(examples, rows={case: np.sort(rows[order[:affordable]])})
 
     def _nearest(self) -> Trial:
         """Where only a default is missed, a program may still take the nearest result."""
@@ -123,6 +152,22 @@ class Search:
             if (trial := self._try(selection)).passed:
                 return replace(trial, measured=Measurement(self._marked, None, scale))
         raise ParityError(self._nothing_saved())
+
+    def _allowed(self, selection: Selection) -> Selection:
+        """With each barred form replaced by the narrowest that is not."""
+        allowed = dict(selection)
+        for item in (each for each in selection if (each, selection[each]) in self._barred):
+            del allowed[item]
+            allowed |= {item: form for form in item.forms if (item, form) not in self._barred}
+        return allowed
+
+    def _bar_the_costliest(self) -> None:
+        """A few layers often cause most of the error."""
+        steps = self._unbarred(_steps(self._harm))
+        least = _WARY_GAIN * _gain({step.item: step.form for step in steps})
+        while _gain({step.item: step.form for step in steps[:-1]}) >= least > 0:
+            step = steps.pop()
+            self._barred.add((step.item, step.form))
 
     def _unbarred(self, steps: Sequence[_Step]) -> list[_Step]:
         return [step for step in steps if (step.item, step.form) not in self._barred]
@@ -202,6 +247,12 @@ class Search:
             f"{figure.flag} in {figure.output}, with {figure.wording}, and the worst example is "
             f"{figure.worst}; loosen that budget, or try a wider --precision"
         )
+
+
+def _coarse_forms(item: Item) -> Sequence[Form]:
+    """Those after the first that has half the gain. They add far more error than gain."""
+    enough = (n for n, form in enumerate(item.forms, 1) if 2 * form.gain >= item.forms[-1].gain)
+    return item.forms[next(enough) :]
 
 
 def _gain(selection: Selection) -> float:
