@@ -29,7 +29,7 @@ MOST_TRIES = 3
 _AIM = 0.8  # of the program's budget
 # How far one verdict moves the error.
 _MOST_CUT, _LEAST_CUT, _LEAST_RISE, _MOST_RISE = 0.25, 0.7, 1.5, 3.0
-_CUT_AFTER_LUCK = 0.6
+_CUT_AFTER_LUCK = 0.8
 # A model with less of its allowance left stays exact. One with more of its gain has no more use.
 _NEXT_TO_NOTHING, _NEARLY_ALL = 0.1, 0.97
 
@@ -166,9 +166,11 @@ class _Search:
             }
         factor = _AIM / max(last.judgement.strain, 1e-9)
         if not last.has_margin:
+            is_last = len(self.tries) == MOST_TRIES - 1
             if last.judgement.may_be_luck:  # One line in ten says little of how far to go back.
-                return self._cut(last, _CUT_AFTER_LUCK)
-            most = _LEAST_CUT if len(self.tries) < MOST_TRIES - 1 else _LEAST_CUT**2
+                little_less = {name: own * _CUT_AFTER_LUCK for name, own in _used(last).items()}
+                return self._cut(last, _LEAST_CUT) if is_last else little_less
+            most = _LEAST_CUT**2 if is_last else _LEAST_CUT
             return self._cut(last, min(max(factor, _MOST_CUT), most))
         has_room = any(each.reach < _NEARLY_ALL for each in spent.values() if each.choice)
         if not (has_room and factor >= _LEAST_RISE):
@@ -176,10 +178,7 @@ class _Search:
         return {name: own * min(factor, _MOST_RISE) for name, own in last.allowances.items()}
 
     def _cut(self, last: _Try, factor: float) -> Allowances:
-        """The errors of two models are in different units, so only their time says who gives way.
-
-        While a try is left, the model that saves most keeps its result.
-        """
+        """Two models' errors are in different units, so only their time says who gives way."""
         used, shares = _used(last), _time_shares(self._judge, list(last.allowances))
 
         def time_saved(name: str) -> float:
@@ -188,11 +187,8 @@ class _Search:
                 saved = 1 / shrink.exact_speedup - 1 / shrink.speedup
             return shares[name] * saved
 
-        lossy = sorted((name for name in used if used[name]), key=time_saved)
-        if lossy[1:] and len(self.tries) < MOST_TRIES - 1:
-            lossy.pop()
         owed, left = (1 - factor**2) * _spent(last), dict(last.allowances)
-        for name in lossy:
+        for name in sorted(used, key=time_saved):
             if owed > 0:
                 rest = math.sqrt(max(used[name] ** 2 - owed, 0))
                 left[name] = rest if rest > _NEXT_TO_NOTHING * used[name] else 0.0

@@ -1,11 +1,13 @@
 """The cost of a command, and the machine that it ran on."""
 
+import json
 import os
 import platform
 import re
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarking.figures import Figures
@@ -33,6 +35,20 @@ def run_measured(command: list[str], log: Path) -> Figures:
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
     }
+
+
+def optimized(source: Path, folder: Path, flags: str, given: Sequence[object] = ()) -> Path:
+    """Made unless the folder has it. Beside it lie its report and its cost, as .json and .cost."""
+    path = folder / (re.sub(r"[^a-z0-9]+", "-", f"ours {flags}").strip("-") + ".onnx")
+    if not path.with_suffix(".cost").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, "-m", "onnxfuse", "optimize", source, path, *flags.split()]
+        command += [*given, "--quiet", "--report", path.with_suffix(".json")]
+        cost = run_measured(list(map(str, command)), path.with_suffix(".log"))
+        if "failure" in cost:
+            raise SystemExit(f"{source} with {flags}: {cost['failure']}")
+        path.with_suffix(".cost").write_text(json.dumps(cost))
+    return path
 
 
 def machine() -> str:

@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import onnxruntime as ort
 from measures import census, open_session, relative_error
 
 ORIGINAL, PROFILED = "original", "profiled"
-MOST_ROUNDS = 100
+ROUNDS, MOST_ROUNDS, SECONDS = 15, 100, 2
 Feed = dict[str, np.ndarray]
 Sessions = dict[str, ort.InferenceSession]
 
@@ -55,6 +56,16 @@ def interleave(sessions: Sessions, feed: Feed, seconds: float, rounds: int) -> d
             times[name].append(1000 * (time.perf_counter() - start))
         order.append(order.pop(0))
     return times
+
+
+def speeds(sessions: Sessions, feeds: Sequence[Feed]) -> dict[str, Any]:
+    """For each session, its speed over the original in each round. A round runs all the feeds."""
+    times = []
+    for feed in feeds:
+        interleave(sessions, feed, 0, 1)  # a warm-up
+        times.append(interleave(sessions, feed, SECONDS * (len(feeds) == 1), ROUNDS))
+    totals = {name: np.sum([each[name] for each in times], axis=0) for name in sessions}
+    return {name: totals[ORIGINAL] / own for name, own in totals.items()}
 
 
 def warm_up(

@@ -155,11 +155,13 @@ class Search:
 
     def _allowed(self, selection: Selection) -> Selection:
         """With each barred form replaced by the narrowest that is not."""
-        allowed = dict(selection)
-        for item in (each for each in selection if (each, selection[each]) in self._barred):
-            del allowed[item]
-            allowed |= {item: form for form in item.forms if (item, form) not in self._barred}
-        return allowed
+
+        def options(item: Item) -> list[Form]:
+            return [
+                each for each in (*item.forms, selection[item]) if (item, each) not in self._barred
+            ]
+
+        return {item: own[-1] for item in selection if (own := options(item))}
 
     def _bar_the_costliest(self) -> None:
         """A few layers often cause most of the error."""

@@ -1,8 +1,6 @@
-"""Time prompts and decode steps, for docs/generative.md. It wants a quiet machine.
+"""Prompts and decode steps."""
 
-python scripts/decoder_benchmark.py DEPLOYED WORK
-"""
-
+import argparse
 import statistics
 import subprocess
 import sys
@@ -10,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from benchmarking.process import machine
-from benchmarking.timing import ORIGINAL, Feed, interleave
 from markdown_table import table_head, table_row, write_section
 from measures import open_session
+
+from benchmarking.process import machine
+from benchmarking.timing import ORIGINAL, Feed, interleave
 
 ROUNDS, SECONDS, ENCODER_LENGTH = 15, 4, 1500
 WHISPER, KEPT = "whisper/onnx/decoder_model_merged.onnx", "--outputs logits,present.*"
@@ -47,7 +46,13 @@ def feed_for(session: ort.InferenceSession, new: int, cached: int) -> Feed:
     return feed
 
 
-def main(deployed: Path, work: Path) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("deployed", type=Path, help="what scripts/deployed_corpus.py wrote")
+    parser.add_argument("work", type=Path)
+
+
+def run(args: argparse.Namespace) -> int:
+    deployed, work = args.deployed, args.work
     headers = ["Model", "Flags", "New tokens", "Cached", "Original, ms", "Speed"]
     lines = [table_head(headers, text_columns=2)]
     for number, (name, flags, lengths) in enumerate(JOBS):
@@ -72,9 +77,6 @@ def main(deployed: Path, work: Path) -> None:
         f"Measured on {machine()}, with onnxruntime {ort.__version__}: one thread, in turns, the "
         f"median of {ROUNDS} rounds or more."
     )
-    page = Path(__file__).parents[1] / "docs" / "generative.md"
+    page = Path(__file__).parents[2] / "docs" / "generative.md"
     write_section(page, "decoders", "\n".join([setting, "", *lines]))
-
-
-if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    return 0
