@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnxfuse
-from tests.rules.prune.test_padding import encoder, masked_mean
+from tests.rules.skip.test_padding import encoder, masked_mean
 from tests.support.graphs import Graph
 from tests.support.networks import parse
 

@@ -12,8 +12,8 @@ from onnxfuse.graph.movement import LAYOUT
 from onnxfuse.graph.nodes import PRIVATE, kind, label
 from onnxfuse.report.optimization import Decline
 
-# Fusions and prunings are reported with their declines. A lowering cannot be switched off.
-Role: TypeAlias = Literal["simplification", "fusion", "pruning", "lowering"]
+# Fusions and skipped work are reported with their declines. A lowering cannot be switched off.
+Role: TypeAlias = Literal["simplification", "fusion", "skipping", "lowering"]
 
 DECOMPOSE = "decompose"
 _MAX_NAMES = 32
@@ -88,7 +88,7 @@ class Journal:
             self.optional.append((rule, root))
         if role == "simplification":
             self.simplifications[rule] += 1
-        if role == "pruning":
+        if role == "skipping":
             self.fusions[rule] += 1
             return
         if role == "fusion":

@@ -25,7 +25,7 @@ def record(
     build: Builder,
     replaced: Mapping[ir.Value, ir.Value],
 ) -> None:
-    is_example = rule.role in ("fusion", "pruning") and rule.name not in recorder.first_by_rule
+    is_example = rule.role in ("fusion", "skipping") and rule.name not in recorder.first_by_rule
     if not (recorder.everything or is_example):
         return
     journal, facts = build.workspace.journal, build.facts

@@ -1,4 +1,4 @@
-"""The rewrites in order: simplify, recognise, prune, lower."""
+"""The rewrites in order: simplify, recognise, skip unread work, lower."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from onnxfuse.options import PROVIDERS, BudgetOptions, Options, RewriteOptions, 
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.patterns import Extensions, load_extensions
 from onnxfuse.rules.joined_norms import mark_joined_norms
-from onnxfuse.rules.prune import row_attention
-from onnxfuse.rules.prune.padding import NAME as PADDING
-from onnxfuse.rules.prune.padding import remove_padding
-from onnxfuse.rules.prune.results import remove_unread_results
-from onnxfuse.rules.prune.rows import remove_unread_rows
 from onnxfuse.rules.simplify import transposes
 from onnxfuse.rules.simplify.grids import fold_grids
+from onnxfuse.rules.skip import row_attention
+from onnxfuse.rules.skip.padding import NAME as PADDING
+from onnxfuse.rules.skip.padding import remove_padding
+from onnxfuse.rules.skip.results import remove_unread_results
+from onnxfuse.rules.skip.rows import remove_unread_rows
 from onnxfuse.run.deployments import deployments, require_provider
 from onnxfuse.run.providers import installed_version, known_provider
 from onnxfuse.runtimes.deployment import ONNXRUNTIME, Deployment

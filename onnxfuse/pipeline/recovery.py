@@ -14,7 +14,7 @@ from onnxfuse.errors import ParityError
 from onnxfuse.pipeline.candidate import Candidate, make_candidate
 from onnxfuse.pipeline.phases import Plan, Source
 from onnxfuse.report.optimization import Report, RewriteChecks, RewriteFault
-from onnxfuse.rules.prune import padding
+from onnxfuse.rules.skip import padding
 from onnxfuse.targets import opset
 
 # How often a run starts again. The tests set it to 0, so that they see every fault.

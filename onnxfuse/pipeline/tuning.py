@@ -15,7 +15,7 @@ from onnxfuse.pipeline.bench import timed_feeds
 from onnxfuse.pipeline.candidate import Candidate, make_candidate
 from onnxfuse.pipeline.phases import Plan, Source
 from onnxfuse.report.optimization import TuneChoice
-from onnxfuse.rules.prune import row_attention
+from onnxfuse.rules.skip import row_attention
 from onnxfuse.run.race import race, winner
 from onnxfuse.run.timing import Pace
 

@@ -21,8 +21,8 @@ from onnxfuse.rules import (
     speed,
     weights,
 )
-from onnxfuse.rules.prune import padding, row_attention, rows, stretch
 from onnxfuse.rules.simplify import redundant, transposes
+from onnxfuse.rules.skip import padding, row_attention, rows, stretch
 from onnxfuse.targets import expand
 
 SIMPLIFY = simplify.RULES
@@ -73,5 +73,5 @@ def catalog() -> list[RuleInfo]:
     for each in (each for stage in (*RECOGNISE, *SCHEDULE, FINAL) for each in stage):
         phase = "fuse" if each.role == "fusion" else "simplify"
         found.setdefault(each.name, RuleInfo(each.name, phase, each.summary))
-    pruning = (RuleInfo(m.NAME, "prune", m.SUMMARY) for m in (rows, padding, row_attention))
-    return [*found.values(), *pruning]
+    skipping = (RuleInfo(m.NAME, "skip", m.SUMMARY) for m in (rows, padding, row_attention))
+    return [*found.values(), *skipping]

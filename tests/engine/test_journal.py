@@ -41,7 +41,12 @@ def fused():
 
 @pytest.mark.parametrize(
     ("role", "fusions", "simplifications", "optional"),
-    [("simplification", 0, 2, 2), ("fusion", 2, 0, 2), ("pruning", 2, 0, 2), ("lowering", 0, 0, 0)],
+    [
+        ("simplification", 0, 2, 2),
+        ("fusion", 2, 0, 2),
+        ("skipping", 2, 0, 2),
+        ("lowering", 0, 0, 0),
+    ],
 )
 def test_a_rewrite_is_counted_by_its_role(role, fusions, simplifications, optional):
     workspace = workspace_of("a = Sin(x) y = Sin(a)")
@@ -53,7 +58,7 @@ def test_a_rewrite_is_counted_by_its_role(role, fusions, simplifications, option
 
 
 @pytest.mark.parametrize(
-    ("role", "listed"), [("simplification", 0), ("fusion", 1), ("pruning", 1), ("lowering", 1)]
+    ("role", "listed"), [("simplification", 0), ("fusion", 1), ("skipping", 1), ("lowering", 1)]
 )
 def test_a_decline_is_listed_once_unless_it_is_a_simplification(role, listed):
     workspace = workspace_of("y = Sin(x)")

@@ -7,7 +7,7 @@ import pytest
 import onnxfuse
 from scripts.matrix.environments import Python
 from tests.rules.attention import test_batches, test_missing_values
-from tests.rules.prune import test_row_attention
+from tests.rules.skip import test_row_attention
 from tests.runtimes.forms import FORMS
 from tests.runtimes.test_claims import OLD
 from tests.support import encoders

@@ -25,7 +25,7 @@ def keep_last_positions(model: ir.Model, axes: Mapping[str, int]) -> list[str]:
 
 
 def _keep_last_position(output: ir.Value, axis: int, opset: int) -> None:
-    """A Slice at the end of each branch that makes the output. Pruning moves it on from there."""
+    """A Slice at the end of each branch that makes the output. `unread-rows` moves it on."""
     graph, node, name = output.graph, output.producer(), output.name
     assert isinstance(graph, ir.Graph)
     shape = list(output.shape or ())

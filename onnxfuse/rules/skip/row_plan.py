@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
 from onnxfuse.graph.dims import Shape
-from onnxfuse.rules.prune.tokens import visible_keys
+from onnxfuse.rules.skip.tokens import visible_keys
 from onnxfuse.targets.attention import needs_own_masks
 from onnxfuse.targets.attention_rows import BOOL, FLOAT, INT64, Rows, collected, either, sequence_of
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnxfuse.engine.builder import Builder
-from onnxfuse.rules.prune.reads import weight_work
-from onnxfuse.rules.prune.tokens import TokenReaders
+from onnxfuse.rules.skip.reads import weight_work
+from onnxfuse.rules.skip.tokens import TokenReaders
 
 # Layers repeat, so the first ones of a large model stand for the rest.
 _MAX_WEIGHTS = 12_000_000

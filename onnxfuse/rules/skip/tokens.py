@@ -15,11 +15,11 @@ from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import kind, operands
 from onnxfuse.ops import unhandled_part
 from onnxfuse.rules.attention.scores import HIDING
-from onnxfuse.rules.prune.masks import PaddingMask, mask_work, masked_keys
-from onnxfuse.rules.prune.reads import TOKENS, Read
-from onnxfuse.rules.prune.rows import selection, take
-from onnxfuse.rules.prune.score_bound import largest_score
-from onnxfuse.rules.prune.stretch import unstretched
+from onnxfuse.rules.skip.masks import PaddingMask, mask_work, masked_keys
+from onnxfuse.rules.skip.reads import TOKENS, Read
+from onnxfuse.rules.skip.rows import selection, take
+from onnxfuse.rules.skip.score_bound import largest_score
+from onnxfuse.rules.skip.stretch import unstretched
 
 # exp() of less than this is 0, in float64 too.
 _UNDERFLOW = -750.0

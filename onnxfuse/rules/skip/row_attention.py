@@ -23,10 +23,10 @@ from onnxfuse.ops.attention import standard_attention
 from onnxfuse.ops.heads import merged, repeat_heads
 from onnxfuse.ops.positions import is_plain_attention
 from onnxfuse.rules.attention.scores import HIDING
-from onnxfuse.rules.prune.padding import HIDES_BELOW
-from onnxfuse.rules.prune.row_plan import Layout, plan_rows
-from onnxfuse.rules.prune.score_bound import before_heads
-from onnxfuse.rules.prune.stretch import unstretched
+from onnxfuse.rules.skip.padding import HIDES_BELOW
+from onnxfuse.rules.skip.row_plan import Layout, plan_rows
+from onnxfuse.rules.skip.score_bound import before_heads
+from onnxfuse.rules.skip.stretch import unstretched
 from onnxfuse.targets import opset
 from onnxfuse.targets.attention import MULTI_HEAD
 from onnxfuse.targets.attention_operands import HEADS_FIRST
@@ -163,7 +163,7 @@ def attend_by_row(workspace: Workspace) -> bool:
     plans, changed = dict[Layout, Rows](), False
     for node in list(workspace.graph):
         if packed := _packing_of(node, workspace.facts):
-            rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, packed, plans), "pruning")
+            rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, packed, plans), "skipping")
             changed |= attempt(rule, node, workspace) is not None
     if changed:
         workspace.tidy(reorder=True)

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import onnxfuse
-from onnxfuse.rules.prune.score_bound import unpacked
+from onnxfuse.rules.skip.score_bound import unpacked
 from tests.support import runtime
 from tests.support.blocks import (
     LOWEST,

@@ -17,7 +17,7 @@ from onnxfuse.graph.facts import Facts
 from onnxfuse.graph.movement import slices
 from onnxfuse.graph.nodes import attribute, graphs_in, kind, operands
 from onnxfuse.ops import unhandled_part
-from onnxfuse.rules.prune.reads import Read, Reads, find_reads, is_costly
+from onnxfuse.rules.skip.reads import Read, Reads, find_reads, is_costly
 
 NAME = "unread-rows"
 SUMMARY = "A Slice or Gather moves back before the position-wise work that it would throw away."
@@ -129,6 +129,6 @@ def _sweep(graph: ir.Graph, workspace: Workspace) -> bool:
     reads = find_reads(graph, facts, partial(selection, facts=facts))
     for region in _regions(reads, facts):
         if _is_current(region, reads, workspace):
-            rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region, reads), "pruning")
+            rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region, reads), "skipping")
             changed |= attempt(rule, region[-1], workspace) is not None
     return changed

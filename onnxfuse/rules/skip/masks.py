@@ -16,7 +16,7 @@ from onnxfuse.graph.nodes import kind, made_by, operand, operands, subgraphs
 from onnxfuse.ops import NORMS
 from onnxfuse.ops.positions import is_plain_attention
 from onnxfuse.rules.attention.scores import FLOAT16_HIDING, HIDING
-from onnxfuse.rules.prune.reads import is_costly
+from onnxfuse.rules.skip.reads import is_costly
 
 # Masks of -10000 are common. They hide a key unless the scores are in the thousands.
 _WEAKLY_HIDING = -9000.0

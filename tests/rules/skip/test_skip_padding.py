@@ -10,7 +10,7 @@ from onnxfuse.options import Options
 from onnxfuse.pipeline.candidate import make_candidate
 from onnxfuse.pipeline.phases import make_plan
 from onnxfuse.pipeline.rewrite_checks import check_regions
-from onnxfuse.rules.prune import masks, padding, tokens
+from onnxfuse.rules.skip import masks, padding, tokens
 from onnxfuse.run.runner import Runner
 from tests.support import runtime
 from tests.support.blocks import LOWEST, added_padding, cases, dense, encoder_layer, scores_of

@@ -22,11 +22,11 @@ from onnxfuse.graph.dims import Shape, padded
 from onnxfuse.graph.nodes import attribute, kind, operands
 from onnxfuse.ops import ELEMENTWISE, NORMS, WEIGHT_PRODUCTS
 from onnxfuse.parity.baseline import Padding
-from onnxfuse.rules.prune import witness
-from onnxfuse.rules.prune.masks import PaddingMask, masking_inputs, padding_mask
-from onnxfuse.rules.prune.reads import TOKENS, Read, Reads, find_reads, weight_work
-from onnxfuse.rules.prune.token_axis import key_origins, token_inputs, token_outputs
-from onnxfuse.rules.prune.tokens import TokenReaders
+from onnxfuse.rules.skip import witness
+from onnxfuse.rules.skip.masks import PaddingMask, masking_inputs, padding_mask
+from onnxfuse.rules.skip.reads import TOKENS, Read, Reads, find_reads, weight_work
+from onnxfuse.rules.skip.token_axis import key_origins, token_inputs, token_outputs
+from onnxfuse.rules.skip.tokens import TokenReaders
 
 NAME = "padding"
 SUMMARY = "Position-wise work runs on the real tokens alone, where no output can change."
@@ -202,7 +202,7 @@ def remove_padding(workspace: Workspace, *, skip: bool) -> Padding | None:
         if skip:
             journal.notes.append("--skip-padding changed nothing: no padded work could be removed.")
         return None
-    rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region), "pruning")
+    rule = Rule(NAME, SUMMARY, frozenset(), partial(_rewrite, region), "skipping")
     if attempt(rule, next(iter(region.packed)), workspace) is None:
         return None
     for attention in region.readers.attentions:

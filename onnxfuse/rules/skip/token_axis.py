@@ -13,8 +13,8 @@ from onnxfuse.graph.dims import Shape
 from onnxfuse.graph.facts import FLOATS, Facts
 from onnxfuse.graph.nodes import operands
 from onnxfuse.ops.positions import is_plain_attention, operand_axes
-from onnxfuse.rules.prune.masks import mask_work
-from onnxfuse.rules.prune.reads import is_costly
+from onnxfuse.rules.skip.masks import mask_work
+from onnxfuse.rules.skip.reads import is_costly
 
 Axis = tuple[ir.Value, int]
 
