@@ -40,7 +40,11 @@ class NoScoresError(NotApplicableError, InputError):
 
 
 class NothingToNarrowError(NotApplicableError, ParityError):
-    fields = ("precision", "max_error", "min_top1", "min_cosine")
+    fields = ("precision",)
+
+
+class TooFewToPruneError(NotApplicableError, InputError):
+    fields = ("prune",)
 
 
 class UnverifiableError(OnnxFuseError):

@@ -193,6 +193,11 @@ class ShrinkOptions(CheckOptions, BudgetOptions):
     precision: str | None = None
     # Patterns for the names of nodes, ops, results or weights that no precision touches.
     keep_float: Sequence[str] = ()
+    prune: bool = False
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.precision is not None or self.prune
 
 
 @dataclass(frozen=True, kw_only=True)

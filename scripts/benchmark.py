@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from benchmarking import decoders, exact, padding
+from benchmarking import decoders, exact, padding, tasks
 
-PARTS = {"padding": padding, "decoders": decoders, "exact": exact}
+PARTS = {"tasks": tasks, "padding": padding, "decoders": decoders, "exact": exact}
 
 
 def main() -> int:

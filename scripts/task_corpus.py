@@ -2,7 +2,7 @@
 
     python scripts/task_corpus.py OUT_DIR [NAME ...]
 
-Needs what deployed_corpus.py needs, and `pip install --no-deps timm`.
+Needs what deployed_corpus.py needs, ctranslate2, and `pip install --no-deps timm`.
 """
 
 import json
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers as hf
 from corpus import MINILM, Positional, export
-from deployed_corpus import BATCH, Pooled, build_folders, classifier, download
+from deployed_corpus import BATCH, SMOLLM2, Pooled, build_folders, classifier, download, smollm2
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -63,6 +63,14 @@ def mobilenet(folder: Path) -> None:
     (folder / "preprocessor_config.json").write_text(json.dumps(steps | {"resample": 3}))
 
 
+def language_model(folder: Path) -> None:
+    """With a copy in int8 for CTranslate2."""
+    from ctranslate2.converters import TransformersConverter
+
+    smollm2(folder)
+    TransformersConverter(SMOLLM2).convert(str(folder / "ctranslate2"), quantization="int8")
+
+
 MODELS = {
     "sentiment": partial(text_model, repo=SENTIMENT, loader=SCORER),
     "similarity": partial(
@@ -75,6 +83,7 @@ MODELS = {
     "resnet50": partial(classifier, repo="microsoft/resnet-50"),
     "vit": partial(classifier, repo="google/vit-base-patch16-224"),
     "mobilenet": mobilenet,
+    "smollm2": language_model,
 }
 
 if __name__ == "__main__":

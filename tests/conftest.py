@@ -106,11 +106,14 @@ def reference_of(tmp_path_factory):
 
 @pytest.fixture
 def speeds(monkeypatch):
-    """Sets the speed of the exact output and of each result, in place of the clock."""
+    """Sets the speed of the exact output and of each result, in place of the clock.
 
-    def fix(exact, narrow, spread=0.01):
+    With `rising`, each result is faster than the one before, or with -1 slower.
+    """
+
+    def fix(exact, narrow, spread=0.01, rising=0):
         def timings(models, _options, feeds, _pace):
-            found = [1.0, exact, *[narrow] * (len(models) - 2)]
+            found = [1.0, exact, *(narrow + 0.5 * rising * n for n in range(len(models) - 2))]
             timed = [Timing("", 15, 1, 1, s, s - spread, s + spread, 0, []) for s in found]
             quick = SimpleNamespace(keep=lambda _feed: None, time=lambda _runs: [0.0])
             cases = [CaseTiming(label, timed, "onnxruntime 1.0") for label, _ in feeds(None, quick)]

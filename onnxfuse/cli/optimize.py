@@ -59,6 +59,7 @@ SIZE, GATES = "Size and precision", "Gates (exit 4, no model written)"
 @flag(PORTS, "--skip-padding", "Do not compute padded positions; they come back as zeros.")
 @flag(PORTS, "--last-token", "Give a decoder's logits for the last position only.")
 @flag(SIZE, "--precision MODE", f"One of {', '.join(PRECISIONS)}.", type=click.Choice(PRECISIONS))
+@flag(SIZE, "--prune", "Remove the heads and channels that your examples do not need.")
 @flags.budget(SIZE)
 @flag(
     SIZE,

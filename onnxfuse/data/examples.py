@@ -12,7 +12,7 @@ from onnxfuse.data.case import Case
 from onnxfuse.run.values import Array
 from onnxfuse.signature.batch import BatchAxes
 
-_JUDGED_EVERY = 3
+JUDGED_EVERY = 3
 # With this many batches they are shared out whole, so that they run as the user's do.
 _MANY_BATCHES = 9
 
@@ -73,7 +73,7 @@ class Examples:
 
         def is_judged(case: Case, rows: Array) -> Array:
             after = left[case] + (0 if is_whole else np.arange(len(rows))[::-1])
-            return np.asarray(after % _JUDGED_EVERY == 0)
+            return np.asarray(after % JUDGED_EVERY == 0)
 
         return self.where(lambda case, rows: ~is_judged(case, rows)), self.where(is_judged)
 
@@ -83,4 +83,6 @@ class Examples:
             if self.batch is None or len(rows) == self.batch.size(case.feed):
                 yield case
             else:
-                yield Case(case.label, self.batch.take(case.feed, rows))
+                origins = tuple(self.origin(case, row) for row in rows)
+                feed = self.batch.take(case.feed, rows)
+                yield Case(case.label, feed, origins=origins, is_given=case.is_given)

@@ -68,9 +68,8 @@ class Agreement(Metric):
             return replace(found, wording=f"as the original, it {self.blindness}", lower_bound=None)
         return found
 
-    @property
-    def examples_needed(self) -> int | None:
-        own, needed = self._own_counts, count_needed(self.limit or 0)
+    def examples_needed(self, judged: float = 1.0) -> int | None:
+        own, needed = self._own_counts, count_needed(self.limit or 0) / judged
         count = float(np.dot(own, self._weights(own)))
         return math.ceil(needed * len(own) / max(count, 1)) if count < needed else None
 

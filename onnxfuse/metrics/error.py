@@ -107,7 +107,8 @@ class Error(Metric):
         examples = plural(len(marks), "example")
         wording = f"a relative L2 error of up to {error:.3g}{where} in {examples}"
         used = share_of(error, self.limit)
-        return Reading(float(error), wording, worst, used, used / MARGIN)
+        mean = float(marks[:, 0].mean())
+        return Reading(float(error), wording, worst, used, used / MARGIN, mean=mean)
 
 
 class OverallError(Metric):

@@ -26,6 +26,8 @@ class Reading:
     strain: float
     count: float | None = None  # what a share is taken of
     lower_bound: float | None = None  # of a share, at 95% confidence
+    mean: float | None = None  # where the value is that of the worst example
+    bold_strain: float | None = None  # of a share, with a margin of one standard deviation
 
 
 class Metric(ABC):
@@ -55,9 +57,11 @@ class Metric(ABC):
         """Why a model that ignores its input would meet the limit on these examples."""
         return None
 
-    @property
-    def examples_needed(self) -> int | None:
-        """How many it would take to tell that the limit holds on others, if these are too few."""
+    def examples_needed(self, judged: float = 1.0) -> int | None:
+        """How many it would take to tell that the limit holds on others, if these are too few.
+
+        Only the share `judged` of them counts.
+        """
         return None
 
 

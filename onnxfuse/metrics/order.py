@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -70,9 +71,8 @@ class Order(Metric):
     def blindness(self) -> str | None:
         return "has no two scores to put in order" if self._distinct() < 2 else None
 
-    @property
-    def examples_needed(self) -> int | None:
-        needed = count_needed(self.limit or 0)
+    def examples_needed(self, judged: float = 1.0) -> int | None:
+        needed = math.ceil(count_needed(self.limit or 0) / judged)
         return needed if self._distinct() < needed else None
 
 

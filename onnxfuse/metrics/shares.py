@@ -30,13 +30,12 @@ def share_reading(
 ) -> Reading:
     """`wording` has the fields {share} and {count}, and {s} for a plural."""
     share, lower = float(min(hits / count, 1)), float(max(wilson_bound(hits, count, -SURE), 0))
-    used = strain = 0.0
+    used, strains = 0.0, [0.0, 0.0]
     if least is not None:
-        doubt = SURE * math.sqrt(least * (1 - least) / count) + 0.5 / count
-        allowed = max(1 - least - doubt, _LEAST_SPENT * (1 - least)) or 0.5 / count
         used = share_of(1 - share, 1 - least)
         # A count of misses is partly luck, and an estimate partly wrong.
-        strain = float((1 - share + likely_misses / count) / 2 / allowed)
+        loss = float((1 - share + likely_misses / count) / 2)
+        strains = [loss / _spendable(least, count, deviations) for deviations in (SURE, 1)]
     whole = round(count) or 1
     for field, text in (
         ("share", percent(share)),
@@ -46,7 +45,14 @@ def share_reading(
         wording = wording.replace(f"{{{field}}}", text)
     if least is not None and used <= 1:
         wording += f", at least {percent(lower, 0 if lower < 0.99 else 1)} at 95% confidence"
-    return Reading(share, wording, worst, used, strain, float(count), lower)
+    return Reading(
+        share, wording, worst, used, strains[0], float(count), lower, bold_strain=strains[1]
+    )
+
+
+def _spendable(least: float, count: float, deviations: float) -> float:
+    doubt = deviations * math.sqrt(least * (1 - least) / count) + 0.5 / count
+    return max(1 - least - doubt, _LEAST_SPENT * (1 - least)) or 0.5 / count
 
 
 def percent(share: float, digits: int = 1) -> str:

@@ -67,7 +67,7 @@ class Terms:
     def be_cautious(self) -> None:
         """Where the examples are too few for a share, the values must stay near too."""
         for term in list(self):
-            if term.flag and (count := term.metric.examples_needed):
+            if term.flag and (count := term.metric.examples_needed()):
                 self.needed[term.flag] = count
                 self._hold(term.metric.output, _ERROR)
 

@@ -70,13 +70,13 @@ class Reference:
         options = with_inputs_of_expected(options)
         self.path, self._options, self._padding = Path(path), options, padding
         self._edits = edits = edits or InterfaceOptions()
-        self._cleanup = ExitStack()
+        self.cleanup = ExitStack()
         self.runner = Runner(options)
         self.original = Original(
             Path(path),
             options,
             self.runner,
-            self._cleanup,
+            self.cleanup,
             dict(edits.fix_dims),
             home,
             frozen=edits.freeze_initializers,
@@ -89,7 +89,7 @@ class Reference:
         self._interface = replace(self.original.interface, outputs=kept)
         traits = {name: self.original.outputs[name] for name in kept}
         self._comparison = Comparison(
-            self.original, self.runner, options, traits, padding, cleanup=self._cleanup
+            self.original, self.runner, options, traits, padding, cleanup=self.cleanup
         )
         self._opener = Opener(self._comparison)
         self._expected: Expected | None = None
@@ -101,7 +101,7 @@ class Reference:
             self._environments = stack.enter_context(deployments(self._options))
             if self._options.needs_provider:
                 require_provider(self._environments)
-            self._cleanup.enter_context(stack.pop_all())
+            self.cleanup.enter_context(stack.pop_all())
             stack.push(self)
             if self._padding:
                 self._padded_cases = confirm_padding(self.original, self.runner, self._padding)
@@ -110,7 +110,7 @@ class Reference:
 
     def __exit__(self, *_exception: object) -> None:
         self.runner.close()
-        self._cleanup.close()
+        self.cleanup.close()
 
     @property
     def _deployed(self) -> list[Runner]:

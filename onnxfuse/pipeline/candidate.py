@@ -14,9 +14,10 @@ from onnxfuse.engine.workspace import Workspace
 from onnxfuse.errors import InputError
 from onnxfuse.files import load_model, model_stats
 from onnxfuse.graph.fingerprint import fingerprint
+from onnxfuse.ops import DeclinedError
 from onnxfuse.parity.baseline import Padding
 from onnxfuse.pipeline.advice import Adviser
-from onnxfuse.pipeline.phases import Plan, Source, rewrite
+from onnxfuse.pipeline.phases import Plan, Source, recognised, rewrite
 from onnxfuse.pipeline.surgery import declare_output_sizes, reopened
 from onnxfuse.report.optimization import Drawing, Example, Report
 from onnxfuse.rules import SIMPLIFY
@@ -63,18 +64,13 @@ def _target_notes(plan: Plan, target: Target) -> Iterator[str]:
 def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) -> Candidate:
     """`model` is the edited source where it is loaded already. It is changed in place."""
     options = plan.options
-    if options.keep_float and options.precision is None:
-        raise InputError("--keep-float spares layers from --precision, which was not given")
+    if options.keep_float and not options.is_lossy:
+        raise InputError("--keep-float spares layers from --precision or --prune; give one")
     model = model or reopened(source, plan)
     ops_before = model_stats(model, 0).ops
     adviser = Adviser(source, plan, model) if plan.budget is None else None
     recorder = Recorder(everything=options.verify and plan.budget is None)
-    workspace, padding = rewrite(model, plan, recorder)
-    if plan.sets_sizes:
-        declare_output_sizes(workspace)
-    fills = not (plan.sets_sizes and has_fixed_sizes(workspace))
-    workspace.journal.saved_bytes.update(shrink.compact(workspace, fills=fills))
-    finish(workspace, SIMPLIFY)
+    workspace, padding = _finished(model, plan, recorder)
 
     # Fused ops are taken apart and put together again, which gives the same graph other names.
     if model_stats(model, 0).ops == ops_before:
@@ -84,13 +80,51 @@ def make_candidate(source: Source, plan: Plan, model: ir.Model | None = None) ->
             recorder, workspace.journal = Recorder(), Journal(declined=declines)
             gains_shapes = not options.strip and _inner_shapes(model) > _inner_shapes(original)
             model = model if gains_shapes else original
-    if options.keep_float:
-        keep_float(options.keep_float, load_model(source).model, model, workspace.journal.origins)
+    _mark_kept(source, plan, model, workspace)
     if options.strip:
         workspace.journal.saved_bytes["metadata"] += shrink.strip(model)
     if adviser:
         workspace.journal.suggestions = list(adviser.advice(workspace))
     return Candidate(model, plan, workspace, recorder, padding)
+
+
+def _finished(
+    model: ir.Model, plan: Plan, recorder: Recorder | None = None
+) -> tuple[Workspace, Padding | None]:
+    workspace, padding = rewrite(model, plan, recorder)
+    if plan.sets_sizes:
+        declare_output_sizes(workspace)
+    fills = not (plan.sets_sizes and has_fixed_sizes(workspace))
+    workspace.journal.saved_bytes.update(shrink.compact(workspace, fills=fills))
+    finish(workspace, SIMPLIFY)
+    return workspace, padding
+
+
+def _mark_kept(source: Source, plan: Plan, model: ir.Model, workspace: Workspace) -> None:
+    if patterns := plan.options.keep_float:
+        keep_float(patterns, load_model(source).model, model, workspace.journal.origins)
+
+
+def rewriter_for(source: Source, exact: Candidate) -> shrink.Rewriter:
+    """Makes of a pruned copy what was made of the whole model."""
+    plan = exact.plan
+
+    def opened() -> Workspace:
+        workspace = recognised(reopened(source, plan), plan)
+        _mark_kept(source, plan, workspace.model, workspace)
+        return workspace
+
+    def optimized(model: ir.Model) -> ir.Model:
+        try:
+            workspace, padding = _finished(model, plan)
+        except InputError as error:
+            raise DeclinedError(str(error)) from error
+        if padding != exact.padding:
+            raise DeclinedError("--skip-padding would zero other outputs of the pruned model")
+        _mark_kept(source, plan, model, workspace)
+        return model
+
+    return shrink.Rewriter(opened, optimized)
 
 
 def _inner_shapes(model: ir.Model) -> int:

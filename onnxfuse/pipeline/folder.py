@@ -16,7 +16,7 @@ from onnxfuse.options import Options, StrPath, about
 from onnxfuse.parity.folder_flags import flags_by_model
 from onnxfuse.pipeline.gates import require_passed, rule_gate, size_gate
 from onnxfuse.pipeline.optimize import verdict
-from onnxfuse.pipeline.phases import make_plan
+from onnxfuse.pipeline.phases import exact_flags, make_plan
 from onnxfuse.pipeline.program_search import first_allowances, flags_for, judging, settle
 from onnxfuse.pipeline.work import Work, blank_report
 from onnxfuse.program.judge import Judge
@@ -173,6 +173,7 @@ class _FolderJob:
                 self._unused.setdefault(refusal.fields[0], []).append(refusal)
                 self._notes[name].append(f"Not applied: {refusal}.")
                 options = replace(options, **{k: getattr(Options, k) for k in refusal.fields})
+                options = options if options.is_lossy else exact_flags(options)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

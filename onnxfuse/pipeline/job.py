@@ -24,7 +24,7 @@ from onnxfuse.files import (
 )
 from onnxfuse.parity.reference import Reference
 from onnxfuse.pipeline import recovery
-from onnxfuse.pipeline.candidate import Candidate, make_candidate
+from onnxfuse.pipeline.candidate import Candidate, make_candidate, rewriter_for
 from onnxfuse.pipeline.phases import Source
 from onnxfuse.pipeline.portability import lost_runtimes, needs_of, require_met, untimed_runtimes
 from onnxfuse.pipeline.rewrite_checks import check_regions
@@ -115,9 +115,10 @@ class Job:
                 raise recovery.blame(message, checks.faults, candidate.plan, report)
 
         model, narrowed = candidate.model, None
-        if options.precision is not None:
+        if options.is_lossy:
+            rewriter = rewriter_for(self.source, candidate) if options.prune else None
             self._narrower = self._narrower or shrink.Narrower(
-                model, options, reference, target, by_program=self.by_program
+                model, options, reference, target, by_program=self.by_program, rewriter=rewriter
             )
             narrowed = self._narrower.narrowed(allowance)
             wide, narrow = (
@@ -128,7 +129,8 @@ class Job:
             report.suggestions[:0] = narrowed.suggestions
             if options.strip:
                 shrink.strip(model)
-            report.saved_bytes[options.precision] = wide - narrow
+            causes = filter(None, (options.precision, "pruning" * narrowed.is_fitted))
+            report.saved_bytes[" and ".join(causes) or "pruning"] = wide - narrow
         needs = needs_of(model, target.deployed)
         require_met(needs, target.binding)
         report.runs_on = runs_on(needs)
@@ -192,6 +194,6 @@ class Job:
         fails: Callable[[ir.Model], bool],
     ) -> NoReturn:
         fault = None
-        if candidate.plan.options.precision is None:
+        if not candidate.plan.options.is_lossy:
             fault = recovery.first_wrong_rewrite(self.source, candidate, fails, check)
         raise recovery.blame(message, [fault] if fault else [], candidate.plan, report)

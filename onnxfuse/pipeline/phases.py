@@ -68,10 +68,10 @@ class Plan:
 
 def make_plan(options: Options, home: Path | None = None) -> Plan:
     """Check the options that need no model, and read the user's patterns."""
-    if options.precision is not None:
+    if options.is_lossy:
         shrink.check_request(options)
     elif limits := BudgetOptions.given_in(options):
-        raise InputError(f"{flag_of(limits[0])} is the budget of --precision, which was not given")
+        raise InputError(f"{flag_of(limits[0])} is the budget of --precision or --prune; give one")
     extensions = load_extensions(options.patterns)
     known = Plan(options, Deployment(), extensions).rule_names
     for name in (*options.disable, *options.require):
@@ -93,6 +93,11 @@ def make_plan(options: Options, home: Path | None = None) -> Plan:
     )
 
 
+def exact_flags(options: Options) -> Options:
+    """For a model of a folder that stays exact."""
+    return replace(options, precision=None, prune=False, keep_float=(), **vars(BudgetOptions()))
+
+
 def _deployed_releases(options: Options) -> list[str]:
     """The runtime of each --runtime-python. It refuses a missing provider where that matters."""
     purpose = None
@@ -108,13 +113,8 @@ def _deployed_releases(options: Options) -> list[str]:
         return [f"{each.runtime}:{each.version}" for each in runners if each.is_foreign]
 
 
-def rewrite(
-    model: ir.Model, plan: Plan, recorder: Recorder | None = None, *, strict: bool = True
-) -> tuple[Workspace, Padding | None]:
-    """Rewrite the model in place, up to the point where only its finishing is left.
-
-    Without `strict` it stops before the steps that refuse a model which does not fit the target.
-    """
+def recognised(model: ir.Model, plan: Plan, recorder: Recorder | None = None) -> Workspace:
+    """The model in private ops, with all its tokens still in place."""
     options = plan.options
     workspace = _open(model, plan, recorder)
 
@@ -122,7 +122,7 @@ def rewrite(
         workspace.journal.notes.append(
             f"No rule ran: onnxfuse knows opsets {KNOWN_OPSETS[0]} to {KNOWN_OPSETS[-1]}."
         )
-        return workspace, None
+        return workspace
 
     options.progress("Simplifying")
     # A user's chain may be written for the model as it is, or for what simplifying uncovers.
@@ -147,6 +147,19 @@ def rewrite(
     while remove_unread_results(workspace) or remove_unread_rows(workspace) or workspace.refresh():
         driver.run(workspace, rules.SIMPLIFY)
         _recognise(workspace, plan)
+    return workspace
+
+
+def rewrite(
+    model: ir.Model, plan: Plan, recorder: Recorder | None = None, *, strict: bool = True
+) -> tuple[Workspace, Padding | None]:
+    """Rewrite the model in place, up to the point where only its finishing is left.
+
+    Without `strict` it stops before the steps that refuse a model which does not fit the target.
+    """
+    options, workspace = plan.options, recognised(model, plan, recorder)
+    if not _is_known(model):
+        return workspace, None
     padding = _remove_padding(workspace, options)
     if workspace.journal.fusions[PADDING]:
         workspace.refresh()
@@ -244,7 +257,8 @@ def _attend_by_row(workspace: Workspace, plan: Plan) -> None:
     runtimes = {each.runtime.name for each in target.profiles}
     if not target.is_tuned_for_cpu or runtimes != {ONNXRUNTIME} or options.precision == _FOR_GPU:
         return
-    is_integer = options.precision is not None and shrink.check_request(options).is_for_speed
+    precision = shrink.check_request(options) if options.precision else None
+    is_integer = precision is not None and precision.is_for_speed
     is_named = plan.deployment.named or options.runtime_pythons
     if is_integer or is_named or row_attention.NAME in plan.alternatives:
         if row_attention.attend_by_row(workspace):

@@ -17,6 +17,7 @@ from onnxfuse.files import Guard, load_model
 from onnxfuse.graph.interface import list_names, read_interface
 from onnxfuse.options import BudgetOptions, Options, StrPath
 from onnxfuse.pipeline.job import Attempt
+from onnxfuse.pipeline.phases import exact_flags
 from onnxfuse.pipeline.work import Work
 from onnxfuse.program.judge import Judge, Judgement, open_judge
 from onnxfuse.program.terms import DEFAULT_SAME
@@ -59,8 +60,7 @@ def judging(
     if not options.verify:
         raise InputError("--run asks for a check, which --no-verify switches off")
     written = [] if output is None else [Path(output)]
-    is_lossy = options.precision is not None
-    with open_judge(subject, options, flags, guard, written, is_lossy=is_lossy) as judge:
+    with open_judge(subject, options, flags, guard, written, is_lossy=options.is_lossy) as judge:
         yield judge
 
 
@@ -68,12 +68,12 @@ def flags_for(judge: Judge, name: str, options: Options) -> tuple[Options, list[
     """One model's flags, with its calls, and what the user should hear of them."""
     is_budgeted = bool(BudgetOptions.given_in(options))
     options = judge.with_calls(name, options)
-    if options.precision is None or not judge.vouches_for:
+    if not options.is_lossy or not judge.vouches_for:
         return options, []
     if name not in judge.vouches_for:
         outcome = "only your other budgets hold" if is_budgeted else "it stays exact"
         note = f"What the program prints does not depend on this model, so {outcome}."
-        return options if is_budgeted else replace(options, precision=None), [note]
+        return options if is_budgeted else exact_flags(options), [note]
     use = judge.first.uses.get(name)
     if use is None or use.lost or is_budgeted or options.outputs:
         return options, []
@@ -99,14 +99,14 @@ def settle(
 ) -> dict[str, Attempt]:
     """Raises ParityError if the program accepts nothing."""
     search, first = _Search(judge, works), first_allowances(judge)
-    steered = [name for name in first if works[name].options.precision]
+    steered = [name for name in first if works[name].options.is_lossy]
     allowances: Allowances | None = {name: first[name] for name in steered}
     for _ in range(2 * MOST_TRIES):  # A new allowance may lead to an old result, and to no run.
         if allowances is None or len(search.tries) == MOST_TRIES:
             break
         allowances = search.next_after(search.tried(allowances))
     best = search.best
-    if best is None and steered and works[steered[0]].options.precision == "auto":
+    if best is None and steered and works[steered[0]].options.precision in ("auto", None):
         last = search.tried(dict.fromkeys(steered, 0.0))
         best = last if last.judgement.result.passed else None
     shown = best or search.tries[-1]
@@ -143,6 +143,7 @@ class _Search:
         judgement = self._judge.judge(
             {name: each.staged.path for name, each in attempts.items()},
             lambda name, calls: self._works[name].recheck(attempts[name], calls),
+            max(each.spent.unseen_excess for each in attempts.values()),
         )
         self.tries.append(_Try(allowances, attempts, judgement))
         return self.tries[-1]

@@ -70,7 +70,7 @@ class Work:
 
     def attempt(self, allowance: float = 1.0) -> Attempt:
         """A checked file beside the destination, which stays until the work ends."""
-        allowance = allowance if self.options.precision else 1.0
+        allowance = allowance if self.options.is_lossy else 1.0
         if allowance not in self._attempts:
             self.show(self._prepared)
             making = self._job.first_sound_result(self._candidate, self.report, allowance)

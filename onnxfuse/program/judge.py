@@ -201,11 +201,13 @@ class Judge:
         )
         return record.with_stderr(InputError(message), self.first)
 
-    def judge(self, models: Mapping[str, Path], recheck: Recheck) -> Judgement:
+    def judge(
+        self, models: Mapping[str, Path], recheck: Recheck, unseen_excess: float = 1.0
+    ) -> Judgement:
         self._progress("Running the program with the result")
         run, findings = self._program.run(models), list[Finding]()
         if not run.failure:
-            findings = list(self._findings(run))
+            findings = [each.on_unseen_inputs(unseen_excess) for each in self._findings(run)]
         result = self._result(run, findings)
         if not (result.passed or run.failure or self.terms.is_lossy or self.terms.is_stated):
             self._explain(result, models, recheck)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxfuse.errors import InputError, plural
@@ -17,6 +17,8 @@ from onnxfuse.program.score import ScoreLimit, last_number
 from onnxfuse.report.program import Change
 
 DEFAULT_SAME = 0.95
+# A score that did not move may by luck hide this share of the budget.
+_LEAST_SEEN = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,24 @@ class Finding:
     flag: str | None
     wording: str
     is_miss: bool
+    used: float  # the share of the budget
     strain: float
     is_sure: bool
     fields: dict[str, Any]  # of `ProgramResult`
     changes: Sequence[Change] = ()
     may_be_luck: bool = False  # A result within the budget could well have changed as many lines.
+
+    def on_unseen_inputs(self, excess: float) -> Finding:
+        """The program also ran on examples that a pruned model was fitted to, and those flatter it.
+
+        `excess` is the mean error of the held-out ones, over that of all.
+        """
+        used = max(self.used, _LEAST_SEEN) * excess
+        if excess == 1 or self.is_miss or used <= 1:
+            return replace(self, strain=self.strain * excess)
+        wording = f"{self.wording}, but examples that no fit saw have {excess:.2g} times the error"
+        strain = max(self.strain * excess, used)
+        return replace(self, wording=wording, is_miss=True, strain=strain, may_be_luck=False)
 
     @property
     def message(self) -> str:
@@ -78,7 +93,7 @@ class ProgramTerms:
         fields = {"lines": tally.count, "same_lines": tally.same}
         wording = f"{tally.same:,} of {plural(tally.count, 'line')} stay the same"
         if not tally.count:
-            return Finding(self.lines_flag, wording, False, 0.0, False, fields)
+            return Finding(self.lines_flag, wording, False, 0.0, 0.0, False, fields)
         reading = share_reading(tally.same, tally.count, len(tally.changes), least, "", 0)
         is_miss, strain = reading.used > 1, reading.strain
         wording += f" ({percent(reading.value)})" if tally.changes else ""
@@ -89,9 +104,8 @@ class ProgramTerms:
             )
         is_sure = tally.count >= count_needed(least)
         may_be_luck = wilson_bound(tally.same, tally.count, SURE) >= least
-        return Finding(
-            self.lines_flag, wording, is_miss, strain, is_sure, fields, tally.changes, may_be_luck
-        )
+        verdict = is_miss, reading.used, strain, is_sure
+        return Finding(self.lines_flag, wording, *verdict, fields, tally.changes, may_be_luck)
 
     def of_score(self, first: Run, second: Run, run: Run) -> Finding:
         """Of two scores of the original, the one counts that is harder to keep."""
@@ -104,4 +118,4 @@ class ProgramTerms:
             f"the score goes from {before:g} to {'nothing' if after is None else f'{after:g}'}"
         )
         fields = {"score_before": before, "score_after": after}
-        return Finding(limit.flag, wording, used > 1, used, True, fields)
+        return Finding(limit.flag, wording, used > 1, used, used, True, fields)

@@ -29,6 +29,7 @@ _TOLD = (
     "Declined",
     "Speed",
     "Budget",
+    "Pruned",
     "Precision",
     "Gate",
     "Left out",

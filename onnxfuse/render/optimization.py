@@ -83,7 +83,7 @@ def _entries(report: Report, *, in_full: bool) -> Iterator[Entry]:
         yield from _size_entries(report, in_full=in_full)
         yield from checked
         yield from shrink_entries(shrink, in_full=in_full)
-    if report.before and report.after and (in_full or not (shrink and shrink.narrowed)):
+    if report.before and report.after and (in_full or not (shrink and shrink.is_lossy)):
         yield from _rule_entries(report, report.before, report.after, in_full=in_full)
     yield from () if shrink else _size_entries(report, in_full=in_full)
     for choice in report.tuning:

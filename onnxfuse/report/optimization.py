@@ -88,13 +88,34 @@ class SearchStep:
     kept: bool
     speedup: float | None  # over the original
     timed: bool  # if not, `speedup` is estimated from the files that were
+    work_kept: float | None = None  # if it was pruned
+    order: float | None = None  # the share of the pairs that keep it
+
+
+@dataclass(frozen=True)
+class PrunedLayer:
+    """The heads or channels that one weight reads."""
+
+    name: str
+    unit: str  # "heads" or "channels"
+    before: int
+    after: int  # 0 if the whole sublayer is gone
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """The outcome of `--prune`."""
+
+    layers: list[PrunedLayer]  # each that could have been cut, in the model's order
+    work_kept: float  # the share of the multiplications
+    declined: dict[str, str]  # the others, with the reason
 
 
 @dataclass(frozen=True)
 class Shrink:
-    """The outcome of `--precision`."""
+    """The outcome of `--precision` and `--prune`."""
 
-    precision: str
+    precision: str  # "none" with `--prune` alone
     max_error: float | None  # None where other limits are the whole budget
     error: float  # the largest relative L2 error of any example in the final file
     narrowed: int
@@ -110,6 +131,11 @@ class Shrink:
     steps: list[SearchStep] = field(default_factory=list)
     min_order: float | None = None
     timed_in: str | None = None  # the runtime
+    pruning: Pruning | None = None
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.narrowed or (self.pruning and self.pruning.work_kept < 1))
 
 
 @dataclass(frozen=True)

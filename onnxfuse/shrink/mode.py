@@ -21,7 +21,12 @@ class Mode:
     """A precision, applied to one model, which it never changes."""
 
     unit = "weight"
-    is_for_speed = False  # whether its gains are time
+    # Whether its last forms add far more error than gain, so that a search may do without them.
+    may_be_wary = False
+    # Whether its files are fitted to the examples. Its attempt is then only a first guess.
+    is_fitted = False
+    most_files = math.inf
+    own_strain = 0.0  # of a file in which nothing is selected
     # Items are measured on this many inputs: those on which narrowing does most harm.
     probed_cases = 2
     why_nothing = "the model has no large constant weight that is wider, outside quantized ops"
@@ -36,6 +41,13 @@ class Mode:
     def attempts(self) -> Iterator[Selection]:
         """The selections to try before any search. The last has each item in its narrowest form."""
         yield {item: item.forms[-1] for item in self.items}
+
+    def trying(self, selection: Selection) -> str:
+        return f"Trying {len(selection)} of {len(self.items)} {self.unit}s narrow"
+
+    def work_kept(self, selection: Selection) -> float | None:
+        """The share of the multiplications, if the mode removes some."""
+        return None
 
     def groups(self) -> Iterator[Sequence[Item]]:
         """The items that are measured together, in one run of the model."""

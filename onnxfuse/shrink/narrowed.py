@@ -1,9 +1,9 @@
-"""The result of `--precision`, and the check of its final file."""
+"""The result of `--precision` or `--prune`, and the check of its final file."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxfuse.data.case import Case
 from onnxfuse.metrics.budget import Budget
 from onnxfuse.report.optimization import Shrink
 from onnxfuse.report.parity import Parity
@@ -24,6 +25,7 @@ class Spent(NamedTuple):
     choice: frozenset[object] = frozenset()
     allowance: float = 0.0  # that it uses
     reach: float = 0.0  # its share of the largest gain that was tried
+    unseen_excess: float = 1.0  # the mean error on examples that no fit saw, over that on all
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Narrowed:
     as_measured: Callable[[Path], AbstractContextManager[Path]] = nullcontext
     suggestions: list[str] = field(default_factory=list)
     spent: Spent = field(default_factory=Spent)
+    is_fitted: bool = False  # It was pruned, so its figures are those of the held-out examples.
 
     @property
     def budget(self) -> Budget | None:
@@ -48,15 +51,24 @@ class Narrowed:
         reference, split = self.judges.reference, self.judges.split
         if self.is_exact:
             return self._recorded(reference.check(path))
-        judge = partial(reference.check, locate=False, budget=self.budget, cases=split.cases)
+        parity = self._judged(path, split.cases)
+        unseen, count = len(split.held_out), len(split.searched | split.held_out)
+        note = f"{unseen:,} of the {count:,} examples were held out, to judge by."
+        if self.is_fitted and parity.status == "passed":
+            parity = self._judged(path, list(split.held_out.batches()))
+            note = f"The figures are those of the {unseen:,} of {count:,} examples that no fit saw."
+        parity.notes.append(note)
+        return self._recorded(parity)
+
+    def _judged(self, path: Path, cases: Sequence[Case]) -> Parity:
+        assert self.judges
+        judge = partial(self.judges.reference.check, locate=False, budget=self.budget, cases=cases)
         parity = judge(path)
         if parity.status == "passed":
             with self.as_measured(path) as measured:
                 if measured != path:
                     parity = max(judge(measured), parity, key=_severity)
-        unseen, count = len(split.held_out), len(split.searched | split.held_out)
-        parity.notes.append(f"{unseen:,} of the {count:,} examples were held out, to judge by.")
-        return self._recorded(parity)
+        return parity
 
     def _recorded(self, parity: Parity) -> Parity:
         if outputs := parity.outputs:

@@ -32,7 +32,7 @@ def why_untimed(options: RuntimeOptions) -> str | None:
         lacking = next((each.wanted for each in runners if each.missing), None)
     return lacking and (
         f"It was not timed, since provider {lacking} does not run here, and it may be slower than "
-        "without --precision."
+        "the exact output."
     )
 
 
@@ -71,10 +71,14 @@ class Speeds:
     def over_original(self) -> list[float]:
         return [each.speedup for each in self._cases[0].timings]
 
-    @property
     def fastest(self) -> int:
         laps, others = ([each.timings for each in own] for own in (self._decisive, self._cases))
         return winner(laps, least_gain=_LEAST_GAIN, not_slower_in=others)
+
+    def faster_of(self, usual: int, rival: int) -> int:
+        """The rival only if it is clearly faster."""
+        laps = [[each.timings[usual], each.timings[rival]] for each in self._decisive]
+        return rival if winner(laps) else usual
 
     def recorded(self, record: Shrink, kept: int) -> Shrink:
         case, speeds = self._cases[0], self.over_original
@@ -95,13 +99,13 @@ class Speeds:
                 yield f"{where} the speed is {own.speedup:.2f}x the original's."
             if own.speedup_high < exact.speedup_low:
                 ratio = own.speedup / exact.speedup
-                yield f"{where} it is slower than without --precision: {ratio:.2f}x that speed."
+                yield f"{where} it is slower than the exact output: {ratio:.2f}x that speed."
         for case in self._decisive:
             exact, *others = case.timings
             rival = case.timings[kept] if kept else max(others or [exact], key=lambda t: t.speedup)
             if others and is_undecided(exact, rival):
                 yield (
-                    f"The timing in {case.place} could not decide: the result of --precision has "
+                    f"The timing in {case.place} could not decide: the result has "
                     f"{rival.speedup_low / exact.speedup_high:.2f} to "
                     f"{rival.speedup_high / exact.speedup_low:.2f} times the speed of the exact "
                     "output. Run it again on a quieter machine."

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from benchmarking.timing import Feed
 
-BATCH, SIDE = 16, 224
+SIDE = 224
 Text = str | tuple[str, str]
 
 
@@ -20,12 +20,12 @@ def table(data: Path, name: str, split: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def tokenized(folder: Path, texts: Sequence[Text]) -> list[Feed]:
+def tokenized(folder: Path, texts: Sequence[Text], batch: int = 16) -> list[Feed]:
     """In the given order, each batch padded to its longest text, as requests reach a service."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     feeds = []
-    for start in range(0, len(texts), BATCH):
-        rows = [tokenizer.encode(each, padding=None) for each in texts[start : start + BATCH]]
+    for start in range(0, len(texts), batch):
+        rows = [tokenizer.encode(each, padding=None) for each in texts[start : start + batch]]
         columns = {"input_ids": [row.ids for row in rows]}
         columns["attention_mask"] = [[1] * len(row.ids) for row in rows]
         if isinstance(texts[0], tuple):

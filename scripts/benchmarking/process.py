@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarking.figures import Figures
 from onnxfuse.version import __version__
 
-TOOL_TIMEOUT = 900
+TOOL_TIMEOUT = 1800
 
 
 def run_measured(command: list[str], log: Path) -> Figures:

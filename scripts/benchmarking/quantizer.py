@@ -1,4 +1,4 @@
-"""onnxruntime's own quantizer, as the peer of the integer precisions."""
+"""The peers of the integer precisions, each at the settings that its makers advise."""
 
 import logging
 from collections.abc import Sequence
@@ -17,13 +17,23 @@ class _Examples(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(self._feeds, None)
 
 
-def quantize(source: Path, output: Path, calibration: Sequence[Feed] | None) -> None:
-    """Dynamic at its defaults, or static with uint8 maps and weights per channel."""
+def by_onnxruntime(source: Path, output: Path, examples: Sequence[Feed], *, attends: bool) -> None:
+    """With a scale for each channel: dynamic for a transformer, and otherwise static."""
     logging.disable(logging.WARNING)
-    if calibration is None:
-        quantization.quantize_dynamic(source, output)
+    if attends:
+        products = ["MatMul", "Gemm", "Gather"]
+        quantization.quantize_dynamic(source, output, products, per_channel=True)
         return
     quantization.quant_pre_process(source, output, skip_symbolic_shape=True)
-    maps = quantization.QuantType.QUInt8
-    examples = _Examples(calibration)
-    quantization.quantize_static(output, output, examples, per_channel=True, activation_type=maps)
+    maps, reader = quantization.QuantType.QUInt8, _Examples(examples)
+    quantization.quantize_static(output, output, reader, per_channel=True, activation_type=maps)
+
+
+def by_nncf(source: Path, output: Path, examples: Sequence[Feed], *, attends: bool) -> None:
+    import nncf
+    import openvino
+
+    kind = nncf.ModelType.TRANSFORMER if attends else None
+    model = openvino.Core().read_model(source)
+    quantized = nncf.quantize(model, nncf.Dataset(examples), model_type=kind)
+    openvino.save_model(quantized, output, compress_to_fp16=False)

@@ -69,7 +69,7 @@ def test_a_runtime_that_is_not_installed_is_named(speeds):
 def test_a_mode_that_is_slower_than_the_exact_output_says_so(speeds, precision, narrow, is_said):
     speeds(1.5, narrow)
     notes = " ".join(report_of(precision).notes)
-    assert ("slower than without --precision: 0.73x" in notes) == is_said
+    assert ("slower than the exact output: 0.73x" in notes) == is_said
 
 
 def test_a_slow_batch_is_timed_on_its_first_rows(monkeypatch):

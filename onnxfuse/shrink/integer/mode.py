@@ -63,7 +63,7 @@ class Quantized(Mode):
 
     def __init__(self, wide: Workspace, recipe: Recipe, observer: Observer | None) -> None:
         super().__init__(wide)
-        self._recipe, self._observer, self.is_for_speed = recipe, observer, not recipe.for_size
+        self._recipe, self._observer, self.may_be_wary = recipe, observer, not recipe.for_size
         calibrates = observer is not None and recipe.convolutions_from is not None
         stored_wide = {v.name for v, t in own_weights(wide.graph) if t.dtype == ir.DataType.FLOAT}
         is_widened = _prepare(wide, recipe, calibrates=calibrates)

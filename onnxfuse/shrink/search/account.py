@@ -48,12 +48,17 @@ def too_few(judges: Judges) -> Iterator[str]:
 
 
 def search_steps(
-    trials: Sequence[Trial], best: Trial, speeds: tuple[float, float] | None, *, kept: bool
+    mode: Mode,
+    trials: Sequence[Trial],
+    best: Trial | None,
+    speeds: tuple[float, float] | None,
+    *,
+    kept: bool,
 ) -> Iterator[SearchStep]:
-    """`speeds` are those of the exact output and of `best`. The others' follow from their gain."""
+    """`speeds` are those without any step and of `best`. The others' follow from their gain."""
     for trial in trials:
         speedup = None
-        if speeds and trial.gain <= _FARTHEST_GUESS * best.gain:
+        if speeds and best and trial.gain <= _FARTHEST_GUESS * best.gain:
             exact, narrow = (1 / each for each in speeds)
             time = exact - (exact - narrow) * trial.gain / best.gain
             speedup = 1 / max(time, narrow / 2)
@@ -69,4 +74,6 @@ def search_steps(
             kept=kept and trial is best,
             speedup=speedup,
             timed=bool(speeds) and trial is best,
+            order=min(found.values("order"), default=None),
+            work_kept=mode.work_kept(trial.selection),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnxfuse.data.examples import JUDGED_EVERY
 from onnxfuse.metrics.agreement import Agreement
 from onnxfuse.metrics.budget import Budget
 from onnxfuse.metrics.scorecard import Marks, Scorecard
@@ -28,7 +29,9 @@ class Judges:
     Where a program judges, the defaults do not hold, and only steer the search.
     """
 
-    def __init__(self, reference: Reference, budget: Budget) -> None:
+    def __init__(self, reference: Reference, budget: Budget, *, needs_unseen: bool = False) -> None:
+        """With `needs_unseen`, a verdict will rest on the held-out examples, which must stay so."""
+        self.needs_unseen = needs_unseen
         self.reference, self.budget, self.split = reference, budget, Split(reference.original)
         steering = Budget(budget.limits, defaults="steer") if budget.by_program else budget
         self._criterion = WithinBudget(steering, is_searching=True, is_hopeless=self._is_hopeless)
@@ -44,13 +47,19 @@ class Judges:
             has_share or count >= _FEWEST_EXAMPLES
         )
 
+    def examples_for_a_verdict(self) -> int | None:
+        """How many it takes for the held-out ones to judge alone, if these are too few."""
+        metrics = (each.metric for each in self.scorecard.terms if each.budget)
+        least = _FEWEST_EXAMPLES * JUDGED_EVERY
+        needs = [each.examples_needed(1 / JUDGED_EVERY) or 0 for each in metrics]
+        is_few = self.split.invented or len(self.split.held_out) < _FEWEST_EXAMPLES
+        return max([least, *needs]) if is_few or any(needs) else None
+
     def scale(self, allowance: float) -> Scale:
-        """`allowance` is the program's, and loosens no limit that the user gave."""
-        if not self.budget.by_program:
-            return lambda _term: 1.0
+        """Only a program allows more than 1, and it loosens no limit that the user gave."""
 
         def of(term: Term) -> float:
-            if term.is_given:
+            if term.is_given or not self.budget.by_program:
                 return min(allowance, 1)
             return allowance * (_BEYOND_A_GUESS if term.budget == "max_error" else 1)
 

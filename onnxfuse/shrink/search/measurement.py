@@ -11,6 +11,10 @@ from onnxfuse.metrics.scorecard import Marks, Score, Scorecard
 from onnxfuse.metrics.shares import count_needed
 from onnxfuse.metrics.terms import Term
 
+_NEGLIGIBLE = 1e-4
+# Where no output has numbers: the held-out third's error, if the fitted two had half of it.
+_UNKNOWN_EXCESS = 1.5
+
 # How many times its limit a term may use.
 Scale = Callable[[Term], float]
 
@@ -19,10 +23,15 @@ class Measurement:
     """On some examples, or else on all. Without marks, the file did not run."""
 
     def __init__(
-        self, marked: Sequence[tuple[Scorecard, Marks]], among: Examples | None, scale: Scale
+        self,
+        marked: Sequence[tuple[Scorecard, Marks]],
+        among: Examples | None,
+        scale: Scale,
+        *,
+        is_bold: bool = False,
     ) -> None:
         scores = (score for card, marks in marked for score in card.scores(marks, among))
-        self._scores = [_scaled(each, scale(each.term)) for each in scores]
+        self._scores = [_scaled(each, scale(each.term), is_bold) for each in scores]
         flaws = (flaw for _, marks in marked for flaw in marks.flaws)
         self.flaw = next((each for each in flaws if not among or each.case in among.rows), None)
         self.is_broken = not marked or self.flaw is not None
@@ -35,6 +44,17 @@ class Measurement:
     @property
     def error(self) -> float:
         return math.inf if self.is_broken else max(self.values("error"), default=0.0)
+
+    def excess_over(self, other: Measurement) -> float:
+        """How many times the other's mean error it has, in the output where that is most."""
+        means = {each.term: each.reading.mean for each in other._scores}
+        ratios = (
+            (own + _NEGLIGIBLE) / (theirs + _NEGLIGIBLE)
+            for each in self._scores
+            if (own := each.reading.mean) is not None
+            if (theirs := means.get(each.term)) is not None
+        )
+        return max(max(ratios, default=_UNKNOWN_EXCESS), 1.0)
 
     @property
     def strain(self) -> float:
@@ -58,8 +78,9 @@ class Measurement:
         )
 
 
-def _scaled(score: Score, scale: float) -> Score:
+def _scaled(score: Score, scale: float, is_bold: bool) -> Score:
     """Only the strain grows as noise does, so it alone can be scaled."""
-    reading, strain = score.reading, score.reading.strain / scale
+    reading = score.reading
+    strain = ((is_bold and reading.bold_strain) or reading.strain) / scale
     scaled = replace(reading, used=reading.used if scale <= 1 else strain, strain=strain)
     return replace(score, reading=scaled)

@@ -28,6 +28,7 @@ from onnxfuse.targets.finish import finished
 
 # Stands for a change of shape, or a NaN, so that items can still be ranked.
 _BROKEN = 1e3
+MOST_PROBED_WORK = 3e10  # multiplications in one run
 
 
 class Probe:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxfuse.data.examples import Examples
 from onnxfuse.errors import ParityError
@@ -20,71 +21,80 @@ from onnxfuse.shrink.mode import Mode
 from onnxfuse.shrink.search.discontinuities import items_before_jumps
 from onnxfuse.shrink.search.judges import Judges, Marked
 from onnxfuse.shrink.search.measurement import Measurement
-from onnxfuse.shrink.search.probe import Probe
+from onnxfuse.shrink.search.probe import MOST_PROBED_WORK, Probe
+from onnxfuse.shrink.search.steps import (
+    Step,
+    bearable,
+    cheapest_part,
+    coarse_forms,
+    gain_of,
+    harm_of,
+    steps_by_price,
+    taken,
+)
 
 # After this many files, the estimates are given up and each round narrows half.
 GUIDED_ROUNDS = 5
-# The strain that the search aims at, so that its next file is likely to stay below 1.
-AIM = 0.92
 # Once a file is within the budget, another is tried only for this share of all the gain.
 _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
 _GUESSED_ERROR = 0.05
 _NO_LIMIT = 1e12
-# A wary search gives up some of the gain, unless all of it strains the budget this little.
+# A wary search takes this share of the gain, unless all of it strains the budget very little.
 _WARY_GAIN, _WARY_STRAIN = 0.8, 0.25
-_MOST_PROBED_WORK = 3e10  # multiplications in one run
 
-Harm = Mapping[Item, float]
+_Key = frozenset[tuple[Item, Form]]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A real file, and what it gave on all inputs."""
+    """A real file, and what it gave on all inputs, or on the held-out ones if it was fitted."""
 
     selection: Selection
     size: int
     measured: Measurement
     passed: bool
     strain: float  # what the next choice is made by; above 1 if it failed
+    # If it was fitted: the mean error on the held-out examples, over that on all.
+    unseen_excess: float = 1.0
 
     @property
     def gain(self) -> float:
-        return _gain(self.selection)
-
-
-@dataclass(frozen=True)
-class _Step:
-    item: Item
-    form: Form
-    harm: float  # the squared error that the step adds
-    price: float  # the same for each unit of gain
+        return gain_of(self.selection)
 
 
 class Search:
-    """It can run again with another allowance, and measures nothing twice."""
+    """It can run again with another allowance, and measures nothing twice.
+
+    It is wary where a program judges on few examples. The measures that steer are then a poor
+    guess, and one changed line is a miss. So it leaves out the steps that add the most error, and
+    a later allowance only says how many more.
+    """
 
     def __init__(self, mode: Mode, judges: Judges, progress: Progress) -> None:
         self.mode, self._judges, self._progress = mode, judges, progress
         self._split = judges.split
         self.trials: list[Trial] = []
         self._marked: Marked = []  # of the last trial
-        self._barred: set[tuple[Item, Form]] = set()
-        # The measures that steer are then a poor guess, and one changed line is a miss.
-        self._is_wary = judges.budget.by_program and mode.is_for_speed and not judges.are_enough
-        if self._is_wary:
-            self._barred = {(item, form) for item in mode.items for form in _coarse_forms(item)}
+        self.is_wary = judges.budget.by_program and mode.may_be_wary and not judges.are_enough
+        coarse = ((item, form) for item in mode.items for form in coarse_forms(item))
+        self._barred = set(coarse if self.is_wary else ())
+        self._first_allowance: float | None = None
         self._scale = judges.scale(1.0)
-        self._files: dict[frozenset[tuple[Item, Form]], tuple[int, Marked]] = {}
+        self._files: dict[_Key, tuple[int, Marked]] = {}
+        self._last_passed: dict[_Key, ir.Model] = {}
         self._probe: Probe | None = None
         self._harm: dict[Item, float] = {}
 
     def run(self, allowance: float = 1.0) -> Trial:
-        self.trials, self._scale = [], self._judges.scale(allowance)
+        first = self._first_allowance = self._first_allowance or allowance
+        self.trials = []
+        self._scale = self._judges.scale(max(first, allowance) if self.is_wary else allowance)
         for selection in self.mode.attempts():
-            self._progress(f"Trying every {self.mode.unit} narrow")
+            self._progress(self.mode.trying(selection))
             trial = self._try(self._allowed(selection))
-            if trial.passed and not (self._is_wary and trial.strain > _WARY_STRAIN):
+            is_bold = self.is_wary and (trial.strain > _WARY_STRAIN or allowance < first)
+            if trial.passed and not (is_bold or self.mode.is_fitted):
                 return trial
         if self._probe is None:
             self._progress(f"Looking for the sensitive {self.mode.unit}s")
@@ -95,32 +105,34 @@ class Search:
             cases = sorted(self._judges.calibration.by_case(), key=lambda c: -self._on(c).strain)
             probed = [self._worst_rows(each) for each in cases[: self.mode.probed_cases]]
             self._harm = self._probe.harm(probed, self._progress)
-            if self._is_wary:
-                self._bar_the_costliest()
-        return self._search(self._probe) or self._nearest()
+        share = _WARY_GAIN * math.sqrt(allowance / first) if self.is_wary else math.inf
+        return self._search(self._probe, share) or self._nearest()
+
+    def built(self, selection: Selection) -> ir.Model:
+        kept = self._last_passed.pop(frozenset(selection.items()), None)
+        return kept or self.mode.build(selection)
 
     @property
     def room(self) -> float:
         """How many times the budget bears the squared error of all items in their probed forms."""
         total = sum(self._harm.values())
-        return self._bearable(self.trials, self._harm) / total if total else math.inf
+        return self._bearable(self.trials) / total if total else math.inf
 
-    def _search(self, probe: Probe) -> Trial | None:
-        items, unit, harm = self.mode.items, self.mode.unit, self._harm
-        steps, best = self._unbarred(_steps(harm)), None
+    def _search(self, probe: Probe, share: float) -> Trial | None:
+        """`share` is the most that it takes of the gain."""
+        mode, steps = self.mode, self._steps(share)
         guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
+        best = guides[0] if guides[0].passed and mode.is_fitted else None
         rounds = 0
-        while steps:
+        while steps and rounds < mode.most_files:
             rounds, guided = rounds + 1, rounds < GUIDED_ROUNDS
             totals = list(accumulate(step.harm for step in steps))
-            count = (
-                bisect_right(totals, self._bearable(guides, harm)) if guided else len(steps) // 2
-            )
+            count = bisect_right(totals, self._bearable(guides)) if guided else len(steps) // 2
             count = max(count, 1)  # even if it misses, it is the nearest result
-            selection = {step.item: step.form for step in steps[:count]}
-            if best and (not guided or _gain(selection) < best.gain + enough):
+            selection = taken(steps[:count])
+            if best and (not guided or gain_of(selection) < best.gain + enough):
                 break
-            self._progress(f"Trying {len(selection)} of {len(items)} {unit}s narrow")
+            self._progress(mode.trying(selection))
             guides.append(trial := self._try(selection))
             if trial.passed:
                 best = trial
@@ -128,16 +140,20 @@ class Search:
                 steps = self._widened_before_jumps(steps, selection) or steps[: count // 2]
             elif guided and not best and (learnt := self._learn()):
                 further = probe.harm([self._worst_rows(learnt)], self._progress)
-                harm |= {item: max(harm[item], further[item]) for item in items}
-                steps = self._unbarred(_steps(harm))
+                self._harm = {item: max(own, further[item]) for item, own in self._harm.items()}
+                steps = self._steps(share)
             else:
                 steps = steps[: count - 1]
         return best
 
+    def _steps(self, share: float) -> Sequence[Step]:
+        steps = self._unbarred(steps_by_price(self._harm))
+        return cheapest_part(steps, share) if share < 1 else steps
+
     def _worst_rows(self, examples: Examples) -> Examples:
         """Of one case, as many as can be run some twenty times."""
         ((case, rows),) = examples.rows.items()
-        affordable = math.ceil(_MOST_PROBED_WORK / (self.mode.work_per_example or 1))
+        affordable = math.ceil(MOST_PROBED_WORK / (self.mode.work_per_example or 1))
         if affordable >= len(rows):
             return examples
         alone = (replace(examples, rows={case: rows[n : n + 1]}) for n in range(len(rows)))
@@ -146,7 +162,7 @@ class Search:
 
     def _nearest(self) -> Trial:
         """Where only a default is missed, a program may still take the nearest result."""
-        if self._judges.budget.by_program:
+        if self._judges.budget.by_program and not self.mode.is_fitted:
             selection = min(self.trials, key=lambda each: each.strain).selection
             scale, self._scale = self._scale, lambda term: 1 if term.is_given else _NO_LIMIT
             if (trial := self._try(selection)).passed:
@@ -157,41 +173,20 @@ class Search:
         """With each barred form replaced by the narrowest that is not."""
 
         def options(item: Item) -> list[Form]:
-            return [
-                each for each in (*item.forms, selection[item]) if (item, each) not in self._barred
-            ]
+            forms = (*item.forms, selection[item])
+            return [each for each in forms if (item, each) not in self._barred]
 
         return {item: own[-1] for item in selection if (own := options(item))}
 
-    def _bar_the_costliest(self) -> None:
-        """A few layers often cause most of the error."""
-        steps = self._unbarred(_steps(self._harm))
-        least = _WARY_GAIN * _gain({step.item: step.form for step in steps})
-        while _gain({step.item: step.form for step in steps[:-1]}) >= least > 0:
-            step = steps.pop()
-            self._barred.add((step.item, step.form))
-
-    def _unbarred(self, steps: Sequence[_Step]) -> list[_Step]:
+    def _unbarred(self, steps: Sequence[Step]) -> list[Step]:
         return [step for step in steps if (step.item, step.form) not in self._barred]
 
-    def _bearable(self, trials: Sequence[Trial], harm: Harm) -> float:
-        """The harm at which the files so far let expect that the aim is met."""
-        points = [
-            (sum(harm[item] * form.noise**2 for item, form in each.selection.items()), each.strain)
-            for each in trials
-        ]
-        points = [(total, strain) for total, strain in points if total and 0 < strain < math.inf]
-        below = max((point for point in points if point[1] <= 1), default=None)
-        above = min((p for p in points if p[1] > 1 and p[0] > (below or (0,))[0]), default=None)
-        if below and above:
-            along = math.log(AIM / below[1]) / math.log(above[1] / below[1])
-            return float(below[0] * (above[0] / below[0]) ** along)
-        # Independent errors add in squares.
+    def _bearable(self, trials: Sequence[Trial]) -> float:
+        points = ((harm_of(each.selection, self._harm), each.strain) for each in trials)
         error = self._judges.scorecard.terms.limits.get("max_error", _GUESSED_ERROR)
-        total, strain = below or above or (error**2, 1)
-        return total * (AIM / strain) ** 2
+        return bearable(points, error**2, self.mode.own_strain)
 
-    def _widened_before_jumps(self, steps: Sequence[_Step], selection: Selection) -> list[_Step]:
+    def _widened_before_jumps(self, steps: Sequence[Step], selection: Selection) -> list[Step]:
         """The steps that are left once the items that can change a shape are one form wider.
 
         A shape that changes on one input in ten shows in no single item's measurement.
@@ -206,28 +201,38 @@ class Search:
         return self._unbarred(steps)
 
     def _try(self, selection: Selection) -> Trial:
+        model = None
         if (key := frozenset(selection.items())) not in self._files:
             with (
-                stage_model(self.mode.build(selection), None) as staged,
+                stage_model(model := self.mode.build(selection), None) as staged,
                 self.mode.as_measured(staged.path) as path,
             ):
                 self._files[key] = staged.size, self._judges.mark(path)
         size, self._marked = self._files[key]
         everywhere, unseen = self._on(None), self._on(self._split.held_out)
-        passed = everywhere.holds and not unseen.shows_a_miss
-        strain = (
-            min(self._on(self._split.searched).strain, 1) if passed else max(1.1, everywhere.strain)
-        )
-        self.trials.append(Trial(selection, size, everywhere, passed, strain))
+        if self.mode.is_fitted:  # The examples that it was fitted to flatter it.
+            passed = everywhere.holds and unseen.holds
+            measured = (
+                unseen if everywhere.holds else max(unseen, everywhere, key=lambda m: m.strain)
+            )
+            guide, excess = max(unseen.strain, everywhere.strain), unseen.excess_over(everywhere)
+        else:
+            passed, measured, excess = everywhere.holds and not unseen.shows_a_miss, everywhere, 1.0
+            guide = self._on(self._split.searched).strain if passed else everywhere.strain
+        strain = min(guide, 1) if passed else max(guide, 1.1)
+        if passed and model:
+            self._last_passed = {key: model}
+        self.trials.append(Trial(selection, size, measured, passed, strain, excess))
         return self.trials[-1]
 
     def _on(self, examples: Examples | None) -> Measurement:
         """The last trial, on some of the examples or on all."""
-        return Measurement(self._marked, examples, self._scale)
+        # A fitted file is judged on a third of them, whose usual margin would take half a budget.
+        return Measurement(self._marked, examples, self._scale, is_bold=self.mode.is_fitted)
 
     def _learn(self) -> Examples | None:
         """Held-out examples that show an error which the searched ones do not."""
-        if not self._on(self._split.searched).holds:
+        if self._judges.needs_unseen or not self._on(self._split.searched).holds:
             return None
         return self._split.learn(lambda own: self._on(own).shows_a_miss)
 
@@ -249,29 +254,3 @@ class Search:
             f"{figure.flag} in {figure.output}, with {figure.wording}, and the worst example is "
             f"{figure.worst}; loosen that budget, or try a wider --precision"
         )
-
-
-def _coarse_forms(item: Item) -> Sequence[Form]:
-    """Those after the first that has half the gain. They add far more error than gain."""
-    enough = (n for n, form in enumerate(item.forms, 1) if 2 * form.gain >= item.forms[-1].gain)
-    return item.forms[next(enough) :]
-
-
-def _gain(selection: Selection) -> float:
-    return sum(form.gain for form in selection.values())
-
-
-def _steps(harm: Harm) -> list[_Step]:
-    """Every move of one item to its next form, the least error for its gain first.
-
-    Independent errors add in squares, so each prefix is near the best selection of its error.
-    """
-    steps = []
-    for item, squared in harm.items():
-        gain = noise = price = 0.0
-        for form in item.forms:
-            added = squared * max(form.noise**2 - noise**2, 0)
-            price = max(price, added / (form.gain - gain))
-            steps.append(_Step(item, form, added, price))
-            gain, noise = form.gain, form.noise
-    return sorted(steps, key=lambda step: step.price)

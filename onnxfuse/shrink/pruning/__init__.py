@@ -1,0 +1,1 @@
+"""`--prune`: removes heads and channels, and refits what remains. See docs/pruning.md."""
