@@ -11,6 +11,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,7 +31,7 @@ from onnxfuse.report.program import ProgramResult
 from tests.support.networks import TOKENIZER
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LANGUAGES = ("sh", "yaml", "python", "toml", "text", "json")
 CALL = re.compile(rf"(?<![\w/-])onnxfuse +(?:{'|'.join(main.commands)}|--\w+)\b")
 # A toml block that starts with a comment such as "# patterns.toml" is saved under that name.
@@ -94,6 +95,26 @@ def folder_of_one(path):
     shutil.copy(ROOT / "models/tiny_bert.onnx", path / "model.onnx")
 
 
+def classifier(path):
+    folder = path.parent if path.suffix else path
+    folder.mkdir(exist_ok=True)
+    shutil.copy(ROOT / "models/tiny_classifier.onnx", folder / "model.onnx")
+    words = {f"w{number}": number for number in range(256)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
+    (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER | {"model": model}), "utf-8")
+
+
+def texts(seed):
+    numbers = np.random.default_rng(seed).integers(1, 256, (360, 5))
+    lines = [" ".join(f"w{each}" for each in row) for row in numbers]
+    return lambda path: path.write_text("\n".join(["text", *lines]), "utf-8")
+
+
+def convnet(path):
+    path.mkdir()
+    shutil.copy(ROOT / "models/tiny_convnet.onnx", path / "model.onnx")
+
+
 # What takes the place of each file that an example expects its reader to have.
 STAND_INS = {
     "in.onnx": copy_of("models/tiny_bert.onnx"),
@@ -114,6 +135,10 @@ STAND_INS = {
     "t5": lambda path: shutil.copytree(ROOT / "models", path),
     "rec.onnx": copy_of("models/tiny_bert.onnx"),
     "whisper": folder_of_one,
+    **dict.fromkeys(["sentiment", "sentiment/model.onnx"], classifier),
+    "examples.csv": texts(0),
+    "unseen.csv": texts(1),
+    "resnet": convnet,
     **dict.fromkeys(["evaluate.py", "read_lines.py", "transcribe.py"], program),
     "deploy/bin/python": this_interpreter,
 }
@@ -152,7 +177,11 @@ def examples(page):
 
 
 def files_read(arguments):
-    models = [each for each in arguments if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper", each)]
+    models = [
+        each
+        for each in arguments
+        if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper|sentiment|resnet", each)
+    ]
     scripts = re.findall(r"python (\w+\.py)", " ".join(arguments))
     flagged = [arguments[index + 1] for index, each in enumerate(arguments) if each in READS]
     given = [each.rpartition("=")[2] for each in flagged]
@@ -219,7 +248,8 @@ def test_the_readme_shows_what_its_command_prints(in_a_clone):
         """Without the figures that depend on the processor and the installed onnxruntime."""
         return re.sub(r"(error|checked on) [\d.e-]+|\d+% of", "", text)
 
-    script, shown, *_ = (token.content for token in parse(PAGES[0]) if token.type == "fence")
+    fences = [token.content for token in parse(PAGES[0]) if token.type == "fence"]
+    script, shown = next(pair for pair in pairwise(fences) if "Parity passed" in pair[1])
     (command,) = commands(script)
     assert steady(run(command)) == steady(shown)
 
@@ -246,7 +276,7 @@ def test_the_links_of_a_page_resolve(page):
 
 def test_the_readme_links_every_page():
     links = {part.attrGet("href") for part in inline_parts(PAGES[0])}
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in links] == []
+    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in links] == []
 
 
 def missing_from(page, names):

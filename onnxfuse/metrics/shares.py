@@ -34,8 +34,8 @@ def share_reading(
     if least is not None:
         used = share_of(1 - share, 1 - least)
         # A count of misses is partly luck, and an estimate partly wrong.
-        loss = float((1 - share + likely_misses / count) / 2)
-        strains = [loss / _spendable(least, count, deviations) for deviations in (SURE, 1)]
+        loss = (1 - share + likely_misses / count) / 2
+        strains = [float(loss / _spendable(least, count, each)) for each in (SURE, 1)]
     whole = round(count) or 1
     for field, text in (
         ("share", percent(share)),

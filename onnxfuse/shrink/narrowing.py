@@ -199,14 +199,14 @@ class _Run:
         signature, generates = reference.original.confirmed, bool(self._split.generated)
         return Observer(reference.runner, cases, signature, self._options.progress, generates)
 
-    def _open(self, precision: Precision, model: ir.Model | None = None) -> Mode:
+    def _open(self, precision: Precision) -> Mode:
         self._options.progress(f"Preparing {precision.name}")
-        mode = precision.open(model or self._model, self._target, self._observer)
+        mode = precision.open(self._model, self._target, self._observer)
         self._precisions[mode] = precision
         return mode
 
-    def _reopen(self, like: Mode, model: ir.Model) -> Mode:
-        return self._open(self._precisions[like], model)
+    def _reopen(self, like: Mode, model: ir.Model, observer: Observer) -> Mode:
+        return self._precisions[like].open(model, self._target, observer)
 
     def _searched(self, search: Search, allowance: float) -> Result:
         best = search.run(allowance)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +37,12 @@ class Observer:
     @property
     def examples_per_case(self) -> float:
         return len(Examples.of(self.cases, self.signature.batch)) / len(self.cases)
+
+    def on_at_most(self, count: float) -> Observer:
+        """With about that many of its examples, evenly spread."""
+        cases = min(math.ceil(count / self.examples_per_case), len(self.cases))
+        spread = np.linspace(0, len(self.cases) - 1, cases).round().astype(int)
+        return replace(self, cases=[self.cases[each] for each in spread])
 
     def real_rows(self, case: Case, count: int) -> Array:
         """Which of a value's rows are no padding. All, unless it has one for each token."""

@@ -77,6 +77,6 @@ def run(args: argparse.Namespace) -> int:
         f"Measured on {machine()}, with onnxruntime {ort.__version__}: one thread, in turns, the "
         f"median of {ROUNDS} rounds or more."
     )
-    page = Path(__file__).parents[2] / "docs" / "generative.md"
+    page = Path(__file__).parents[2] / "docs" / "benchmarks.md"
     write_section(page, "decoders", "\n".join([setting, "", *lines]))
     return 0

@@ -14,7 +14,7 @@ EVERY_FLAG = """--target ort --runtime opencv:4 --runtime nxrt --runtime-python 
     --patterns p.toml --outputs a,b --fix-dim batch=1 --freeze-initializers --skip-padding --tune
     --start-at h --input-shape x:0=N,3,-1 --input-shape z=1x3x8 --rename a=c --io-type b=Int32
     --precision int8 --max-error 0.05 --min-top1 0.9 --min-cosine 0.99 --last-token
-    --min-order 0.9 --output-kind y=classes:1 --keep-float Conv
+    --min-order 0.9 --output-kind y=classes:1 --prune --keep-float Conv
     --strip --external-data --inputs x.npz --inputs ids=i.npy
     --tokenizer t.json --preprocessor p.json --expect y.npz
     --columns a,b --columns x=c,d --image-size 48x320 --image-scale 1/4 --image-mean 1,2,3

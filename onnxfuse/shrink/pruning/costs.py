@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -42,8 +41,8 @@ class Costs:
         def size(build: Builder, x: ir.Value) -> list[ir.Value]:
             return [build.cast(build.op("Size", x), ir.DataType.FLOAT)]
 
-        stride = math.ceil(len(observer.cases) / _COUNTED_CASES)
-        few, rows = replace(observer, cases=observer.cases[::stride]), Counter[str | None]()
+        few = observer.on_at_most(_COUNTED_CASES * observer.examples_per_case)
+        rows = Counter[str | None]()
         for case, found in few.summaries(wide, widths, size):
             for name, (count,) in found.items():
                 rows[name] += int(few.real_rows(case, int(count) // widths[name]).sum())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile
 from pathlib import Path
@@ -59,7 +59,7 @@ class Pruned(Mode):
     `folder` must last as long as the mode.
     """
 
-    unit, is_fitted, most_files = "layer", True, 6
+    unit, is_fitted, most_files = "layer", True, 3
     complete: Callable[[ir.Model], ir.Model]
     narrowing: Mode | None = None  # what `complete` applies
 
@@ -78,11 +78,9 @@ class Pruned(Mode):
         case_work = max(costs.total * observer.examples_per_case, 1)
         probing = _MOST_PROBING / len(groups) / min(case_work, MOST_PROBED_WORK)
         self.probed_cases = int(np.clip(probing, 2, _MOST_PROBED_CASES))
-        count = min(math.ceil(_MOST_FITTED_WORK / case_work), len(observer.cases))
-        spread = np.linspace(0, len(observer.cases) - 1, count).round().astype(int)
-        observer = replace(observer, cases=[observer.cases[each] for each in spread])
+        observer = observer.on_at_most(_MOST_FITTED_WORK / max(costs.total, 1))
         self._groups, self._fitter = groups, Fitter(wide, groups, observer, folder)
-        self._survey(count * observer.examples_per_case)
+        self._survey(len(observer.cases) * observer.examples_per_case)
         self.items = list(self._ranked)
 
     def _can_be_cut(self, group: Group) -> bool:

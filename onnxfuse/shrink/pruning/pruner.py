@@ -31,11 +31,13 @@ from onnxfuse.shrink.search.search import Search
 
 # The most of the budget that the precision keeps. Errors add in squares, so 0.8 is left.
 _PRECISIONS_SHARE = 0.6
+# In multiplications, since each file that is tried is calibrated anew.
+_MOST_CALIBRATING = 3e11
 _DESCRIPTION = "onnxfuse.narrowed"
 _SPECIALISED = "Pruning kept what these examples need, so other kinds of input may suffer more."
 
 # Opens on another model the mode that a search of `--precision` had.
-Reopen = Callable[[Mode, ir.Model], Mode]
+Reopen = Callable[[Mode, ir.Model, Observer], Mode]
 Forms = Mapping[str, str | None]  # by the name of the user's weight; None if it stays wide
 
 
@@ -82,6 +84,7 @@ class Pruner:
             share = len(judges.calibration) / len(judges.split.searched | judges.split.held_out)
             raise _too_few(judges, mode.examples_needed / share, "to fit its narrowest layer")
         self.unpruned = mode.record({})
+        self._calibration = observer.on_at_most(_MOST_CALIBRATING / (mode.work_per_example or 1))
 
     def result(self, base: Result | None, allowance: float) -> Result | None:
         """`base` is the result of the precision, if there is one."""
@@ -127,7 +130,7 @@ class Pruner:
     def _completed(self, like: Mode | None, forms: Forms, pruned: ir.Model) -> ir.Model:
         model = self._rewriter.optimized(pruned)
         narrowed = Narrowed(model, self._blank, [], self._judges)
-        if like is not None and (mode := self._reopen(like, model)).items:
+        if like is not None and (mode := self._reopen(like, model, self._calibration)).items:
             selection = _alike(mode, forms)
             narrowed = described(mode.build(selection), mode, selection, self._blank, self._judges)
         narrowed.model.meta[_DESCRIPTION] = narrowed

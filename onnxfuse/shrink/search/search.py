@@ -40,6 +40,7 @@ _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
 _GUESSED_ERROR = 0.05
 _NO_LIMIT = 1e12
+_CAUTION = 0.8
 # A wary search takes this share of the gain, unless all of it strains the budget very little.
 _WARY_GAIN, _WARY_STRAIN = 0.8, 0.25
 
@@ -124,10 +125,9 @@ class Search:
         guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
         best = guides[0] if guides[0].passed and mode.is_fitted else None
         rounds = 0
-        while steps and rounds < mode.most_files:
+        while steps and rounds < mode.most_files * (1 if best else 2):
             rounds, guided = rounds + 1, rounds < GUIDED_ROUNDS
-            totals = list(accumulate(step.harm for step in steps))
-            count = bisect_right(totals, self._bearable(guides)) if guided else len(steps) // 2
+            count = self._affordable(steps, guides) if guided else len(steps) // 2
             count = max(count, 1)  # even if it misses, it is the nearest result
             selection = taken(steps[:count])
             if best and (not guided or gain_of(selection) < best.gain + enough):
@@ -145,6 +145,18 @@ class Search:
             else:
                 steps = steps[: count - 1]
         return best
+
+    def _affordable(self, steps: Sequence[Step], guides: Sequence[Trial]) -> int:
+        """How many of the steps the files so far let expect to pass."""
+        totals, limit = list(accumulate(step.harm for step in steps)), self._bearable(guides)
+        verdicts = {each.passed for each in guides}
+        if self.mode.is_fitted and len(verdicts) > 1:
+            # A refit repairs more than the estimates know, and the gain is the steadier guide.
+            totals = [gain_of(taken(steps[: count + 1])) for count in range(len(steps))]
+            limit = bearable([(each.gain, each.strain) for each in guides], 0, self.mode.own_strain)
+        elif self.mode.is_fitted and verdicts == {False}:
+            limit *= _CAUTION ** (len(guides) - 1)  # Creeping up from above costs too many files.
+        return bisect_right(totals, limit)
 
     def _steps(self, share: float) -> Sequence[Step]:
         steps = self._unbarred(steps_by_price(self._harm))

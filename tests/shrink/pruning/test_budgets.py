@@ -1,5 +1,6 @@
 """What `--prune` asks for, what its verdict rests on, and how it shares a budget."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -170,10 +171,12 @@ def test_the_summary_and_the_html_report_show_what_each_layer_kept():
     model.graph.initializer[2].name = model.graph.node[3].input[1] = "<b>down</b>"
     onnx.save(model, "a.onnx")
     np.savez("x.npz", **feeds(1800, 32, count=1)[0])
-    flags = "--prune --min-top1 0.9 --inputs x.npz --report r.html"
+    flags = "--prune --min-top1 0.9 --inputs x.npz --report r.html --report r.json"
     done = CliRunner().invoke(main, f"optimize a.onnx b.onnx {flags}")
     assert done.exit_code == 0 and " of 128 channels" in done.output
     assert "Precision" not in done.output and "600 of 1,800 examples that no fit saw" in done.output
+    record = json.loads(Path("r.json").read_text("utf-8"))["shrink"]
+    assert [each["before"] for each in record["pruning"]["layers"]] == [64, 64]
     page = Path("r.html").read_text("utf-8")
     assert "Share of the answers that change" in page and "What each layer kept" in page
     assert "&lt;b&gt;down" in page and "<b>down" not in page
