@@ -126,3 +126,12 @@ def test_a_shared_weight_is_stored_once(case, tmp_path):
 def test_a_second_run_leaves_the_integer_activations():
     first, _ = static(lambda g, x: depthwise(g, g.HardSwish(split_and_joined(g, x)) * 1.1 + 0.05))
     assert ops(onnxfuse.optimize(first).model) == ops(first)
+
+
+@pytest.mark.parametrize(
+    ("axis", "options", "count"),
+    [(1, {}, 0), (-3, {}, 0), (3, {}, 1), (1, {"runtimes": "openvino"}, 1)],
+)
+def test_a_softmax_over_channels_is_spelled_out_for_onnxruntimes_cpu(axis, options, count):
+    result, missed = static(lambda g, x: conv(g, g.Softmax(x, axis=axis)), **options)
+    assert ops(result)["Softmax"] == count and missed < 0.05

@@ -12,7 +12,7 @@ from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.rule import Replacement
 from onnxfuse.engine.workspace import Workspace
 from onnxfuse.graph import links
-from onnxfuse.graph.nodes import kind, made_by, operands
+from onnxfuse.graph.nodes import attribute, kind, made_by, operands
 from onnxfuse.shrink.integer.bridges import (
     MOVING,
     Bridge,
@@ -59,6 +59,8 @@ class Islands:
                 driver.edit(copies[node], _kept_in_float, workspace)
             elif kind(node) == "Mul" and not writer.rounded.isdisjoint(node.inputs):
                 driver.edit(copies[node], _closed_gate, workspace)
+            elif kind(node) == "Softmax" and by_node:
+                driver.edit(copies[node], _softmax_in_parts, workspace)
 
 
 class _Writer:
@@ -159,6 +161,22 @@ def _closed_gate(node: ir.Node, build: Builder) -> Replacement:
     if found is None or not build.target.runs("ms.QuickGelu", ir.DataType.FLOAT):
         return None
     return build.op("ms.QuickGelu", found[_MAP], alpha=1.0)
+
+
+def _softmax_in_parts(node: ir.Node, build: Builder) -> Replacement:
+    """Over a map's channels, onnxruntime's kernel goes pixel by pixel, and is four times slower.
+
+    Beside integer convolutions, that is a tenth of a YOLO's time.
+    """
+    (x,), facts = operands(node), build.facts
+    shape = facts.shape(x) or ()
+    is_of_map = len(shape) == 4 and attribute(node, "axis", -1) % 4 == 1
+    if not (is_of_map and isinstance(shape[1], int) and shape[1] and shape[2:] != (1, 1)):
+        return None
+    if facts.dtype(x) != ir.DataType.FLOAT or is_kept(node) or not build.target.is_tuned_for_cpu:
+        return None
+    powers = build.op("Exp", build.op("Sub", x, build.reduce("ReduceMax", x, 1)))
+    return build.op("Div", powers, build.reduce("ReduceSum", powers, 1))
 
 
 def _has_float_weights(node: ir.Node) -> bool:
