@@ -110,9 +110,9 @@ def texts(seed):
     return lambda path: path.write_text("\n".join(["text", *lines]), "utf-8")
 
 
-def convnet(path):
-    path.mkdir()
-    shutil.copy(ROOT / "models/tiny_convnet.onnx", path / "model.onnx")
+def list_of_photos(path):
+    photos(Path("photos"))
+    path.write_text("image\nphotos/noise.png\n", encoding="utf-8")
 
 
 # What takes the place of each file that an example expects its reader to have.
@@ -138,7 +138,8 @@ STAND_INS = {
     **dict.fromkeys(["sentiment", "sentiment/model.onnx"], classifier),
     "examples.csv": texts(0),
     "unseen.csv": texts(1),
-    "resnet": convnet,
+    "resnet/model.onnx": copy_of("models/tiny_convnet.onnx"),
+    "photos.csv": list_of_photos,
     **dict.fromkeys(["evaluate.py", "read_lines.py", "transcribe.py"], program),
     "deploy/bin/python": this_interpreter,
 }
@@ -180,7 +181,7 @@ def files_read(arguments):
     models = [
         each
         for each in arguments
-        if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper|sentiment|resnet", each)
+        if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper|sentiment", each)
     ]
     scripts = re.findall(r"python (\w+\.py)", " ".join(arguments))
     flagged = [arguments[index + 1] for index, each in enumerate(arguments) if each in READS]
