@@ -20,6 +20,7 @@ import onnx.parser
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
+from onnx.numpy_helper import from_array, to_array
 from PIL import Image
 
 import onnxfuse
@@ -28,6 +29,7 @@ from onnxfuse.ops import OPS
 from onnxfuse.options import Options
 from onnxfuse.report import inspection, optimization, parity, timing
 from onnxfuse.report.program import ProgramResult
+from tests.support import runtime
 from tests.support.networks import TOKENIZER
 
 ROOT = Path(__file__).parents[1]
@@ -98,15 +100,24 @@ def folder_of_one(path):
 def classifier(path):
     folder = path.parent if path.suffix else path
     folder.mkdir(exist_ok=True)
-    shutil.copy(ROOT / "models/tiny_classifier.onnx", folder / "model.onnx")
+    model = onnx.load(ROOT / "models/tiny_classifier.onnx")
+    # Its random weights favour one label, which a budget would take for background.
+    ids = token_ids(0)
+    (outputs,) = runtime.run(model, [{"input_ids": ids, "attention_mask": np.sign(ids)}])
+    (bias,) = (each for each in model.graph.initializer if each.name == "classifier.bias")
+    bias.CopyFrom(from_array(to_array(bias) - outputs["logits"].mean(axis=0), bias.name))
+    onnx.save(model, folder / "model.onnx")
     words = {f"w{number}": number for number in range(256)}
     model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
     (folder / "tokenizer.json").write_text(json.dumps(TOKENIZER | {"model": model}), "utf-8")
 
 
+def token_ids(seed):
+    return np.random.default_rng(seed).integers(1, 256, (360, 5))
+
+
 def texts(seed):
-    numbers = np.random.default_rng(seed).integers(1, 256, (360, 5))
-    lines = [" ".join(f"w{each}" for each in row) for row in numbers]
+    lines = [" ".join(f"w{each}" for each in row) for row in token_ids(seed)]
     return lambda path: path.write_text("\n".join(["text", *lines]), "utf-8")
 
 
@@ -179,9 +190,7 @@ def examples(page):
 
 def files_read(arguments):
     models = [
-        each
-        for each in arguments
-        if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper|sentiment", each)
+        each for each in arguments if re.fullmatch(r"\S+\.onnx(txt)?|t5|whisper|sentiment", each)
     ]
     scripts = re.findall(r"python (\w+\.py)", " ".join(arguments))
     flagged = [arguments[index + 1] for index, each in enumerate(arguments) if each in READS]

@@ -188,6 +188,7 @@ define(
 define("MaxPool", pool, Trait.MOVEMENT, f"{_WINDOW} ceil_mode storage_order")
 define("AveragePool", pool, Trait.HALF_SAFE, f"{_WINDOW} ceil_mode count_include_pad")
 define("STFT", spectrogram, attributes="onesided", inputs=4)
+define("HannWindow HammingWindow BlackmanWindow", attributes="output_datatype periodic")
 define("Upsample", resize, attributes="mode scales")
 define(
     "Resize",

@@ -55,6 +55,7 @@ def test_every_flag_reaches_its_field(options_of):
         tune=True,
         precision="int8",
         keep_float=("Conv",),
+        prune=True,
         max_error=0.05,
         min_top1=0.9,
         min_cosine=0.99,

@@ -123,5 +123,5 @@ def test_text_reaches_both_decoders_through_the_encoder():
 def test_a_budget_rests_on_real_states_and_an_exact_check_on_both(body, budget, status):
     save("a", encoder=encoder(), decoder=decoder())
     save("b", encoder=encoder(), decoder=decoder(body=body))
-    found = verify_folders("a", "b", VerifyOptions(inputs={"x": X}, max_error=budget))
+    _, found = verify_folders("a", "b", VerifyOptions(inputs={"x": X}, max_error=budget))
     assert (found["encoder.onnx"].status, found["decoder.onnx"].status) == ("passed", status)

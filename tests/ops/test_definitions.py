@@ -27,6 +27,7 @@ DECLINED = {
     "BatchNormalization": "mean var saved_mean saved_var running_mean running_var",
     "Gemm": "version-29",
     "GroupNormalization": "version-18",
+    "HammingWindow": "alpha beta",
     "LayerNormalization": "Mean InvStdDev",
     "MaxPool": "Indices",
     "SimplifiedLayerNormalization": "inv_std_var",
@@ -38,7 +39,7 @@ DECLINED = {
     "ms.QEmbedLayerNormalization": "mask_index_out",
 }
 # A released opset never changes, but the newest may still gain versions. These were read.
-READ_AT_NEWEST = {"GatherND", "Gemm", "ScatterElements", "ScatterND"}
+READ_AT_NEWEST = {"GatherND", "Gemm", "HammingWindow", "ScatterElements", "ScatterND"}
 
 
 @cache

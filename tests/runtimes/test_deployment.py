@@ -78,7 +78,7 @@ def test_the_default_holds_no_form_that_cuda_refuses(name):
 def test_the_default_counts_every_fusion_that_the_newest_release_gets(name):
     model = form(name)[0]
     default, newest = (optimized(model, runtimes=each).report.fusions for each in ((), NEWEST))
-    assert set(newest) <= set(default)
+    assert set(newest) - {"row-attention"} <= set(default)  # Its Loop is for the CPU alone.
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_tensorrt_gets_int8_around_zero(name, options):
     if "provider" in options:
         assert report.shrink.speedup is None
     else:
-        assert any("and not of tensorrt" in note for note in report.notes)
+        assert any("Nothing was timed in tensorrt" in note for note in report.notes)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_convolution_and_an_activation_stay_in_float_among_integer_ones(tmp_pa
     [
         ({"keep_float": "down", "precision": "int8"}, r"did you mean '\*down\*'"),
         ({"keep_float": "up.wieght", "precision": "int8"}, "did you mean 'up.weight'"),
-        ({"keep_float": "Gemm"}, "--precision, which was not given"),
+        ({"keep_float": "Gemm"}, "--precision or --prune; give one"),
     ],
 )
 def test_a_pattern_that_can_do_nothing_is_refused(options, cause):

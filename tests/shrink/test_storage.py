@@ -49,7 +49,7 @@ def test_subgraphs_are_narrowed_and_the_argument_is_left_alone(precision):
     for c in map(np.array, (True, False)):
         assert 0 < error(run(model, x=X, c=c), run(result, x=X, c=c)) < 0.03
     assert math.isnan(narrowed.record.error)
-    assert any("not measured" in note for note in narrowed.notes)
+    assert any("Neither error nor speed was measured" in note for note in narrowed.notes)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -142,6 +142,6 @@ def test_a_fixed_length_fixes_the_frames_of_an_stft(case):
     g = Graph()
     spectrum = g.STFT(g.input("B", "L", 1), 6, *case)
     model = g.model(g.reshape(spectrum, 0, g.size(spectrum, 1), -1), sizes=[{"B": 1, "L": 40}])
-    result, _ = onnxfuse.optimize(model, input_shapes={"x0": [2, 100, 1]})
+    result, _ = onnxfuse.optimize(model, input_shapes={"x0": [2, 100, 1]}, disable=["stft-conv"])
     assert dims(result.graph.output[0]) == [2, 15, 18]
     assert not SHAPE_ARITHMETIC & op_counts(result).keys()
