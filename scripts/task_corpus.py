@@ -82,8 +82,8 @@ MODELS = {
     ),
     "resnet50": partial(classifier, repo="microsoft/resnet-50"),
     "vit": partial(classifier, repo="google/vit-base-patch16-224"),
-    "mobilenet": mobilenet,
     "smollm2": language_model,
+    "mobilenet": mobilenet,  # last, since its stand-in for torchvision upsets the dynamo exporter
 }
 
 if __name__ == "__main__":

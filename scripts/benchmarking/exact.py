@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarking.chart import write_chart
-from benchmarking.figures import FOR_ANY_MODEL, OUR_FLAGS, OWN_INPUT, TOOLS, Figures
+from benchmarking.figures import FOR_ANY_MODEL, OURS, OWN_INPUT, TOOLS, Figures
 from benchmarking.process import machine, run_measured
 from benchmarking.tables import write_tables
 
@@ -59,16 +59,16 @@ def find_deployed(folder: Path) -> list[Subject]:
 
 
 def optimize(subject: Subject, tool: str, args: argparse.Namespace) -> tuple[Path, Figures]:
-    stem = "".join([tool, *subject.flags]) if tool in OUR_FLAGS else tool
+    stem = "".join([tool, *subject.flags]) if tool == OURS else tool
     output = args.work / subject.stem / f"{stem}.onnx"
     record = output.with_suffix(".json")
-    if tool not in OUR_FLAGS and (args.keep_peers or subject.flags) and record.exists():
+    if tool != OURS and (args.keep_peers or subject.flags) and record.exists():
         return output, json.loads(record.read_text())
     output.parent.mkdir(parents=True, exist_ok=True)
     record.unlink(missing_ok=True)
     files = [str(subject.model), str(output)]
-    if tool in OUR_FLAGS:
-        flags = ["--no-verify", "--quiet", *OUR_FLAGS[tool], *subject.flags]
+    if tool == OURS:
+        flags = ["--no-verify", "--quiet", *subject.flags]
         command = [sys.executable, "-m", "onnxfuse", "optimize", *files, *flags]
     else:
         command = [args.peer_python, str(SCRIPTS / "benchmarking" / "peers.py"), tool, *files]
@@ -132,7 +132,7 @@ def run(args: argparse.Namespace) -> int:
             continue
         print(subject.name, flush=True)
         if args.prepare:
-            for tool in set(tools_for(subject, args)) - set(OUR_FLAGS):
+            for tool in set(tools_for(subject, args)) - {OURS}:
                 optimize(subject, tool, args)
             continue
         try:

@@ -7,8 +7,7 @@ from typing import Any
 from benchmarking.peers import PEERS
 
 OURS = "onnxfuse"
-OUR_FLAGS = {OURS: (), "onnxfuse-1.32": ("--runtime", "onnxruntime:1.32")}
-TOOLS = (*OUR_FLAGS, *PEERS)
+TOOLS = (OURS, *PEERS)
 FOR_ANY_MODEL = (OURS, "onnxslim", "onnxsim")
 OWN_INPUT = "its own"
 Figures = dict[str, Any]

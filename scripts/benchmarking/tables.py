@@ -1,86 +1,62 @@
-"""The benchmark's figures as the tables of docs/benchmarks.md."""
+"""The figures of the exact outputs as the tables of docs/benchmarks.md."""
 
-import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 from markdown_table import table_head, table_row, write_section
 
-from benchmarking.figures import OWN_INPUT, TOOLS, Figures, cases, ceiling, speedups
+from benchmarking.figures import OURS, OWN_INPUT, TOOLS, Figures, ceiling, speedups
+from benchmarking.peers import PEERS
 
 
 def write_tables(results: Figures, page: Path) -> None:
-    write_section(page, "benchmark", tables(results))
-
-
-def tables(results: Figures) -> str:
-    tools = [tool for tool in TOOLS if any(tool in s["tools"] for s in results.values())]
-    parts = [setting(results, tools)]
-    for threads in sorted({case["threads"] for s in results.values() for case in s["cases"]}):
-        parts.append(f"### Speed over the original, {threads} thread{'s' * (threads > 1)}")
-        parts.append(speed_table(results, tools, threads))
-    results = {name: s for name, s in results.items() if s["cases"][0]["input"] != OWN_INPUT}
-    for title, cell in (
-        ("Attention blocks fused", fused_cell),
-        ("Largest relative L2 error of any output", error_cell),
-        ("Each tool's own CPU time and peak memory, imports included", cost_cell),
-    ):
-        parts += [f"### {title}", tool_table(results, tools, cell)]
-    return "\n\n".join(parts)
-
-
-def setting(results: Figures, tools: list[str]) -> str:
     def distinct(key: str) -> str:
         return " and ".join(sorted({subject[key] for subject in results.values()}))
 
-    versions = {
-        f"{tool} {run['version']}": None
-        for tool in tools
-        for subject in results.values()
-        if "version" in (run := subject["tools"].get(tool, {}))
-    }
-    machine = f"Measured on {distinct('machine')}, with onnxruntime {distinct('onnxruntime')}."
-    return f"{machine} Tools: {', '.join(versions)}."
+    setting = f"Measured on {distinct('machine')}, with onnxruntime {distinct('onnxruntime')}."
+    counts = sorted({case["threads"] for each in results.values() for case in each["cases"]})
+    tables = [tool_table(results), *(speed_table(results, threads) for threads in counts)]
+    write_section(page, "benchmark", "\n\n".join([setting, *tables]))
 
 
-def absent(subject: Figures, tool: str) -> str:
-    return "fails" if tool in subject["failures"] else ""
+def speed_table(results: Figures, threads: int) -> str:
+    """A cell has a figure for each input."""
 
+    def figures(case: Figures) -> tuple[float | None, ...]:
+        speeds = speedups(case)
+        peers = (speed for tool, speed in speeds.items() if tool in PEERS)
+        return speeds.get(OURS), max(peers, default=None), ceiling(case)
 
-def speed_table(results: Figures, tools: list[str], threads: int) -> str:
-    profiled = any(ceiling(case) for _, case in cases(results, threads))
-    headers = ["Model", "Input", "Original, ms", *tools, *["Ceiling"] * profiled, "Rounds"]
-    lines = [table_head(headers, text_columns=2)]
-    for name, case in cases(results, threads):
-        speeds, original = speedups(case), case["ms"]["original"]
-        cells = [f"{speeds[t]:.2f}" if t in speeds else absent(results[name], t) for t in tools]
-        if profiled:
-            cells.append(f"{limit:.2f}" if (limit := ceiling(case)) else "")
-        median = f"{statistics.median(original):.1f}"
-        lines.append(table_row([name, case["input"], median, *cells, len(original)]))
+    title = f"Speed on {threads} thread{'s' * (threads > 1)}"
+    lines = [table_head([title, OURS, "Fastest peer", "Ceiling"])]
+    for name, subject in results.items():
+        own = [figures(case) for case in subject["cases"] if case["threads"] == threads]
+        columns = zip(*own, strict=True)
+        cells = (", ".join(f"{each:.2f}" if each else "none" for each in c) for c in columns)
+        lines.append(table_row([name, *cells]))
     return "\n".join(lines)
 
 
-def tool_table(results: Figures, tools: list[str], cell: Callable[[Figures, str], str]) -> str:
-    rows = [table_row([name, *(cell(s, tool) for tool in tools)]) for name, s in results.items()]
-    return "\n".join([table_head(["Model", *tools]), *rows])
-
-
-def fused_cell(subject: Figures, tool: str) -> str:
-    if tool in subject["failures"] or tool not in subject["fused"]:
-        return absent(subject, tool)
-    return f"{subject['fused'][tool]}/{subject['blocks']}"
-
-
-def error_cell(subject: Figures, tool: str) -> str:
-    errors = [case["errors"][tool] for case in subject["cases"] if tool in case["errors"]]
-    if tool in subject["failures"] or not errors:
-        return absent(subject, tool)
-    return f"{max(errors):.0e}" if max(errors) else "0"
-
-
-def cost_cell(subject: Figures, tool: str) -> str:
-    run = subject["tools"].get(tool)
-    if not run or "failure" in run:
-        return absent(subject, tool)
-    return f"{run['cpu_seconds']:.1f} s, {run['peak_bytes'] / 1e6:.0f} MB"
+def tool_table(results: Figures) -> str:
+    """Each model of the corpus counts once, without flags."""
+    corpus = [
+        subject
+        for name, subject in results.items()
+        if subject["cases"][0]["input"] != OWN_INPUT and " --" not in name
+    ]
+    headers = ["Attention blocks fused", "Largest L2 error", "CPU seconds", "Peak MB"]
+    lines = [table_head(["Tool, on the corpus", *headers])]
+    for tool in TOOLS:
+        tried = [each for each in corpus if tool in each["tools"]]
+        if not (done := [each for each in tried if tool not in each["failures"]]):
+            continue
+        runs = [each["tools"][tool] for each in done]
+        failures = f", which fails on {len(tried) - len(done)}" * (len(done) < len(tried))
+        cells = [
+            f"{tool} {runs[0]['version']}{failures}",
+            sum(each["fused"][tool] for each in done),
+            f"{max(case['errors'][tool] for each in done for case in each['cases']):.0e}",
+            f"{sum(run['cpu_seconds'] for run in runs):.0f}",
+            f"{max(run['peak_bytes'] for run in runs) / 1e6:.0f}",
+        ]
+        lines.append(table_row(cells))
+    return "\n".join(lines)
