@@ -12,7 +12,13 @@ import numpy as np
 
 from onnxfuse.metrics.metric import Metric, Reading, share_of
 from onnxfuse.metrics.results import Output, Results
-from onnxfuse.metrics.shares import count_needed, percent, share_reading, wilson_bound
+from onnxfuse.metrics.shares import (
+    count_needed,
+    dispersion_of,
+    percent,
+    share_reading,
+    wilson_bound,
+)
 from onnxfuse.run.values import Array
 
 # An answer that is this common is the background, and agreeing on it counts for nothing.
@@ -63,7 +69,8 @@ class Agreement(Metric):
         if not count:
             return None
         worst = int((marks[:, 0] - marks[:, 1]).argmax())
-        found = share_reading(hits, count, likely, self.limit, self.wording, worst)
+        dispersion = dispersion_of((marks[:, 0] - marks[:, 1] + marks[:, 2]) / 2, marks[:, 0])
+        found = share_reading(hits, count, likely, self.limit, self.wording, worst, dispersion)
         if self.limit and found.value == 1 and self.blindness:
             return replace(found, wording=f"as the original, it {self.blindness}", lower_bound=None)
         return found

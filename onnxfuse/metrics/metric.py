@@ -27,7 +27,7 @@ class Reading:
     count: float | None = None  # what a share is taken of
     lower_bound: float | None = None  # of a share, at 95% confidence
     mean: float | None = None  # where the value is that of the worst example
-    bold_strain: float | None = None  # of a share, with a margin of one standard deviation
+    bold_strain: float | None = None  # of a share, with a margin of one standard error
 
 
 class Metric(ABC):

@@ -10,7 +10,7 @@ import numpy as np
 from onnxfuse.metrics.choices import as_logits
 from onnxfuse.metrics.metric import Metric, Reading
 from onnxfuse.metrics.results import Output, Results
-from onnxfuse.metrics.shares import count_needed, share_reading
+from onnxfuse.metrics.shares import count_needed, dispersion_of, share_reading
 from onnxfuse.run.values import Array
 
 _MOST_PARTNERS = 256
@@ -56,7 +56,10 @@ class Order(Metric):
                 hits, worst = len(members) * kept.sum() / pairs.sum(), (pairs - kept).argmax()
                 figures = hits, len(members), len(members) - hits, self.limit
                 wording = f"{{share}} of the pairs among {what} keep their order"
-                readings.append(share_reading(*figures, wording, int(members[worst])))
+                # Each pair has two members, so an example moves the share by twice its part.
+                misses, counts = (each / pairs.mean() for each in (pairs - kept, pairs))
+                dispersion = 4 * dispersion_of(misses, counts)
+                readings.append(share_reading(*figures, wording, int(members[worst]), dispersion))
         return min(readings, key=lambda each: each.value, default=None)
 
     def distance(self, results: Results) -> float | None:

@@ -5,11 +5,16 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 
+import numpy as np
+
 from onnxfuse.metrics.metric import Reading, share_of
+from onnxfuse.run.values import Array
 
 SURE = 1.645  # standard deviations, for a one-sided confidence of 95%
 # However few the examples are, a search may spend this much of a budget.
 _LEAST_SPENT = 0.4
+# A few examples can look steadier than they are.
+_LEAST_DISPERSION = 0.25
 
 
 def wilson_bound(hits: float, count: float, deviations: float) -> float:
@@ -25,17 +30,36 @@ def count_needed(least: float) -> int:
     return counts[bisect_left(counts, least, key=lambda n: wilson_bound(n, n, -SURE))]
 
 
+def dispersion_of(losses: Array, counts: Array) -> float:
+    """The variance of a share of losses, over that of as many coin flips."""
+    share = losses.sum() / counts.sum()
+    flips = counts.sum() * share * (1 - share)
+    return float(np.square(losses - share * counts).sum() / flips) if flips > 0 else 1.0
+
+
 def share_reading(
-    hits: float, count: float, likely_misses: float, least: float | None, wording: str, worst: int
+    hits: float,
+    count: float,
+    likely_misses: float,
+    least: float | None,
+    wording: str,
+    worst: int,
+    dispersion: float = 1.0,
 ) -> Reading:
-    """`wording` has the fields {share} and {count}, and {s} for a plural."""
+    """`wording` has the fields {share} and {count}, and {s} for a plural.
+
+    `dispersion` is that of the mean of the counted and the likely misses.
+    """
     share, lower = float(min(hits / count, 1)), float(max(wilson_bound(hits, count, -SURE), 0))
     used, strains = 0.0, [0.0, 0.0]
     if least is not None:
         used = share_of(1 - share, 1 - least)
         # A count of misses is partly luck, and an estimate partly wrong.
         loss = (1 - share + likely_misses / count) / 2
-        strains = [float(loss / _spendable(least, count, each)) for each in (SURE, 1)]
+        deviation, step = math.sqrt(least * (1 - least) / count), 0.5 / count
+        own_error = (deviation + step) * math.sqrt(max(dispersion, _LEAST_DISPERSION))
+        doubts = SURE * deviation + step, own_error
+        strains = [float(loss / (_spendable(least, each) or step)) for each in doubts]
     whole = round(count) or 1
     for field, text in (
         ("share", percent(share)),
@@ -50,9 +74,8 @@ def share_reading(
     )
 
 
-def _spendable(least: float, count: float, deviations: float) -> float:
-    doubt = deviations * math.sqrt(least * (1 - least) / count) + 0.5 / count
-    return max(1 - least - doubt, _LEAST_SPENT * (1 - least)) or 0.5 / count
+def _spendable(least: float, doubt: float) -> float:
+    return max(1 - least - doubt, _LEAST_SPENT * (1 - least))
 
 
 def percent(share: float, digits: int = 1) -> str:

@@ -25,7 +25,7 @@ class Mode:
     may_be_wary = False
     # Whether its files are fitted to the examples. Its attempt is then only a first guess.
     is_fitted = False
-    most_files = math.inf  # after its attempts; twice as many while none has passed
+    most_files = math.inf  # after its attempts
     own_strain = 0.0  # of a file in which nothing is selected
     # Items are measured on this many inputs: those on which narrowing does most harm.
     probed_cases = 2

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InputError, verify
-from onnxfuse.metrics.shares import count_needed, share_reading
+from onnxfuse.metrics.shares import count_needed, dispersion_of, share_reading
 from tests.metrics.pairs import figure, judged, scores_for
 from tests.support.networks import parse
 
@@ -238,3 +238,21 @@ def test_a_mask_that_is_cast_to_floats_holds_labels():
         "z = Sub(h, h) g = Greater(h, z) y = Cast<to = 1>(g)",
     )
     assert judged(old, old - 0.5, tail, min_top1=0.95).outputs[0].top1 < 0.5
+
+
+def test_dispersion_is_one_for_coin_flips_and_less_for_chances():
+    flips = (np.arange(1000) % 20 == 0).astype(float)
+    chances = (np.arange(1000) % 10 == 0) / 2
+    assert dispersion_of(flips, np.ones(1000)) == pytest.approx(1)
+    assert dispersion_of(chances, np.ones(1000)) == pytest.approx(0.0225 / 0.0475)
+
+
+def test_answers_that_change_together_count_as_one():
+    misses = 10.0 * (np.arange(100) % 20 == 0)
+    assert dispersion_of(misses, np.full(100, 10.0)) == pytest.approx(10)
+
+
+def test_dispersion_moves_only_the_margin_of_a_fitted_file():
+    steady, usual, lumpy = (share_reading(294, 300, 6, 0.97, "", 0, each) for each in (0.5, 1, 2))
+    assert 0.02 / 0.03 < steady.bold_strain < usual.bold_strain < lumpy.bold_strain
+    assert len({(each.used, each.strain, each.lower_bound) for each in (steady, usual, lumpy)}) == 1

@@ -25,6 +25,8 @@ from onnxfuse.shrink.pruning.stages import Shelf, Stages
 from onnxfuse.targets.finish import finished
 
 _MOST_ROWS = 16_384
+# From outside these, a few solves may not reach the next layer's own ridge.
+_USUAL_RIDGES = 1e-3, 1.0
 
 
 @dataclass(frozen=True)
@@ -88,13 +90,14 @@ class Fitter:
             group: [cut.value(group.target), *(operands(reader.node)[:1] if reader else ())]
             for group, reader in readers.items()
         }
-        changes = {}
+        changes, ridges = {}, dict[int, float]()
         with self._stages(cut.workspace, [v for own in taps.values() for v in own]) as stages:
             for number, (group, values) in enumerate(taps.items(), 1):
                 self._observer.progress(f"Refitting the layers: {number} of {len(taps)}")
                 stages.compute(names := [value.name or "" for value in values])
                 layer = _Refitted(group.reader, readers[group], stages.shelf, names)
-                changes[group] = layer.fit(self._targets.read(group), cut.results_kept(group))
+                targets = self._targets.read(group)
+                changes[group] = layer.fit(targets, cut.results_kept(group), ridges)
         return changes
 
     @contextmanager
@@ -115,15 +118,21 @@ class _Refitted:
     def __init__(self, old: Dense, reader: Dense | None, shelf: Shelf, names: list[str]) -> None:
         self._old, self._reader, self._shelf, self._names = old, reader, shelf, names
 
-    def fit(self, targets: Iterator[_Wanted], results: Array | slice) -> Change:
-        """It also changes the target on the shelf, as the refitted layer would give it."""
+    def fit(
+        self, targets: Iterator[_Wanted], results: Array | slice, ridges: dict[int, float]
+    ) -> Change:
+        """It also changes the target on the shelf, as the refitted layer would give it.
+
+        `ridges` holds that of the last layer of each size, which saves the next one a solve.
+        """
         reader, old = self._reader, self._old
         width = reader.channels * reader.places if reader else 0
-        moments = Moments(width, len(np.arange(old.results)[results]))
+        moments = Moments(width, len(np.arange(old.results)[results]), ridges.get(old.size))
         for (y, *x), wanted in zip(self._values(), targets, strict=True):
             error = wanted.rows[:, results] - old.result_rows(y)[wanted.picked]
             moments.add(wanted.weights, self._rows(x, y, wanted.picked), error)
         change = Change(*moments.regression())
+        ridges[old.size] = float(np.clip(moments.ridge, *_USUAL_RIDGES))
         if not (np.isfinite(change.weights).all() and np.isfinite(change.bias).all()):
             raise DeclinedError(f"the refit of {old.weight.name} meets NaN or infinity")
         corrected = (

@@ -31,8 +31,9 @@ from onnxfuse.shrink.search.probe import MOST_PROBED_WORK
 from onnxfuse.shrink.switches import Switchboard
 from onnxfuse.targets.finish import finished
 
-# In multiplications: of one pass that a fit makes, and of all the probes together.
-_MOST_FITTED_WORK, _MOST_PROBING = 2e12, 2e12
+# In multiplications: of one pass that a fit makes, of all such passes, and of all the probes.
+_MOST_FITTED_WORK, _MOST_FITTING, _MOST_PROBING = 2e12, 2.4e12, 2e12
+_FEWEST_FILES, _MOST_FILES = 2, 4
 _MOST_PROBED_CASES = 16
 # With this many rows for each input, a refit pays even where the group loses nothing.
 _ROWS_TO_REPAIR = 2
@@ -59,7 +60,7 @@ class Pruned(Mode):
     `folder` must last as long as the mode.
     """
 
-    unit, is_fitted, most_files = "layer", True, 3
+    unit, is_fitted = "layer", True
     complete: Callable[[ir.Model], ir.Model]
     narrowing: Mode | None = None  # what `complete` applies
 
@@ -80,7 +81,10 @@ class Pruned(Mode):
         self.probed_cases = int(np.clip(probing, 2, _MOST_PROBED_CASES))
         observer = observer.on_at_most(_MOST_FITTED_WORK / max(costs.total, 1))
         self._groups, self._fitter = groups, Fitter(wide, groups, observer, folder)
-        self._survey(len(observer.cases) * observer.examples_per_case)
+        examples = len(observer.cases) * observer.examples_per_case
+        files = _MOST_FITTING // max(costs.total * examples, 1)
+        self.most_files = int(np.clip(files, _FEWEST_FILES, _MOST_FILES))
+        self._survey(examples)
         self.items = list(self._ranked)
 
     def _can_be_cut(self, group: Group) -> bool:

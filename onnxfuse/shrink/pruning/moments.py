@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxfuse.graph.facts import Array
 
-_CHUNK = 2048
+_CHUNK = 4096
 # The ridge, as a share of the mean variance, starts here and then follows the evidence.
 _FIRST_RIDGE, _LEAST_RIDGE, _MOST_RIDGE = 1e-2, 1e-7, 1e2
 _MOST_SOLVES, _TRACE_PROBES = 3, 8
@@ -15,7 +15,8 @@ _MOST_SOLVES, _TRACE_PROBES = 3, 8
 class Moments:
     """Of weighted rows `x`, and of the `y` that they should predict."""
 
-    def __init__(self, width: int, results: int = 0) -> None:
+    def __init__(self, width: int, results: int = 0, ridge: float | None = None) -> None:
+        self.ridge = ridge or _FIRST_RIDGE
         self.count, self._width, self._weight, self._power = 0, width, 0.0, 0.0
         self._products, self._sums = np.zeros((width, width + results)), np.zeros(width + results)
         self._waiting: list[tuple[Array, Array]] = []
@@ -52,10 +53,10 @@ class Moments:
         return offsets + (0 if self._shift is None else self._shift), self._products
 
     def regression(self) -> tuple[Array, Array]:
-        """The weights and the bias that predict y, with the ridge that the evidence asks for."""
+        """The weights and the bias that predict y. It moves `ridge` to where the evidence asks."""
         (means, products), width = self.centred(), self._width
         gram, cross = products[:, :width], products[:, width:]
-        unit, ridge, weights = np.diag(gram).mean() if width else 0, _FIRST_RIDGE, cross * 0
+        unit, ridge, weights = np.diag(gram).mean() if width else 0, self.ridge, cross * 0
         probes = np.random.default_rng(0).choice([-1.0, 1.0], (width, _TRACE_PROBES))
         for _ in range(_MOST_SOLVES if unit > 0 and cross.any() else 0):
             solved = np.linalg.solve(
@@ -70,5 +71,5 @@ class Moments:
             last, ridge = ridge, float(np.clip(wanted, _LEAST_RIDGE, _MOST_RIDGE))
             if last / 2 < ridge < last * 2:
                 break
-        bias = means[width:] - means[:width] @ weights
+        self.ridge, bias = ridge, means[width:] - means[:width] @ weights
         return weights.astype(np.float32), bias.astype(np.float32)

@@ -40,7 +40,10 @@ _WORTH_A_FILE = 0.03
 # The relative error that a budget of another kind is taken for, until a file shows better.
 _GUESSED_ERROR = 0.05
 _NO_LIMIT = 1e12
-_CAUTION = 0.8
+_FURTHER_FILES = 3  # while none has passed
+# The cheapest steps are also those whose error was most underrated, so a first choice takes half.
+# Later ones keep some caution, since creeping up from above costs too many files.
+_FIRST_CAUTION, _CAUTION = 0.5, 0.7
 # A wary search takes this share of the gain, unless all of it strains the budget very little.
 _WARY_GAIN, _WARY_STRAIN = 0.8, 0.25
 
@@ -125,7 +128,7 @@ class Search:
         guides, enough = self.trials[-1:], _WORTH_A_FILE * self.trials[-1].gain
         best = guides[0] if guides[0].passed and mode.is_fitted else None
         rounds = 0
-        while steps and rounds < mode.most_files * (1 if best else 2):
+        while steps and rounds < mode.most_files + (0 if best else _FURTHER_FILES):
             rounds, guided = rounds + 1, rounds < GUIDED_ROUNDS
             count = self._affordable(steps, guides) if guided else len(steps) // 2
             count = max(count, 1)  # even if it misses, it is the nearest result
@@ -155,7 +158,7 @@ class Search:
             totals = [gain_of(taken(steps[: count + 1])) for count in range(len(steps))]
             limit = bearable([(each.gain, each.strain) for each in guides], 0, self.mode.own_strain)
         elif self.mode.is_fitted and verdicts == {False}:
-            limit *= _CAUTION ** (len(guides) - 1)  # Creeping up from above costs too many files.
+            limit *= _CAUTION ** (len(guides) - 1) if guides[1:] else _FIRST_CAUTION
         return bisect_right(totals, limit)
 
     def _steps(self, share: float) -> Sequence[Step]:
