@@ -112,7 +112,10 @@ class Pruned(Mode):
                 )
                 self.excluded[group.name] = reason
             elif np.isfinite(spread.covariance).all():
-                self._add(group, spread)
+                try:
+                    self._add(group, spread)
+                except np.linalg.LinAlgError:
+                    self.excluded[group.name] = "its inputs differ too much in size to be ranked"
         self.examples_needed = None if self._ranked else min(lacking, default=None)
 
     def _add(self, group: Group, spread: Spread) -> None:

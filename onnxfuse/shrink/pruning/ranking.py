@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxfuse.graph.facts import Array
 
-_ROUNDS, _SMALLEST_HALF = 32, 128
+_ROUNDS = 32
 # A unit is free if nearly all its loss is the ridge's: it is dead, or the others predict it.
 _FREE = 0.02
 # That can be told with this many rows for each column, and is then taken for this much less loss.
@@ -40,7 +40,7 @@ def rank(covariance: Array, rows: int, weights: Array, units: int) -> Ranking:
     """`weights` has a row for each of the covariance's, and each unit owns as many neighbours."""
     block, damped = len(weights) // units, with_ridge(covariance, rows)
     ridge = float(damped[0, 0] - covariance[0, 0]) * (rows >= _ROWS_TO_TELL * len(weights))
-    inverse, weights = _inverse(damped), weights.astype(np.float64)
+    inverse, weights = np.linalg.inv(damped), weights.astype(np.float64)
     left, order, losses, free = np.arange(units), list[int](), list[float](), list[bool]()
     while len(left):
         own, is_free = _losses(inverse, weights, block, ridge)
@@ -61,17 +61,6 @@ def rank(covariance: Array, rows: int, weights: Array, units: int) -> Ranking:
         inverse -= shares @ across
         left = left[staying]
     return Ranking(np.array(order), np.cumsum(losses), [*free, False].index(False))
-
-
-def _inverse(matrix: Array) -> Array:
-    """Of a positive definite matrix. By halves, it takes half the time of numpy's."""
-    if (half := len(matrix) // 2) < _SMALLEST_HALF:
-        return np.linalg.inv(matrix)
-    first, across = _inverse(matrix[:half, :half]), matrix[:half, half:]
-    shares = first @ across
-    last = _inverse(matrix[half:, half:] - across.T @ shares)
-    corner = -shares @ last
-    return np.block([[first - corner @ shares.T, corner], [corner.T, last]])
 
 
 def _columns(units: Array, block: int) -> Array:

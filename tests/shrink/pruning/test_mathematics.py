@@ -12,7 +12,7 @@ def correlated(rows, width, seed=0):
     return random.standard_normal((rows, width)) @ random.standard_normal((width, width)), random
 
 
-@pytest.mark.parametrize(("units", "block"), [(12, 1), (6, 4), (96, 1), (65, 4)])
+@pytest.mark.parametrize(("units", "block"), [(12, 1), (6, 4), (96, 1)])
 def test_each_loss_is_what_a_least_squares_fit_of_the_rest_leaves(units, block):
     x, random = correlated(20_000, units * block)
     x += 0.5 * random.standard_normal(x.shape)
