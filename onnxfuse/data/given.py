@@ -133,7 +133,10 @@ def _conform(value: Any, port: Port, containers: tuple[str, ...], source: str) -
     if port.dtype is not None and array.dtype.str == f"|V{port.dtype.itemsize}":
         array = array.view(port.dtype)  # numpy's files keep only the bits of a bfloat16
     if array.dtype.kind in "SU":
-        array = array.astype(str).astype(object)
+        try:
+            array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(object)
+        except UnicodeDecodeError as error:
+            raise refuse("text that is not UTF-8") from error
     elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     if (port.dtype is not None and array.dtype != port.dtype) or not port.fits(array.shape):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,9 +58,9 @@ def split_command(command: str | Sequence[StrPath]) -> list[str]:
 def run_command(
     words: Sequence[str], variables: Mapping[str, str], folder: Path, limit: float = math.inf
 ) -> Ending:
-    """It prints into files in `folder`, so that a child which lingers holds no pipe open."""
+    """What it prints goes to files in `folder`."""
     stdout, stderr = folder / "stdout", folder / "stderr"
-    with stdout.open("ab") as out, stderr.open("ab") as err:
+    with _pipe_to(stdout) as out, _pipe_to(stderr) as err:
         try:
             process = subprocess.Popen(
                 words,
@@ -70,17 +73,40 @@ def run_command(
         except (OSError, ValueError) as error:
             hint = "; set a variable with env NAME=VALUE" if "=" in words[0] else ""
             cause = getattr(error, "strerror", None) or error
-            raise InputError(
-                f"--run cannot start {words[0].split('=')[0]}: {cause}{hint}"
-            ) from None
+            name = Path(words[0].split("=")[0]).name
+            raise InputError(f"--run cannot start {name}: {cause}{hint}") from None
         try:
             failure = _wait(process, limit, [stdout, stderr])
         finally:
             _end(process)
+    failure = _excess([stdout, stderr]) or failure
     with stderr.open("rb") as err, stdout.open("rb") as out:
         err.seek(max(stderr.stat().st_size - _STDERR_BYTES, 0))
         last_words = [line for line in _text(err.read()).splitlines() if line.strip()]
         return Ending(_text(out.read(MOST_PRINTED_BYTES)), failure, last_words[-_STDERR_LINES:])
+
+
+@contextmanager
+def _pipe_to(path: Path) -> Iterator[int]:
+    """A program that opens /dev/stdout would empty a file. A lingering child is not waited for."""
+    reading, writing = os.pipe()
+
+    def drain() -> None:
+        with suppress(OSError), io.FileIO(reading) as source, path.open("ab", 0) as file:
+            shutil.copyfileobj(source, file)
+
+    path.touch()
+    (thread := threading.Thread(target=drain, daemon=True)).start()
+    try:
+        yield writing
+    finally:
+        os.close(writing)
+        thread.join(_GRACE_SECONDS)
+
+
+def _excess(files: Sequence[Path]) -> str | None:
+    is_over = any(each.stat().st_size > MOST_PRINTED_BYTES for each in files)
+    return f"prints more than {MOST_PRINTED_BYTES // 10**6} MB" if is_over else None
 
 
 def _text(data: bytes) -> str:
@@ -92,8 +118,8 @@ def _wait(process: subprocess.Popen[bytes], limit: float, files: Sequence[Path])
     while True:
         with suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
-        if any(each.stat().st_size > MOST_PRINTED_BYTES for each in files):
-            return f"prints more than {MOST_PRINTED_BYTES // 10**6} MB"
+        if excess := _excess(files):
+            return excess
         if (code := process.returncode) is not None:
             if code < 0:
                 return f"is ended by a signal ({signal.strsignal(-code)})"

@@ -115,6 +115,8 @@ class Judge:
         self._results = Results(first, self._second, runs)
         self._blindness = self._why_blind(runs)
         if cause := self._blindness:
+            if runs and all(run.failure for run in runs):
+                self._try_with_a_copy(names)
             if not first.uses and not (self._results or any(run.failure for run in runs)):
                 raise self._of_no_use()
             if terms.must_judge:
@@ -123,6 +125,19 @@ class Judge:
         else:
             seen = (group for group, own in self._disturbed.items() if any(map(self._catches, own)))
             self.vouches_for = {name for group in seen for name in group}
+
+    def _try_with_a_copy(self, names: Group) -> None:
+        """The place of a swapped model may be at fault, and then no candidate can pass."""
+        program = self._program
+        if not program.takes_the_path:
+            return
+        self._progress("Running the program with a copy of the original")
+        if (run := program.run({name: program.subject.models[name] for name in names})).failure:
+            message = (
+                f"{program.name} {run.failure} even with a copy of the original, which lies among "
+                "links to the files beside it; let it write its own files elsewhere"
+            )
+            raise record.with_stderr(UnverifiableError(message), run)
 
     def _disturb(self, groups: Sequence[Group], ends: Callable[[str], Ends]) -> None:
         for group in groups:
@@ -149,7 +164,7 @@ class Judge:
     def _score_used(self, run: Run) -> float:
         """By a disturbed model. One that prints no score shows nothing."""
         assert self.terms.score
-        before, after = last_number(self.first.lines), last_number(run.lines)
+        before, after = (last_number(each.lines, self.first.lines) for each in (self.first, run))
         is_cut_short = run.failure and len(run.lines) != len(self.first.lines)
         return 0.0 if is_cut_short or before is None else self.terms.score.used(before, after)
 
@@ -257,6 +272,8 @@ class Judge:
     def _notes(self) -> Iterator[str]:
         if lost := next((each.lost for each in self.first.uses.values() if each.lost), None):
             yield f"Some calls could not be recorded: {lost}."
+        if self.terms.least_same is not None and (count := self._results.left_out):
+            yield f"Left out, since two runs of the original differ there: {plural(count, 'line')}."
         if len(self._results) == 1 and self.terms.is_lossy and not self.terms.is_stated:
             yield "It prints one result. If that ends in a score, --max-drop limits it."
 

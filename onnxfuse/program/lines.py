@@ -14,14 +14,14 @@ from functools import cached_property
 from itertools import takewhile
 
 from onnxfuse.metrics.shares import wilson_bound
-from onnxfuse.program.printed import Line, Token, paired
+from onnxfuse.program.printed import Line, Slot, Token, paired
 from onnxfuse.program.program import Run
 from onnxfuse.report.program import Change
 
 # Decimals may differ by this share of their column's size in an exact run.
 ROUNDING = 1e-4
 _VERY_SURE = 2.33  # standard deviations, for 99%
-_FEWEST_WITH_A_LABEL = 3
+_FEWEST_WITH_A_LABEL, _FEWEST_WHOLE = 3, 5
 _UNMOVED = 0.1  # So many lines for each result are taken for headings.
 
 Place = tuple[Line, int]
@@ -56,7 +56,7 @@ class Results:
         self._varying: set[Line] = set()
         self._passing_forms: set[str] = set()
         self._varying_places: set[Place] = set()
-        self._ignored_slots: set[tuple[str, str]] = set()
+        self._ignored_slots: set[Slot] = set()
         # For each result, the span of its tokens that a disturbed model changes.
         self._answers: dict[Line, range] = {}
         self._learn_what_varies(second)
@@ -71,6 +71,10 @@ class Results:
         others = len(self._lines) - len(self) - len(self._varying)
         is_varied = 2 * len(self._rare(ROUNDING)) >= len(self)
         return bool(self) and others <= (_UNMOVED * len(self) if is_varied else 0)
+
+    @property
+    def left_out(self) -> int:
+        return len(self._varying)
 
     @property
     def varies(self) -> bool:
@@ -183,7 +187,7 @@ class Results:
     @cached_property
     def _columns(self) -> dict[Place, tuple[float, float]]:
         """For each decimal of a result: its column's size, and the finest last digit there."""
-        labels = {line: line.slot(span.start)[0] for line, span in self._answers.items()}
+        labels = {line: line.before(span.start) for line, span in self._answers.items()}
         uses = Counter(labels.values())
         columns: dict[Hashable, list[Place]] = defaultdict(list)
         for line, label in labels.items():
@@ -200,7 +204,11 @@ class Results:
             size = math.hypot(*usual) / math.sqrt(len(usual))
             size = size if math.isfinite(size) else 0.0
             finest = min(token.last_digit for token in tokens.values())
-            found |= {p: (own if own > usual[-1] else size, finest) for p, own in sizes.items()}
+            # Labels may be printed as floats, and 101.0 is then no nearer to 100.0 than 7.0 is.
+            are_whole = len(places) >= _FEWEST_WHOLE and all(map(float.is_integer, sizes.values()))
+            most = 1.0 if are_whole else math.inf
+            for place, own in sizes.items():
+                found[place] = min(own if own > usual[-1] else size, most), finest
         return found
 
     def _answer(self, line: Line, decimal: Callable[[Place], Hashable]) -> Hashable:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import zip_longest
+from operator import eq
 from typing import Literal, NamedTuple
 
 _STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -19,7 +21,11 @@ _TOKEN = re.compile(rf"(?P<clock>{_CLOCK})|(?P<number>{_NUMBER})|\w+|(?P<space>\
 _HAS_FRACTION = re.compile(r"\.\d|[eE]")
 _UNIT_OF_TIME = re.compile(r"[mun]?s|µ|secs?|seconds?|milliseconds?|mins?|minutes?|fps|it", re.I)
 
+# The search for equal lines takes quadratic time, so it looks at this many at once.
+_WINDOW = 2000
+
 Pair = tuple[int | None, int | None]
+Slot = tuple[str, str, int, int]
 
 
 class Token(NamedTuple):
@@ -51,10 +57,23 @@ class Line:
             if each.text != " " or not (found[at - 1].is_number or found[at + 1].is_number)
         ]
 
-    def slot(self, at: int) -> tuple[str, str]:
-        """What stands around a number, by which it is known in other lines."""
-        before, after = (self.tokens[max(at - 2, 0) : at], self.tokens[at + 1 : at + 2])
-        return _masked(before), _masked(after)
+    def before(self, at: int) -> str:
+        return _masked(self.tokens[max(at - 2, 0) : at])
+
+    def slot(self, at: int) -> Slot:
+        """What stands around a token, by which it is known in other lines."""
+        return self._slots[at]
+
+    @cached_property
+    def _slots(self) -> list[Slot]:
+        # The fields of CSV or JSON all stand between the same marks, so they are numbered too.
+        tokens, seen = self.tokens, Counter[tuple[str, str, bool]]()
+        found = []
+        for at, token in enumerate(tokens):
+            before, after = self.before(at), _masked(tokens[at + 1 : at + 2])
+            seen[key := (before, after, token.kind == "text")] += 1
+            found.append((key, seen[key]))
+        return [(*key[:2], number, seen[key]) for key, number in found]
 
     def is_time(self, at: int) -> bool:
         token, after = self.tokens[at], _masked(self.tokens[at + 1 : at + 2])
@@ -97,14 +116,26 @@ def paired(first: Sequence[Line], second: Sequence[Line]) -> list[Pair]:
     def misses(pairs: Sequence[Pair]) -> int:
         return sum(a is None or b is None or left[a] != right[b] for a, b in pairs)
 
-    def by_anchors() -> Iterator[Pair]:
-        for _, a, a_end, b, b_end in SequenceMatcher(None, left, right).get_opcodes():
-            yield from zip_longest(range(a, a_end), range(b, b_end))
-
     by_place: list[Pair] = list(zip_longest(range(len(left)), range(len(right))))
     # Moving lines costs two misses, and between many equal lines it would find false partners.
     if misses(by_place) <= max(abs(len(left) - len(right)), 2):
         return by_place
-    anchored = list(by_anchors())
+    # Where the answers take turns, each one's neighbour would look like one line that has moved.
+    turn = len(set(left))
+    if len(left) == len(right) and 2 * sum(map(eq, left, left[turn:])) > len(left):
+        return by_place
+    anchored = list(_by_anchors(left, right))
     doubt = 2 if len(left) == len(right) else 1
     return anchored if doubt * misses(anchored) < misses(by_place) else by_place
+
+
+def _by_anchors(left: Sequence[str], right: Sequence[str]) -> Iterator[Pair]:
+    a = b = 0
+    while a < len(left) or b < len(right):
+        steps = SequenceMatcher(None, left[a : a + _WINDOW], right[b : b + _WINDOW]).get_opcodes()
+        is_cut_off = a + _WINDOW < len(left) or b + _WINDOW < len(right)
+        if is_cut_off and steps[-1][0] != "equal" and steps[-1][1] > _WINDOW // 2:
+            steps.pop()  # Their partners may lie beyond the window.
+        for _, own, own_end, other, other_end in steps:
+            yield from zip_longest(range(a + own, a + own_end), range(b + other, b + other_end))
+        a, b = a + steps[-1][2], b + steps[-1][4]

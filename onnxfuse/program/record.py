@@ -44,6 +44,7 @@ def record(program: Program, options: RunOptions, guard: Guard, models: Sequence
     if folder and not calls:
         raise InputError(f"--save-inputs has nothing to save: {unseen(program, run)}")
     if folder:
+        recordings.check_folder(folder, guard, models)  # The program may have written there.
         recordings.save_calls(calls, folder)
     return run
 

@@ -15,15 +15,23 @@ _NO_NUMBER = re.compile(r"nan|inf(inity)?", re.I)
 _WITH_A_COMMA = re.compile(r"\d,(\d+|\d{3}\.\d+)\D*$")
 
 
-def last_number(lines: Sequence[Line]) -> float | None:
-    """NaN if it ends in a word such as nan, which must not let an earlier number stand in."""
+def last_number(lines: Sequence[Line], like: Sequence[Line] | None = None) -> float | None:
+    """NaN for a word such as nan. `like` is what the original printed.
+
+    If it follows another word than there, the score is missing, and a count must not stand in.
+    """
+    number, word = _last_number(lines)
+    return number if like is None or word == _last_number(like)[1] else None
+
+
+def _last_number(lines: Sequence[Line]) -> tuple[float | None, str | None]:
+    """With the nearest word before it in its line."""
     for line in reversed(lines):
-        for token in reversed(line.tokens):
-            if token.is_number:
-                return float(token.text)
-            if _NO_NUMBER.fullmatch(token.text):
-                return math.nan
-    return None
+        for at, token in reversed(list(enumerate(line.tokens))):
+            if token.is_number or _NO_NUMBER.fullmatch(token.text):
+                words = (each.text for each in reversed(line.tokens[:at]) if each.text.isalpha())
+                return float(token.text) if token.is_number else math.nan, next(words, None)
+    return None, None
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class ProgramTerms:
     def of_score(self, first: Run, second: Run, run: Run) -> Finding:
         """Of two scores of the original, the one counts that is harder to keep."""
         assert self.score
-        limit, after = self.score, last_number(run.lines)
+        limit, after = self.score, last_number(run.lines, first.lines)
         own = (score for each in (first, second) if (score := last_number(each.lines)) is not None)
         before = max(own, key=lambda each: limit.used(each, after))
         used = limit.used(before, after)

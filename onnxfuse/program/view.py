@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -49,6 +51,8 @@ def build_view(subject: Subject, swapped: Mapping[str, Path], view: Path) -> Sub
         # onnxruntime refuses weights that are a link to another folder.
         if name in swapped or (model.parent in opened and locations_in(model)):
             _copy_model(swapped.get(name, model), inside(model), view)
+            # A newer file would make a program rebuild the user's cache from it, through a link.
+            os.utime(inside(model), ns=(time.time_ns(), model.stat().st_mtime_ns))
     opened |= {subject.top / each.relative_to(view) for each in view.rglob("*") if each.is_dir()}
     for folder in opened:
         with suppress(OSError):  # A folder that cannot be listed shows nothing.

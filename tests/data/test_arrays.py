@@ -150,3 +150,30 @@ def test_each_model_of_a_folder_gets_its_own_subfolder():
 def test_arrays_go_to_the_model_that_uses_them_all():
     save("both.npz", x=ROWS, mask=np.ones((6, 4), int))
     assert shares("both.npz", a=doubler(), b=masked()) == [[], ["both.npz"]]
+
+
+def test_labels_are_left_out_beside_rows_and_as_objects():
+    for number, row in enumerate(ROWS):
+        save(f"singles/{number}.npy", row)
+    save("singles/labels.npy", np.arange(6))
+    save("objects.npz", x=ROWS, labels=np.array(["a", None] * 3, object))
+    for source in ("singles", "objects.npz"):
+        assert np.array_equal(np.vstack([f["x"] for f in read_feeds(doubler(), source)]), ROWS)
+
+
+def test_bytes_are_read_as_utf8():
+    model = parse("(string[N] x) => (string[N] y) { y = Identity(x) }")
+    save("good.npz", x=np.array(["café".encode()]))
+    save("bad.npz", x=np.array(["café".encode("latin-1")]))
+    assert read_feeds(model, "good.npz")[0]["x"].tolist() == ["café"]
+    with pytest.raises(InputError, match="not UTF-8"):
+        read_feeds(model, "bad.npz")
+
+
+def test_an_archive_with_a_password_is_refused():
+    save("locked.npz", x=ROWS)
+    data = bytearray(Path("locked.npz").read_bytes())
+    data[data.rindex(b"PK\x01\x02") + 8] |= 1
+    Path("locked.npz").write_bytes(data)
+    with pytest.raises(InputError, match="cannot be unpacked"):
+        read_feeds(doubler(), "locked.npz")

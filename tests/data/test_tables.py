@@ -164,3 +164,20 @@ def test_a_fault_is_found_at_its_line():
     parity = verify(parse(text % "Abs"), parse(text % "Relu"), inputs="a.csv")
     assert (parity.status, parity.failing_case) == ("failed", "a.csv, line 4")
     assert "The columns read from a.csv are a, b for x." in parity.notes
+
+
+def test_first_rows_that_end_in_an_empty_cell_are_no_titles():
+    text = "p,1,2,\nq,3,4,\nr,5,6,checked\ns,7,8,checked\n"
+    assert fed("a.csv", text, "float[N,2] x") == {"x": [[1, 2], [3, 4], [5, 6], [7, 8]]}
+
+
+def test_a_question_mark_is_a_missing_number():
+    rows = fed("a.csv", "1.5,?,3\n4,5,6\n", "float[N,3] x")["x"]
+    np.testing.assert_array_equal(rows, [[1.5, np.nan, 3], [4, 5, 6]])
+
+
+def test_a_score_among_the_features_is_not_taken_for_the_label():
+    text = "age,credit_score,income,{}\n30,700,5000,1\n40,650,4000,0\n"
+    assert fed("a.csv", text.format("label"), "float[N,3] x")["x"][0] == [30, 700, 5000]
+    with pytest.raises(InputError, match="--columns"):
+        fed("a.csv", text.format("approved"), "float[N,3] x")

@@ -288,3 +288,56 @@ def test_in_a_folder_the_program_vouches_only_for_what_it_prints(cli, program):
 def test_flags_that_do_not_fit_are_refused(keywords, cause):
     with pytest.raises(InputError, match=cause):
         onnxfuse.verify(line("a.onnx"), "a.onnx", **keywords)
+
+
+LABELLING = """for x in np.arange(5000.5, 5100, dtype=np.float32):
+    y = session.run(None, {"x": x.reshape(1, 1)})[0].item()
+    """
+LOADING = "session = ort.InferenceSession(sys.argv[1])\n"
+
+
+def test_lines_survive_a_program_that_reopens_its_standard_output(cli, program):
+    line("a.onnx"), line("far.onnx", gain=1.2)
+    code = LOADING + LABELLING + 'print(y > 60, file=open("/dev/stdout", "w"))'
+    done = cli("verify", "a.onnx", "far.onnx", "--run", program(code, "a.onnx"), "--min-same", 0.95)
+    assert done.exit_code == 1 and "90 of 100 lines" in done.output
+
+
+def test_the_summary_counts_the_lines_that_vary_by_themselves(cli, program):
+    line("a.onnx"), line("b.onnx")
+    code = LOADING + LABELLING + 'print(y > 60, f"alert x{os.urandom(8).hex()}" * (y > 90))'
+    done = cli("verify", "a.onnx", "b.onnx", "--run", program(code, "a.onnx"), "--min-same", 0.95)
+    assert "two runs of the original differ there: 10 lines" in done.output
+
+
+def test_a_cache_beside_the_model_is_not_rebuilt_from_a_disturbed_one(cli, program):
+    line("a.onnx"), line("b.onnx")
+    code = """import shutil
+cache = sys.argv[1] + ".cache"
+if not os.path.exists(cache) or os.path.getmtime(cache) < os.path.getmtime(sys.argv[1]):
+    shutil.copyfile(sys.argv[1], cache)
+session = ort.InferenceSession(cache)
+"""
+    command = program(code + LABELLING + "print(y > 60)", "{model}")
+    assert cli("verify", "a.onnx", "b.onnx", "--run", command, "--min-same", 0.95).exit_code != 0
+    assert Path("a.onnx.cache").read_bytes() == Path("a.onnx").read_bytes()
+
+
+def test_a_program_that_fails_among_links_does_not_fail_the_candidate(cli, program):
+    line("a.onnx"), line("b.onnx")
+    code = """import shutil
+out = os.path.join(os.path.dirname(sys.argv[1]), "results")
+if os.path.exists(out):
+    shutil.rmtree(out)
+os.mkdir(out)
+"""
+    command = program(code + LOADING + LABELLING + "print(y > 60)", "{model}")
+    done = cli("verify", "a.onnx", "b.onnx", "--run", command)
+    assert done.exit_code == 3 and "even with a copy of the original" in done.output
+
+
+def test_recordings_do_not_replace_what_the_program_wrote(cli, program):
+    line("a.onnx")
+    code = 'os.mkdir("out")\n' + LOADING + LABELLING + 'open("out/result.txt", "w").close()'
+    done = cli("bench", "a.onnx", "--run", program(code, "a.onnx"), "--save-inputs", "out")
+    assert done.exit_code == 2 and Path("out/result.txt").exists()

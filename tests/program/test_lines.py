@@ -205,3 +205,33 @@ def test_a_score_may_move_by_exactly_its_limit_and_improve_freely():
     drop, rise = ScoreLimit(0.5, None), ScoreLimit(None, 0)
     assert [drop.used(93.2, after) <= 1 for after in (92.7, 92.69, 99)] == [True, False, True]
     assert [rise.used(5, after) <= 1 for after in (5, 5.01, 1)] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "form", ['{{"prep": {0}, "infer": {1}, "label": {2}, "score": 0.9}}', "img,0.9,{2},{0},{1},ok"]
+)
+def test_timings_in_other_fields_do_not_hide_a_label(form):
+    def printed(time, shift):
+        return [form.format(time + n / 8, 2 * time, (n + shift) % 5) for n in range(20)]
+
+    first, second, disturbed = printed(1.5, 0), printed(2.5, 0), printed(3.5, 1)
+    assert len(changed(first, disturbed, printed(0.5, 2), second=second)) == 20
+    assert changed(first, disturbed, printed(0.5, 0), second=second) == []
+
+
+def test_labels_that_are_printed_as_floats_must_be_equal():
+    first, disturbed, near = ([f"{n + by:.3e}" for n in range(100, 120)] for by in (0, 500, 1))
+    assert len(changed(first, disturbed, near)) == 20
+
+
+def test_a_line_that_goes_from_a_long_output_is_one_change():
+    first = [f"class {n * n % 127}" for n in range(30_000)]
+    candidate = [line for n, line in enumerate(first) if n not in (1999, 15_000)]
+    assert len(changed(first, ["none"] * len(first), candidate)) == 2
+
+
+@pytest.mark.parametrize("ending", ["No detections", "No detections in 100 images", "100"])
+def test_a_count_does_not_stand_in_for_a_missing_score(ending):
+    original = lines_of("Evaluated 100 images\nprecision: 89.1")
+    assert last_number(lines_of(f"Evaluated 100 images\n{ending}"), original) is None
+    assert last_number(lines_of("Evaluated 100 images\nprecision: 80"), original) == 80

@@ -28,6 +28,7 @@ UNNAMED = "arr_0"  # as np.savez calls an array that it is given no name for
 # An .npz file holds arrays only, so item 0 of a sequence "x" is stored as "x[0]", and a map as
 # "x[keys]" and "x[values]". "x[]" stands for an empty sequence.
 _PART = re.compile(r"(.+)\[(\d*|keys|values)\]")
+_LABELS = re.compile(r"(labels?|targets?)\.npy", re.I)
 _SIGNATURE = b"onnxfuse: a failing input"
 
 Flags = TypeVar("Flags", bound=RunOptions)
@@ -63,6 +64,7 @@ def array_cases(source: Path, ports: Mapping[str, Port]) -> Iterator[Case]:
             allowance.spend(feed.values())
             yield Case(str(folder), feed)
             files = [path for path in files if not is_lone_array(path)]
+        files = [path for path in files if not _LABELS.fullmatch(path.name)] or files
         for path in files:
             allowance.spend((feed := _read_file(path, ports)).values())
             yield Case(str(path), feed)
@@ -132,6 +134,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from error
+    except RuntimeError as error:  # of zipfile, for a password or an unknown compression
+        raise InputError(f"{path} cannot be unpacked: {error}") from error
     except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
         if "Object arrays" in str(error):
             message = "holds pickled objects, which are not read; store text with dtype=str"
@@ -144,12 +148,23 @@ def read_npy(path: Path) -> Any:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
+def _member(archive: Mapping[str, Any], key: str, is_spare: bool) -> Any:
+    """Labels are often pickled. They are left out anyway, so an empty array stands for them."""
+    try:
+        return archive[key]
+    except ValueError:
+        if is_spare and not _PART.fullmatch(key):
+            return np.zeros(0)
+        raise
+
+
 def _read_npz(path: Path, ports: Mapping[str, Port]) -> dict[str, Any]:
     with reading(path, "an .npz file"), path.open("rb") as file:
         archive = np.load(file, allow_pickle=False)
         if isinstance(archive, np.ndarray):
             return {UNNAMED: archive}
-        arrays = dict(archive)
+        is_complete = all(name in archive for name, port in ports.items() if port.required)
+        arrays = {key: _member(archive, key, is_complete and key not in ports) for key in archive}
     if not arrays and any(p.required for p in ports.values()):
         raise InputError(f"{path} holds no arrays")
     feed: dict[str, Any] = {}

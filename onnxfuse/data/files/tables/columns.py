@@ -21,6 +21,7 @@ from onnxfuse.signature.inputs import Input
 # Columns with these names tell of an example, and are no part of it.
 _IDS = re.compile(r"(.*_)?(id|idx|index|uid|guid|no)|qid\d?|row|#")
 _LABELS = re.compile(r"(.*_)?(labels?|target|class|category|score|split)(_(name|text))?|y")
+_MAY_BE_A_FEATURE = re.compile(r".+_(class|category|score)")  # as credit_score is
 _FOR_CLASSIFIERS = ("text", "text_pair")  # as transformers calls them
 
 
@@ -180,8 +181,13 @@ class _Planner:
     def _features(self, kind: str) -> list[Column]:
         """The columns of a kind, without those that are named as labels or ids."""
         found = [column for column in self._left if column.kind == kind]
-        about = (_IDS, _LABELS) if not self._is_chosen else ()
-        return [c for c in found if not any(each.fullmatch(_key(c.name)) for each in about)]
+        return found if self._is_chosen else [each for each in found if not self._tells_of(each)]
+
+    def _tells_of(self, column: Column) -> bool:
+        key, is_inner = _key(column.name), column in self._table.columns[1:-1]
+        if column.kind == "number" and is_inner and _MAY_BE_A_FEATURE.fullmatch(key):
+            return False
+        return bool(_IDS.fullmatch(key) or _LABELS.fullmatch(key))
 
     def _give_images(self) -> None:
         found = self._features("image")

@@ -163,7 +163,8 @@ def _with_header(path: Path, rows: list[Row], delimiter: str, known: Collection[
     usual = max(counts, key=lambda width: (counts[width], width))
     # Titles and remarks above the table are narrower than it.
     start = next(at for at, (_, cells) in enumerate(rows) if _filled(cells) >= usual)
-    start = next((at for at in range(start) if _is_data(rows[at][1])), start)
+    above = enumerate(cells for _, cells in rows[:start])
+    start = next((at for at, own in above if _is_data(own) or _is_like(own, rows[start][1])), start)
     (top, first), *below = rows = rows[start:]
     has_header = _is_header(first, [cells for _, cells in below[:SAMPLE]], path, known)
     if has_header and below[1:] and _heads_numbers(below[0][1], below[1:SAMPLE]):
@@ -197,6 +198,12 @@ def _with_header(path: Path, rows: list[Row], delimiter: str, known: Collection[
 
 def _is_data(cells: Sequence[str]) -> bool:
     return all(kind_of(cell) != "text" for cell in cells if not is_missing(cell))
+
+
+def _is_like(cells: Sequence[str], full: Sequence[str]) -> bool:
+    """Whether it is a row of the same table, whose last cells are empty."""
+    pairs = [(kind_of(a), kind_of(b)) for a, b in zip(cells, full, strict=False) if a and b]
+    return len(pairs) > 1 and all(a == b for a, b in pairs) and any(a != "text" for a, _ in pairs)
 
 
 def _is_total(cells: Sequence[str]) -> bool:
