@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from onnxfuse.data.case import Case
 from onnxfuse.run.values import Array
 from onnxfuse.signature.batch import BatchAxes
+from onnxfuse.signature.signature import Signature
 
 JUDGED_EVERY = 3
 # With this many batches they are shared out whole, so that they run as the user's do.
@@ -61,6 +65,33 @@ class Examples:
         }
         return replace(self, rows={case: rows for case, rows in kept.items() if len(rows)})
 
+    def distinct(self, signature: Signature) -> Examples:
+        """The first of each, however its copies are padded."""
+        seen = set[bytes]()
+
+        def is_new(case: Case, rows: Array) -> Array:
+            found = []
+            for key in self._digests(case, rows, signature):
+                found.append(key not in seen)
+                seen.add(key)
+            return np.array(found, bool)
+
+        return self.where(is_new)
+
+    def _digests(self, case: Case, rows: Array, signature: Signature) -> Iterator[bytes]:
+        axes = {
+            n: a for n, a in (self.batch.inputs if self.batch else {}).items() if n in case.feed
+        }
+        shared = _digest(value for name, value in sorted(case.feed.items()) if name not in axes)
+        masks = [real for _, real in signature.real_tokens(case.feed)]
+        for row in rows:
+            parts = [shared]
+            for name, axis in axes.items():
+                value = np.moveaxis(case.feed[name], axis, 0)
+                real = next((each for each in masks if each.shape == value.shape[:2]), None)
+                parts.append(value[row] if real is None else value[row, real[row]])
+            yield _digest(parts)
+
     def by_case(self) -> Iterator[Examples]:
         return (replace(self, rows={case: rows}) for case, rows in self.rows.items())
 
@@ -86,3 +117,15 @@ class Examples:
                 origins = tuple(self.origin(case, row) for row in rows)
                 feed = self.batch.take(case.feed, rows)
                 yield Case(case.label, feed, origins=origins, is_given=case.is_given)
+
+
+def _digest(values: Iterable[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for value in values:
+        is_plain = isinstance(value, np.ndarray) and not value.dtype.hasobject
+        digest.update(repr(value.shape).encode() + value.tobytes() if is_plain else _pickled(value))
+    return digest.digest()
+
+
+def _pickled(value: Any) -> bytes:
+    return pickle.dumps(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)

@@ -55,11 +55,11 @@ class Workspace:
         self._names: set[str | None] = set()
         self._adopt()
 
-    def fork(self) -> tuple[Workspace, dict[ir.Node, ir.Node]]:
+    def fork(self, *, is_only_run_here: bool = False) -> tuple[Workspace, dict[ir.Node, ir.Node]]:
         """A workspace on a copy of the model, and the copy of each node."""
         model = self.model.clone()
         copies = dict(zip(walk(self.graph), walk(model.graph), strict=True))
-        fork = Workspace(model, self.target)
+        fork = Workspace(model, self.target.only_here() if is_only_run_here else self.target)
         fork.chains, fork.facts.custom_ops = self.chains, self.facts.custom_ops
         infer_model(model.graph, fork.facts)
         return fork, copies

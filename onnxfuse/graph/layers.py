@@ -21,7 +21,13 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def layer_names(model: ir.Model) -> set[str]:
-    return {name for node in all_nodes(model) for name in (node.op_type, *own_names(node))}
+    return {name for node in all_nodes(model) for name in names_of(node)}
+
+
+def names_of(node: ir.Node) -> Iterator[str]:
+    """With those that it may share with other layers: of its op, and of its small weights."""
+    stored = (value.name for value in operands(node) if value.is_initializer())
+    return filter(None, (node.op_type, *own_names(node), *stored))
 
 
 def own_names(node: ir.Node) -> Iterator[str]:

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from onnxfuse.engine.builder import Builder
 from onnxfuse.engine.guards import in_quantized_group
 from onnxfuse.engine.rule import Replacement, rule
+from onnxfuse.graph import links
 from onnxfuse.graph.facts import fixed, tensor_of
-from onnxfuse.graph.nodes import attribute, made_by, operand, operands
-from onnxfuse.ops import RANDOM, DeclinedError
+from onnxfuse.graph.nodes import attribute, kind, made_by, operand, operands
+from onnxfuse.ops import RANDOM, REDUCTIONS, DeclinedError
 
 FLOAT = ir.DataType.FLOAT
 # A Conv's work grows with the square of the frame. onnxruntime's FFT is slow but for powers of two.
@@ -18,6 +19,9 @@ _LONGEST_FRAME, _LONGEST_POWER_OF_TWO = 2048, 512
 # On fewer frames than this, reading a basis that is longer than that costs more than the FFT.
 _FEW_FRAMES, _SHORT_FRAME = 16, 256
 _MAX_WINDOW_STEPS = 8
+_JUMPS = ("Atan", "Sign", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+# Behind these, the sign of one bin's part no longer shows.
+_WITHOUT_THE_SIGN = {"Pow", "Abs", "Shape", "Size", "MatMul", "Gemm", "Conv", *REDUCTIONS}
 
 
 @rule("stft-conv", "STFT", role="fusion")
@@ -37,6 +41,8 @@ def stft_conv(node: ir.Node, build: Builder) -> Replacement:
         raise DeclinedError("its window is not constant")
     if not _pays(length, fixed(build.shape(node.outputs[0])[:2])):
         raise DeclinedError(f"on these frames of {length} samples, an FFT is faster")
+    if _reads_the_phase(node):
+        raise DeclinedError("its phase is read, which the sign of a rounding error can turn by 2π")
     bins = length // 2 + 1 if attribute(node, "onesided", 1) else length
     basis = _basis(bins, length, build)
     if window is not None:
@@ -45,6 +51,20 @@ def stft_conv(node: ir.Node, build: Builder) -> Replacement:
     spectra = build.op("Conv", build.swap(channel), basis, strides=[step])
     build.claim(node)
     return build.op("Reshape", build.swap(spectra), build.const([0, 0, bins, 2]))
+
+
+def _reads_the_phase(stft: ir.Node) -> bool:
+    """The first and the last bin are real, so there the sign of the other part is mere chance."""
+    reached = {stft}
+    for node in (pending := [stft]):
+        for reader in (each for value in node.outputs for each in links.readers(value)):
+            is_square = kind(reader) == "Mul" and reader.inputs[0] is reader.inputs[1]
+            if kind(reader) in _JUMPS:
+                return True
+            if not (is_square or kind(reader) in _WITHOUT_THE_SIGN or reader in reached):
+                reached.add(reader)
+                pending.append(reader)
+    return False
 
 
 def _frame_length(node: ir.Node, build: Builder) -> int:

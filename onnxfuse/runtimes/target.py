@@ -59,6 +59,12 @@ class Target:
         tuned = (each.has(Feature.TUNED_FOR_CPU) for each in self.profiles if each.on_cpu)
         return self.contrib and self.on_cpu and all(tuned)
 
+    def only_here(self) -> Target:
+        """For a copy that only measures, which need not run on a runtime other than onnxruntime."""
+        if self.contrib:
+            return self
+        return replace(self, profiles=tuple(filter(None, [self.checker])), binding=())
+
     def allows(self, feature: Feature) -> bool:
         return all(each.has(feature) for each in self.profiles)
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnxfuse.engine.journal import Origin
 from onnxfuse.errors import InputError
 from onnxfuse.graph.interface import matching
-from onnxfuse.graph.layers import all_nodes, layer_names, own_names, weights_of
-from onnxfuse.graph.nodes import walk
+from onnxfuse.graph.layers import all_nodes, layer_names, names_of, own_names, weights_of
+from onnxfuse.graph.nodes import kind, made_by, operands, walk
 
 REASON = "named by --keep-float"
 _MARK = "onnxfuse.keep_float"
@@ -37,13 +37,20 @@ def keep_float(
     named = {name for pattern in patterns for name in _matches(pattern, known)}
     wanted = set(named)
     for node in all_nodes(original):
-        if not named.isdisjoint((node.op_type, *own_names(node))):
-            wanted.update(own_names(node))
+        if not named.isdisjoint(names_of(node)):
+            wanted.update(name for each in _with_its_product(node) for name in own_names(each))
     for node in walk(model.graph):
         replaced = origins[node].nodes if node in origins else ()
         if node.op_type in named or not wanted.isdisjoint((*own_names(node), *replaced)):
             for meta in (node.meta, *(weight.meta for weight in weights_of(node))):
                 meta[_MARK] = True
+
+
+def _with_its_product(node: ir.Node) -> list[ir.Node]:
+    """PyTorch names the bias of a Linear after its module, and leaves the matrix without a name."""
+    inputs = operands(node) if kind(node) == "Add" else []
+    has_a_bias = any(each.is_initializer() for each in inputs)
+    return [node, *filter(None, (made_by(each, "MatMul") for each in inputs if has_a_bias))]
 
 
 def _matches(pattern: str, known: Sequence[str]) -> Sequence[str]:

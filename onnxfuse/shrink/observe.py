@@ -57,7 +57,7 @@ class Observer:
 
         Values in a branch are seen, and those in a loop are not.
         """
-        workspace, _ = wide.fork()
+        workspace, _ = wide.fork(is_only_run_here=True)
         if not (taps := _taps(workspace.graph, workspace, names, summary)):
             return
         workspace.graph.outputs[:] = dict.fromkeys(tap for own in taps.values() for tap in own)

@@ -26,7 +26,7 @@ Branch = Callable[[Builder], list[ir.Value]]
 
 class Switchboard:
     def __init__(self, wide: Workspace, items: Sequence[Item]) -> None:
-        self.workspace, self._copies = wide.fork()
+        self.workspace, self._copies = wide.fork(is_only_run_here=True)
         self._numbers = {item: index for index, item in enumerate(items)}
         self.flags = ir.val(self.workspace.fresh_name("narrowed"), ir.DataType.BOOL, [len(items)])
         self.workspace.graph.inputs.append(self.flags)

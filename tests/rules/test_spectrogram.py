@@ -62,3 +62,18 @@ def test_it_says_why_it_declines(case):
 def test_it_is_for_the_cpu_kernels_of_onnxruntime(options):
     g = Graph()
     check(g, g.STFT(signal(g, 1), 4, g.weight(16)), RULE, sizes=SIZES, **options)
+
+
+@pytest.mark.parametrize(
+    ("read", "transforms"),
+    [
+        (lambda g, real, other: g.Atan(g.Div(other, real)), 1),
+        (lambda g, real, other: g.Mul(g.Sign(other), real), 1),
+        (lambda g, real, other: g.Atan(g.Add(g.Mul(real, real), g.Mul(other, other))), 0),
+    ],
+)
+def test_a_transform_whose_phase_is_read_stays(read, transforms):
+    g = Graph()
+    spectrum = g.STFT(signal(g, 1), 4, g.weight(16), 16)
+    model = g.model(read(g, *(g.Gather(spectrum, n, axis=3) for n in (0, 1))), sizes=SIZES[:2])
+    assert op_counts(onnxfuse.optimize(model, inputs=g.feeds(SIZES[:2]))[0])["STFT"] == transforms

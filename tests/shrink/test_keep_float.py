@@ -105,3 +105,12 @@ def test_in_a_folder_one_model_must_match(tmp_path):
     assert CliRunner().invoke(main, [*command, "--keep-float", "/up/*"]).exit_code == 0
     found = [sizes_in(onnx.load(tmp_path / "out" / name)) for name in ("a.onnx", "b.onnx")]
     assert found == [[32 * 48], []]
+
+
+@pytest.mark.parametrize("target", ["fused", "onnx"])
+def test_a_bias_stands_for_its_layer(target):
+    text = """g (float[N, S, 32] x) => (float[N, S, 40] y) {
+        a = MatMul(x, first)  b = Add(bias, a)  h = Sin(b)  y = MatMul(h, second) }"""
+    model = parse(text, first=normal(32, 48), bias=normal(48), second=normal(48, 40))
+    options = {"precision": "int8-dynamic", "keep_float": "bias", "verify": False}
+    assert sizes_in(onnxfuse.optimize(model, target=target, **options)[0]) == [32 * 48]

@@ -16,7 +16,7 @@ from onnxfuse.ops import DeclinedError
 from onnxfuse.ops.positions import is_plain_attention
 from onnxfuse.shrink.keeping import REASON, is_kept
 from onnxfuse.shrink.pruning.layers import Dense, dense_of, stem_of
-from onnxfuse.shrink.pruning.layouts import Layout, UnitsTooFineError, carried
+from onnxfuse.shrink.pruning.layouts import Layout, UnitsTooFineError, carried, is_depthwise
 
 _SUMS = ("Add", "Sum")
 
@@ -47,7 +47,7 @@ class Group:
 
     @property
     def has_heads(self) -> bool:
-        return self.units < self.reader.channels
+        return any(map(is_plain_attention, self.between))
 
 
 def find_groups(workspace: Workspace) -> tuple[list[Group], dict[str, str]]:
@@ -64,6 +64,13 @@ def find_groups(workspace: Workspace) -> tuple[list[Group], dict[str, str]]:
             groups += [] if reason else [group, *(Group(each, 1) for each in group.gates)]
         if reason := seen[x]:
             declined[stem_of(reader.weight.name or "")] = reason
+    for node in workspace.graph:
+        weight = operand(node, 1) if kind(node) in ("MatMul", "Gemm", "Conv") else None
+        if weight and tensor_of(weight) is not None and not dense_of(node):
+            is_float = workspace.facts.dtype(weight) == ir.DataType.FLOAT
+            if not (is_float and is_depthwise(node, workspace.facts)):
+                why = "has groups, factors or an unusual bias" if is_float else "is not in float32"
+                declined[stem_of(weight.name or "")] = f"its layer {why}"
     order = {node: number for number, node in enumerate(workspace.graph)}
     targets: set[ir.Value] = set()
     for group in groups:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxfuse.graph.dims import Shape, divide, product
-from onnxfuse.graph.facts import Array, Facts
+from onnxfuse.graph.facts import Array, Facts, array_of
 from onnxfuse.graph.movement import RESHAPES, slice_range, slices
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 from onnxfuse.ops import NORMS, DeclinedError, unhandled_part
@@ -17,6 +17,7 @@ from onnxfuse.ops.positions import is_plain_attention, operand_axes
 from onnxfuse.shrink.integer.channels import is_stored_conv
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+_SCALES_THIRD_SINCE = 11
 _OTHER_NORMS = ("private.GroupNorm", "GroupNormalization", "LpNormalization", "Softmax")
 
 
@@ -71,6 +72,8 @@ def carried(
         if op in ("BatchNormalization", "InstanceNormalization") or is_depthwise(node, facts):
             settings = dict.fromkeys(operands(node)[1:], replace(layout, axis=0))
             return settings | dict.fromkeys((x, y), layout)
+    if value in (x, y) and _spares_the_axis(node, layout.axis, facts):
+        return dict.fromkeys((x, y), layout)
     if _cuts_whole_repeats(node, layout, units, facts):
         return dict.fromkeys((x, *node.outputs), layout)
     for found in _by_position(node, layout, facts):
@@ -79,6 +82,19 @@ def carried(
     if op in NORMS or op in _OTHER_NORMS:
         raise DeclinedError("they reach a norm over those channels")
     raise DeclinedError(f"they reach {node.op_type}, which mixes them")
+
+
+def _spares_the_axis(node: ir.Node, axis: int, facts: Facts) -> bool:
+    """Whether it is a Pad or a Resize of other axes, whose settings hold for any width."""
+    rank = facts.rank(node.outputs[0]) or 0
+    if kind(node) == "Pad" and operand(node, 3) is None:
+        pads = facts.setting(node, "pads", 1)
+        return pads is not None and pads[axis::rank] == [0, 0]
+    if kind(node) != "Resize" or facts.opset < _SCALES_THIRD_SINCE or "axes" in node.attributes:
+        return False
+    scales = array_of(operand(node, 2))
+    is_cropped = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    return not is_cropped and scales is not None and scales.size == rank and scales[axis] == 1
 
 
 def _by_position(node: ir.Node, layout: Layout, facts: Facts) -> Iterator[dict[ir.Value, Layout]]:

@@ -57,8 +57,9 @@ def require_examples(judges: Judges) -> None:
 def _too_few(judges: Judges, needed: float, why: str) -> TooFewToPruneError:
     split = judges.split
     count = len((split.searched | split.held_out).where(lambda case, _rows: case.is_given))
+    which = "real examples that differ" if split.has_repeats else "real examples"
     return TooFewToPruneError(
-        f"--prune needs about {math.ceil(needed):,} real examples, {why}, and got {count:,}"
+        f"--prune needs about {math.ceil(needed):,} {which}, {why}, and got {count:,}"
     )
 
 

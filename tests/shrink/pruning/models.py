@@ -118,16 +118,16 @@ def attention(*, packed=False, shared=False, biased=False, cached=False):
     return parse(f"g (float[b,s,32] x) => (float[b,s,32] y{cache}) {{ {text} }}", **w)
 
 
-def bottleneck(window="pads=[1,1,1,1]"):
+def bottleneck(window="pads=[1,1,1,1]", between="b = Identity(f)", **constants):
     """Of 12 and 10 channels, 3 and 2 can go."""
     w = Weights()
     w.conv("first", 12, 16, 1), w.conv("middle", 10, 12, 3), w.conv("last", 16, 10, 1)
     w.kill("first", [0, 5]), w.repeat(["first"], [(7, 8)])
     w.kill("middle", [9]), w.repeat(["middle"], [(1, 2)])
     text = f"""g (float[n,16,h,w] x) => (float[n,16,r,c] y) {{
-        a = Conv(x, first, first_b) b = Relu(a) d = Conv<{window}>(b, middle, middle_b)
+        a = Conv(x, first, first_b) f = Relu(a) {between} d = Conv<{window}>(b, middle, middle_b)
         e = Relu(d) y = Conv(e, last, last_b) }}"""
-    return parse(text, **w)
+    return parse(text, **w, **constants)
 
 
 def inverted_block():

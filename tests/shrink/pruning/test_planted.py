@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import onnxfuse
 from tests.shrink.models import error, ops, run
@@ -17,6 +18,8 @@ ROWS, TOKENS, MAPS = (
 )
 GELU = """r = Div(h, root) e = Erf(r) f = Add(e, one) m = Mul(h, f) a = Mul(m, half)"""
 NUMBERS = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+RESIZE, DOUBLE = 'b = Resize<mode="linear">(f, "", s)', np.float32([1, 1, 2, 2])
+PAD, BORDER = 'b = Pad<mode="reflect">(f, s)', np.array([0, 0, 1, 1] * 2)
 PLANTED = {
     "relu": (models.feed_forward, ROWS, [39]),
     "gemm": (partial(models.feed_forward, gemm=True), ROWS, [39]),
@@ -31,6 +34,8 @@ PLANTED = {
     "strided": (partial(models.bottleneck, "strides=[2,1], pads=[0,1,2,0]"), MAPS, [9, 8]),
     "same": (partial(models.bottleneck, 'auto_pad="SAME_UPPER", strides=[2,2]'), MAPS, [9, 8]),
     "dilated": (partial(models.bottleneck, "dilations=[2,1]"), MAPS, [9, 8]),
+    "resized": (partial(models.bottleneck, between=RESIZE, s=DOUBLE), MAPS, [9, 8]),
+    "reflected": (partial(models.bottleneck, between=PAD, s=BORDER), MAPS, [9, 8]),
     "inverted": (models.inverted_block, MAPS, [20]),
 }
 
@@ -105,3 +110,21 @@ def test_a_layer_that_the_user_keeps_stays_whole():
     _, report = pruned(models.bottleneck(), MAPS[0], keep_float=["first"])
     assert [(each.name, each.after) for each in report.shrink.pruning.layers] == [("last", 8)]
     assert report.shrink.pruning.declined["middle"] == "a layer is named by --keep-float"
+
+
+def test_channels_that_a_pad_shifts_stay():
+    model = models.bottleneck(between="b = Pad(f, s)", s=np.array([0, 1, 0, 0, 0, -1, 0, 0]))
+    pruning = pruned(model, MAPS[0])[1].shrink.pruning
+    assert "Pad" in pruning.declined["middle"]
+
+
+def test_the_measuring_is_not_held_to_the_named_runtime():
+    report = pruned(models.feed_forward(gemm=True), ROWS[0], runtimes="opencv")[1]
+    assert [each.after for each in report.shrink.pruning.layers] == [39]
+
+
+def test_a_layer_with_a_factor_is_declined_with_its_reason():
+    model = models.feed_forward(gemm=True)
+    model.graph.node[2].attribute.append(helper.make_attribute("alpha", 0.5))
+    report = pruned(model, ROWS[0], disable="fold-scale")[1]
+    assert "factors" in report.shrink.pruning.declined["down"]
