@@ -185,7 +185,7 @@ def test_the_summary_and_the_html_report_show_what_each_layer_kept():
 def test_repeats_count_once():
     (feed,) = feeds(80, 32, count=1)
     repeated = np.random.default_rng(0).permutation(np.tile(feed["x"], (5, 1)))
-    with pytest.raises(InputError, match="that differ, .* got 80$"):
+    with pytest.raises(InputError, match=r"that differ, .* got 80$"):
         onnxfuse.optimize(two_blocks(), prune=True, max_error=0.02, inputs=[{"x": repeated}])
 
 
@@ -194,5 +194,5 @@ def test_a_text_is_one_example_however_it_is_padded():
     padded = (np.pad(ids, ((0, 0), each)) for each in ((0, 1), (0, 3), (0, 5)))
     inputs = [{"input_ids": each, "attention_mask": np.sign(each)} for each in padded]
     path = Path(__file__).parents[3] / "models" / "tiny_classifier.onnx"
-    with pytest.raises(InputError, match="that differ, .* got 50$"):
+    with pytest.raises(InputError, match=r"that differ, .* got 50$"):
         onnxfuse.optimize(path, prune=True, max_error=0.02, inputs=inputs)
