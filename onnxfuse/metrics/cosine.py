@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxfuse.errors import plural
 from onnxfuse.metrics.error import Variation
-from onnxfuse.metrics.metric import MARGIN, Metric, Reading, share_of
+from onnxfuse.metrics.metric import MARGIN, Metric, Reading, growth_of_worst, share_of
 from onnxfuse.metrics.results import Output, Results, Table
 from onnxfuse.run.values import Array
 
@@ -48,7 +48,9 @@ class Cosine(Metric):
         shown = math.floor(round(least * 1e6, 3)) / 1e6
         wording = f"a least cosine of {shown:.6f} in {plural(count, 'example')}"
         used = share_of(1 - least, None if self.limit is None else 1 - self.limit)
-        return Reading(least, wording, worst, used, math.sqrt(used) / MARGIN)
+        strain, angles = math.sqrt(used) / MARGIN, np.sqrt(np.maximum(1 - marks[:, 0], 0))
+        fitted = strain * growth_of_worst(angles[marks[:, 1] > 0])
+        return Reading(least, wording, worst, used, strain, fitted_strain=fitted)
 
 
 class _Directions(Variation):

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from onnxfuse.errors import plural
-from onnxfuse.metrics.metric import MARGIN, Metric, Reading, share_of
+from onnxfuse.metrics.metric import MARGIN, Metric, Reading, growth_of_worst, share_of
 from onnxfuse.metrics.parts import SAMPLED_CASES, WHOLE, Part, budgeted_parts, find_parts
 from onnxfuse.metrics.results import Output, Results, Table
 from onnxfuse.run.values import MASKED_BELOW, Array
@@ -107,8 +107,9 @@ class Error(Metric):
         examples = plural(len(marks), "example")
         wording = f"a relative L2 error of up to {error:.3g}{where} in {examples}"
         used = share_of(error, self.limit)
-        mean = float(marks[:, 0].mean())
-        return Reading(float(error), wording, worst, used, used / MARGIN, mean=mean)
+        mean, strain = float(marks[:, 0].mean()), used / MARGIN
+        fitted = strain * growth_of_worst(marks[:, 0])
+        return Reading(float(error), wording, worst, used, strain, mean=mean, fitted_strain=fitted)
 
 
 class OverallError(Metric):

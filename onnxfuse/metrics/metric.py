@@ -7,11 +7,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from onnxfuse.metrics.results import Output, Results
 from onnxfuse.run.values import Array
 
 # The worst of some examples is not the worst of all, so a search keeps below this much of a limit.
 MARGIN = 0.92
+
+_MOST_GROWTH = 4.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class Reading:
     count: float | None = None  # what a share is taken of
     lower_bound: float | None = None  # of a share, at 95% confidence
     mean: float | None = None  # where the value is that of the worst example
-    bold_strain: float | None = None  # of a share, with a margin of one standard error
+    # For a fitted file: a share has a margin of one standard error, and a worst case its growth.
+    fitted_strain: float | None = None
 
 
 class Metric(ABC):
@@ -69,3 +74,14 @@ def share_of(loss: float, allowed: float | None) -> float:
     if allowed is None or loss <= 0:
         return 0.0
     return round(loss / allowed, 9) if allowed > 0 else math.inf
+
+
+def growth_of_worst(errors: Array) -> float:
+    """How many times as large the worst error would be among ten times as many examples.
+
+    A pruned channel hurts only the few inputs that need it, so the tail is taken for a power law.
+    """
+    worst, usual = float(errors.max()), float(np.median(errors))
+    if not 0 < usual < worst < math.inf:
+        return _MOST_GROWTH if worst > usual else 1.0
+    return float(min((worst / usual) ** (1 / math.log10(max(len(errors) / 2, 10))), _MOST_GROWTH))

@@ -70,7 +70,7 @@ def share_reading(
     if least is not None and used <= 1:
         wording += f", at least {percent(lower, 0 if lower < 0.99 else 1)} at 95% confidence"
     return Reading(
-        share, wording, worst, used, strains[0], float(count), lower, bold_strain=strains[1]
+        share, wording, worst, used, strains[0], float(count), lower, fitted_strain=strains[1]
     )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnxfuse import InputError, verify
+from onnxfuse.metrics.metric import growth_of_worst
 from onnxfuse.metrics.shares import count_needed, dispersion_of, share_reading
 from tests.metrics.pairs import figure, judged, scores_for
 from tests.support.networks import parse
@@ -254,5 +255,15 @@ def test_answers_that_change_together_count_as_one():
 
 def test_dispersion_moves_only_the_margin_of_a_fitted_file():
     steady, usual, lumpy = (share_reading(294, 300, 6, 0.97, "", 0, each) for each in (0.5, 1, 2))
-    assert 0.02 / 0.03 < steady.bold_strain < usual.bold_strain < lumpy.bold_strain
+    assert 0.02 / 0.03 < steady.fitted_strain < usual.fitted_strain < lumpy.fitted_strain
     assert len({(each.used, each.strain, each.lower_bound) for each in (steady, usual, lumpy)}) == 1
+
+
+@pytest.mark.parametrize("power", [2, 4])
+def test_the_worst_error_grows_as_its_tail_does(power):
+    def errors(count):
+        return np.linspace(1 / count, 1, count) ** (-1 / power)
+
+    grown = errors(300).max() * growth_of_worst(errors(300))
+    assert grown == pytest.approx(errors(3000).max(), rel=0.02)
+    assert growth_of_worst(np.ones(300)) == growth_of_worst(np.zeros(300)) == 1

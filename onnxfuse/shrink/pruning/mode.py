@@ -145,6 +145,11 @@ class Pruned(Mode):
     def work_kept(self, selection: Selection) -> float:
         return self.record(selection).work_kept
 
+    def is_free(self, selection: Selection) -> bool:
+        """Whether only dead and repeated units go."""
+        own = ((self._ranked[item], form) for item, form in selection.items())
+        return all(e.group.units - e.widths[form] <= e.ranking.free for e, form in own)
+
     def as_measured(self, path: Path) -> AbstractContextManager[Path]:
         return self.narrowing.as_measured(path) if self.narrowing else nullcontext(path)
 

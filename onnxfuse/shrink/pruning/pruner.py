@@ -33,6 +33,8 @@ from onnxfuse.shrink.search.search import Search
 _PRECISIONS_SHARE = 0.6
 # In multiplications, since each file that is tried is calibrated anew.
 _MOST_CALIBRATING = 3e11
+# A smaller gain is not worth the risk to other kinds of input.
+_MOST_KEPT = 0.95
 _DESCRIPTION = "onnxfuse.narrowed"
 _SPECIALISED = "Pruning kept what these examples need, so other kinds of input may suffer more."
 
@@ -105,6 +107,10 @@ class Pruner:
         except (ParityError, DeclinedError) as reason:
             is_miss = isinstance(reason, ParityError)
             self.why_not = "each pruned file missed the budget" if is_miss else str(reason)
+            self.misses = list(search_steps(mode, search.trials, None, None, kept=False))
+            return None
+        if mode.work_kept(best.selection) > _MOST_KEPT and not mode.is_free(best.selection):
+            self.why_not = f"the budget lets less than {1 - _MOST_KEPT:.0%} of the work go"
             self.misses = list(search_steps(mode, search.trials, None, None, kept=False))
             return None
         model = search.built(best.selection)

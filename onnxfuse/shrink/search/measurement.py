@@ -28,10 +28,10 @@ class Measurement:
         among: Examples | None,
         scale: Scale,
         *,
-        is_bold: bool = False,
+        is_fitted: bool = False,
     ) -> None:
         scores = (score for card, marks in marked for score in card.scores(marks, among))
-        self._scores = [_scaled(each, scale(each.term), is_bold) for each in scores]
+        self._scores = [_scaled(each, scale(each.term), is_fitted) for each in scores]
         flaws = (flaw for _, marks in marked for flaw in marks.flaws)
         self.flaw = next((each for each in flaws if not among or each.case in among.rows), None)
         self.is_broken = not marked or self.flaw is not None
@@ -78,9 +78,9 @@ class Measurement:
         )
 
 
-def _scaled(score: Score, scale: float, is_bold: bool) -> Score:
+def _scaled(score: Score, scale: float, is_fitted: bool) -> Score:
     """Only the strain grows as noise does, so it alone can be scaled."""
     reading = score.reading
-    strain = ((is_bold and reading.bold_strain) or reading.strain) / scale
+    strain = ((is_fitted and reading.fitted_strain) or reading.strain) / scale
     scaled = replace(reading, used=reading.used if scale <= 1 else strain, strain=strain)
     return replace(score, reading=scaled)

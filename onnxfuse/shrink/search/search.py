@@ -242,8 +242,7 @@ class Search:
 
     def _on(self, examples: Examples | None) -> Measurement:
         """The last trial, on some of the examples or on all."""
-        # A fitted file is judged on a third of them, whose usual margin would take half a budget.
-        return Measurement(self._marked, examples, self._scale, is_bold=self.mode.is_fitted)
+        return Measurement(self._marked, examples, self._scale, is_fitted=self.mode.is_fitted)
 
     def _learn(self) -> Examples | None:
         """Held-out examples that show an error which the searched ones do not."""

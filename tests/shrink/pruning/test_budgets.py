@@ -196,3 +196,11 @@ def test_a_text_is_one_example_however_it_is_padded():
     path = Path(__file__).parents[3] / "models" / "tiny_classifier.onnx"
     with pytest.raises(InputError, match=r"that differ, .* got 50$"):
         onnxfuse.optimize(path, prune=True, max_error=0.02, inputs=inputs)
+
+
+def test_a_limit_on_the_worst_example_holds_on_ten_times_as_many():
+    model = two_blocks(0.05)
+    result, report = onnxfuse.optimize(model, prune=True, max_error=0.05, inputs=feeds(100, 32))
+    want, got = (run(each, **UNSEEN)[0] for each in (model, result))
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert report.shrink.pruning.work_kept < 0.95 and errors.max() <= 0.05
