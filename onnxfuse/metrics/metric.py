@@ -73,7 +73,7 @@ class Metric(ABC):
 def share_of(loss: float, allowed: float | None) -> float:
     if allowed is None or loss <= 0:
         return 0.0
-    return round(loss / allowed, 9) if allowed > 0 else math.inf
+    return round(float(loss / allowed), 9) if allowed > 0 else math.inf
 
 
 def growth_of_worst(errors: Array) -> float:

@@ -8,5 +8,6 @@ from typing import Any
 
 def to_json(fields: dict[str, Any]) -> str:
     # JSON has no NaN or infinity, and most parsers refuse Python's spelling of them.
-    finite = json.loads(json.dumps(fields), parse_constant=lambda _spelling: None)
+    text = json.dumps(fields, default=lambda scalar_of_numpy: scalar_of_numpy.item())
+    finite = json.loads(text, parse_constant=lambda _spelling: None)
     return json.dumps(finite, indent=2, allow_nan=False) + "\n"

@@ -1,9 +1,12 @@
+import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
+import onnxfuse
 from onnxfuse.errors import ParityError
 from onnxfuse.options import Options
 from onnxfuse.parity.reference import Reference
@@ -140,3 +143,10 @@ def test_one_node_may_read_two_large_weights(precision, tmp_path):
     with searched(proto, tmp_path, precision=precision, max_error=0.002) as (narrowed, parity):
         assert narrowed.record.kept_wide == {"plus": "float32", "minus": "float32"}
         assert parity.status == "passed"
+
+
+def test_the_report_of_a_search_with_a_miss_is_plain_data():
+    path = Path(__file__).parents[2] / "models" / "tiny_bert.onnx"
+    report = onnxfuse.optimize(path, precision="int8", max_error=0.003).report
+    steps = json.loads(json.dumps(report.to_dict()))["shrink"]["steps"]
+    assert {each["passed"] for each in steps} == {False, True}

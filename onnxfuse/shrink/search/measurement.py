@@ -63,7 +63,7 @@ class Measurement:
 
     @property
     def holds(self) -> bool:
-        return self.strain <= 1 and all(each.reading.used <= 1 for each in self._scores)
+        return bool(self.strain <= 1) and all(each.reading.used <= 1 for each in self._scores)
 
     @property
     def shows_a_miss(self) -> bool:
