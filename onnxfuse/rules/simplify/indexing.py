@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -93,6 +94,14 @@ def _counts_along(part: ir.Value, axis: int, axes: Shape, facts: Facts) -> bool:
     return _lists_every_position(grid, axes[axis : axis + 1], facts)
 
 
+def _counting(indices: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that make such a list."""
+    if node := made_by(indices, "Concat", "Expand", "Range", *RESHAPES):
+        parts = {"Concat": operands(node), "Range": []}.get(node.op_type, operands(node)[:1])
+        yield from (each for part in parts for each in _counting(part))
+        yield node
+
+
 @rule("whole-scatter", "ScatterND")
 def whole_scatter(node: ir.Node, build: Builder) -> Replacement:
     """A ScatterND that writes every position, in order, becomes its updates."""
@@ -100,6 +109,7 @@ def whole_scatter(node: ir.Node, build: Builder) -> Replacement:
     shape, (depth,) = build.shape(data), fixed(build.shape(indices)[-1:]) or (0,)
     if not depth or not _lists_every_position(indices, shape[:depth], build.facts):
         return None
+    build.rely_on(*_counting(indices))
     is_one_list = depth == 1 and len(build.shape(indices)) == 2
     if not is_one_list and build.shape(indices)[:-1] != shape[:depth]:
         updates = build.reshape(updates, shape, data)

@@ -100,3 +100,13 @@ def test_the_length_of_a_signal_is_not_computed_in_floats():
     y = g.Resize(x, None, None, g.sizes(1, 1, g.size(x, 2) * 3))
     back = g.cast(g.cast(g.size(x, 2)) * 3.0, np.int64)
     check(g, [y, back], "resize-scales", sizes=[{"L": 4}, {"L": 2**24 // 3 + 2}])
+
+
+def test_the_check_of_a_scatter_knows_a_counter_that_others_read_too():
+    g = Graph()
+    x = g.input("B", 1, "S", "T")
+    counters = [g.Range(0, g.size(x, axis), 1) for axis in range(4)]
+    shaped = [g.reshape(each, -1, *[1] * (3 - axis)) for axis, each in enumerate(counters[:3])]
+    columns = (g.unsqueeze(g.Expand(each, g.Shape(x)), -1) for each in (*shaped, counters[3]))
+    y = g.ScatterND(x, g.Concat(*columns, axis=-1), x * g.cast(counters[3]))
+    check(g, y, "whole-scatter", {"ScatterND": 0}, sizes=[{"B": 2, "S": 3, "T": 5}])
