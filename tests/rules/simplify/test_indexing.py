@@ -108,5 +108,5 @@ def test_the_check_of_a_scatter_knows_a_counter_that_others_read_too():
     counters = [g.Range(0, g.size(x, axis), 1) for axis in range(4)]
     shaped = [g.reshape(each, -1, *[1] * (3 - axis)) for axis, each in enumerate(counters[:3])]
     columns = (g.unsqueeze(g.Expand(each, g.Shape(x)), -1) for each in (*shaped, counters[3]))
-    y = g.ScatterND(x, g.Concat(*columns, axis=-1), x * g.cast(counters[3]))
-    check(g, y, "whole-scatter", {"ScatterND": 0}, sizes=[{"B": 2, "S": 3, "T": 5}])
+    y = g.ScatterND(x, g.Concat(*columns, axis=-1), g.Sin(x))
+    check(g, [y, counters[3]], "whole-scatter", {"ScatterND": 0}, sizes=[{"B": 2, "S": 3, "T": 5}])
