@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarking.figures import OURS, OWN_INPUT, Figures, cases, speedups
 from benchmarking.peers import PEERS
 
-WIDTH, LABEL_WIDTH, TOP, BAR_HEIGHT = 800, 200, 76, 12
+WIDTH, LABEL_WIDTH, TOP, BAR_HEIGHT = 800, 200, 96, 12
 # The longest bar takes this share of its panel, and leaves the rest to its label.
 LONGEST = 0.76
 
@@ -54,7 +54,7 @@ def write_panels(panels: Mapping[str, Panel], series: Sequence[Series], path: Pa
     right = WIDTH
     for each in reversed(series):
         right -= 36 + 6 * len(each.name)
-        parts.append(bar(right, 17, 12, each.colour, each.name))
+        parts.append(bar(right, 40, 12, each.colour, each.name))
     for name, top in tops.items():
         parts.append(text(LABEL_WIDTH - 10, top + row_height // 2, name, 'text-anchor="end"'))
     for column, (title, panel) in enumerate(panels.items()):

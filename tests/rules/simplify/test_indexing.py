@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import onnxfuse
 from tests.support.blocks import cases
 from tests.support.check import check, op_counts
 from tests.support.graphs import Graph
@@ -109,4 +110,5 @@ def test_the_check_of_a_scatter_knows_a_counter_that_others_read_too():
     shaped = [g.reshape(each, -1, *[1] * (3 - axis)) for axis, each in enumerate(counters[:3])]
     columns = (g.unsqueeze(g.Expand(each, g.Shape(x)), -1) for each in (*shaped, counters[3]))
     y = g.ScatterND(x, g.Concat(*columns, axis=-1), g.Sin(x))
-    check(g, [y, counters[3]], "whole-scatter", {"ScatterND": 0}, sizes=[{"B": 2, "S": 3, "T": 5}])
+    report = onnxfuse.optimize(g.model(y, counters[3], sizes=[{"B": 2, "S": 3, "T": 5}])).report
+    assert report.simplifications["whole-scatter"] == 1 and not report.rewrite_checks.unchecked
