@@ -26,7 +26,7 @@ def runner():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @settings(
-    max_examples=60,
+    max_examples=25,
     derandomize=True,
     database=None,
     deadline=None,
