@@ -14,10 +14,10 @@ from onnxfuse.graph.movement import RESHAPES, slice_range, slices
 from onnxfuse.graph.nodes import attribute, kind, operand, operands
 from onnxfuse.ops import NORMS, DeclinedError, unhandled_part
 from onnxfuse.ops.positions import is_plain_attention, operand_axes
+from onnxfuse.ops.windows import crops
 from onnxfuse.shrink.integer.channels import is_stored_conv
 
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
-_SCALES_THIRD_SINCE = 11
 _OTHER_NORMS = ("private.GroupNorm", "GroupNormalization", "LpNormalization", "Softmax")
 
 
@@ -90,11 +90,10 @@ def _spares_the_axis(node: ir.Node, axis: int, facts: Facts) -> bool:
     if kind(node) == "Pad" and operand(node, 3) is None:
         pads = facts.setting(node, "pads", 1)
         return pads is not None and pads[axis::rank] == [0, 0]
-    if kind(node) != "Resize" or facts.opset < _SCALES_THIRD_SINCE or "axes" in node.attributes:
+    if kind(node) != "Resize" or crops(node) or "axes" in node.attributes:
         return False
     scales = array_of(operand(node, 2))
-    is_cropped = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    return not is_cropped and scales is not None and scales.size == rank and scales[axis] == 1
+    return scales is not None and scales.size == rank and scales[axis] == 1
 
 
 def _by_position(node: ir.Node, layout: Layout, facts: Facts) -> Iterator[dict[ir.Value, Layout]]:

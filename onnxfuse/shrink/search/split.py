@@ -23,10 +23,10 @@ class Split:
         def examples(cases: list[Case]) -> Examples:
             return Examples.of(cases, original.confirmed.batch)
 
-        cases = [case for case in usual if not case.cache]
+        every = examples([case for case in usual if not case.cache])
         # The copy of a fitted example would pass for an unseen one.
-        own = examples(cases).distinct(original.confirmed) if self.given else examples(cases)
-        self.has_repeats = len(own) < len(examples(cases))
+        own = every.distinct(original.confirmed) if self.given else every
+        self.has_repeats = len(own) < len(every)
         # Invented inputs are unlike real ones, so they judge only beside a single real example.
         self.invented = not self.given or len(own) < 2
         can_split = bool(original.given) and len(own) > 1
@@ -38,7 +38,7 @@ class Split:
         else:
             self.searched, self.held_out = own, examples(further)
         # The order is fixed, since a random op's numbers depend on the runs before it.
-        self.cases = [*cases, *further, *self.generated]
+        self.cases = [*every.cases, *further, *self.generated]
 
     def to_calibrate_on(self, spoilt: Examples) -> Examples:
         """Without `spoilt`, and without NaN among the inputs: one would spoil every range."""

@@ -184,8 +184,9 @@ class _Planner:
         return found if self._is_chosen else [each for each in found if not self._tells_of(each)]
 
     def _tells_of(self, column: Column) -> bool:
-        key, is_inner = _key(column.name), column in self._table.columns[1:-1]
-        if column.kind == "number" and is_inner and _MAY_BE_A_FEATURE.fullmatch(key):
+        key, columns = _key(column.name), self._table.columns
+        is_at_an_end = column is columns[0] or column is columns[-1]
+        if column.kind == "number" and not is_at_an_end and _MAY_BE_A_FEATURE.fullmatch(key):
             return False
         return bool(_IDS.fullmatch(key) or _LABELS.fullmatch(key))
 
